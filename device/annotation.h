@@ -1,0 +1,41 @@
+// What the layers above tell a backend about their use of memory, for checkers and tracers.
+
+#ifndef TIDEGATE_DEVICE_ANNOTATION_H_
+#define TIDEGATE_DEVICE_ANNOTATION_H_
+
+#include <cstdint>
+#include <optional>
+#include <source_location>
+#include <string_view>
+
+#include "tidegate/base/bytes.h"
+#include "tidegate/device/handles.h"
+
+namespace tidegate {
+
+struct Annotation {
+  enum class What : uint8_t {
+    // The bytes have a new owner. Work of the old one may still be queued.
+    kAllocate,
+    // Their owner will submit no more work on them. What it has submitted may still be queued.
+    kFree,
+    // They leave the library's care, so all work on them must be complete.
+    kRelease,
+    // The work just submitted to the stream, or the calling thread, reads or writes them.
+    kRead,
+    kWrite,
+  };
+
+  What what = What::kRead;
+  const void* address = nullptr;
+  Bytes size;
+  // Unset for the calling thread.
+  std::optional<StreamHandle> stream;
+  // Valid only during the call.
+  std::string_view label;
+  std::source_location where;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_DEVICE_ANNOTATION_H_
