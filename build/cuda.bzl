@@ -1,0 +1,94 @@
+"""Compiles CUDA kernels to fatbins and embeds them. Nothing links against CUDA."""
+
+load(":rules.bzl", "tg_library")
+
+# Machine code for the first GPU of each family up to Hopper. The driver compiles the PTX for the rest.
+_ARCHITECTURES = ["-gencode=arch=compute_%d,code=sm_%d" % (sm, sm) for sm in [75, 80, 90]] + [
+    "-gencode=arch=compute_75,code=compute_75",
+]
+
+_HEADER = """#ifndef {guard}
+#define {guard}
+
+namespace tidegate::internal {{
+alignas(16) extern const unsigned char {symbol}[];
+}}  // namespace tidegate::internal
+
+#endif  // {guard}
+"""
+
+_EMBED = """set -eu
+{
+  echo "namespace tidegate::internal { alignas(16) extern const unsigned char $1[] = {"
+  od -An -v -tu1 "$2" | sed 's/[0-9][0-9]*/&,/g'
+  echo "}; }"
+} >"$3"
+"""
+
+def _image_impl(ctx):
+    headers = cc_common.merge_compilation_contexts(
+        compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
+    )
+    fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
+    args = ctx.actions.args()
+    args.add_all(["-fatbin", "-std=c++20", "--expt-relaxed-constexpr", "-Werror=all-warnings"])
+
+    # Fused multiply-adds would round differently from the same body on the processor.
+    args.add("-fmad=false")
+    args.add_all(_ARCHITECTURES)
+    args.add_all(headers.includes, format_each = "-I%s")
+    args.add_all(headers.system_includes, before_each = "-isystem")
+    args.add_all([ctx.file.src, "-o", fatbin])
+    ctx.actions.run(
+        executable = ctx.file._nvcc,
+        arguments = [args],
+        inputs = depset([ctx.file.src], transitive = [headers.headers]),
+        outputs = [fatbin],
+        mnemonic = "CudaCompile",
+        progress_message = "Compiling %{label} for CUDA",
+    )
+    ctx.actions.run_shell(
+        command = _EMBED,
+        arguments = [ctx.attr.symbol, fatbin.path, ctx.outputs.source.path],
+        inputs = [fatbin],
+        outputs = [ctx.outputs.source],
+        mnemonic = "CudaEmbed",
+        use_default_shell_env = True,
+    )
+    guard = "TIDEGATE_%s_" % ctx.outputs.header.short_path.removeprefix("../").upper()
+    guard = "".join([c if c.isalnum() else "_" for c in guard.elems()])
+    ctx.actions.write(ctx.outputs.header, _HEADER.format(guard = guard, symbol = ctx.attr.symbol))
+
+_image = rule(
+    implementation = _image_impl,
+    attrs = {
+        "deps": attr.label_list(providers = [CcInfo]),
+        "header": attr.output(),
+        "source": attr.output(),
+        "src": attr.label(allow_single_file = [".cu"]),
+        "symbol": attr.string(),
+        "_nvcc": attr.label(default = "@tidegate_nvcc//:nvcc", allow_single_file = True),
+    },
+)
+
+def tg_cuda_kernel(name, src, symbol, deps = [], testonly = False, **kwargs):
+    """A library whose header "tidegate/<package>/<name>.h" declares the compiled image of `src`.
+
+    Args:
+      name: The library.
+      src: A .cu file that uses TG_CUDA_ENTRY_POINT once or more.
+      symbol: The name of the image in tidegate::internal, for Kernel::cuda_image.
+      deps: The libraries whose headers `src` includes.
+      testonly: As for any rule.
+      **kwargs: Passed to the library.
+    """
+    _image(
+        name = name + "_sources",
+        src = src,
+        symbol = symbol,
+        header = name + ".h",
+        source = name + ".cc",
+        deps = deps + [Label("//device/cuda:kernel_body")],
+        testonly = testonly,
+    )
+    tg_library(name = name, srcs = [name + ".cc"], hdrs = [name + ".h"], testonly = testonly, **kwargs)
