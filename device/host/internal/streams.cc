@@ -1,0 +1,118 @@
+#include "tidegate/device/host/internal/streams.h"
+
+#include <atomic>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "tidegate/base/status.h"
+
+namespace tidegate::internal {
+namespace {
+
+// Unique in the process, so that one backend refuses the handles of another.
+uint64_t NewStreamId() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+absl::Status Unknown(std::string_view kind, const void* handle) {
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s %p was destroyed, or is not one that this host backend created", kind, handle));
+}
+
+absl::Status WrongDevice(StreamHandle stream, int actual, int wanted) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("stream %p is on device %d, not device %d", stream.native, actual, wanted));
+}
+
+}  // namespace
+
+HostStreams::~HostStreams() {
+  for (const auto& [handle, stream] : streams_) stream.queue->Close();
+}
+
+absl::StatusOr<StreamHandle> HostStreams::CreateStream(int device, std::string_view name) {
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<WorkQueue> queue, WorkQueue::Start(name));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the handle is never dereferenced.
+  const StreamHandle stream{.native = reinterpret_cast<void*>(NewStreamId()), .device = device};
+  const std::scoped_lock lock(mutex_);
+  streams_.emplace(stream.native, Stream{.device = device, .queue = std::move(queue)});
+  return stream;
+}
+
+absl::Status HostStreams::DestroyStream(StreamHandle stream) {
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> queue, Find(stream));
+  queue->Close();
+  const std::scoped_lock lock(mutex_);
+  streams_.erase(stream.native);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StreamInfo> HostStreams::DescribeStream(StreamHandle stream) {
+  TG_RETURN_IF_ERROR(Find(stream).status());
+  return StreamInfo{.id = reinterpret_cast<uintptr_t>(stream.native)};
+}
+
+absl::Status HostStreams::Submit(StreamHandle stream, WorkQueue::Task task) {
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> queue, Find(stream));
+  return queue->Submit(std::move(task)) ? absl::OkStatus() : Unknown("stream", stream.native);
+}
+
+EventHandle HostStreams::CreateEvent(int device) {
+  auto event = std::make_unique<Event>();
+  const EventHandle handle{.native = event.get(), .device = device};
+  const std::scoped_lock lock(mutex_);
+  events_.emplace(handle.native, std::move(event));
+  return handle;
+}
+
+absl::Status HostStreams::DestroyEvent(EventHandle event) {
+  const std::scoped_lock lock(mutex_);
+  return events_.erase(event.native) == 1 ? absl::OkStatus() : Unknown("event", event.native);
+}
+
+absl::Status HostStreams::RecordEvent(EventHandle event, StreamHandle stream) {
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<WorkQueue> queue, Find(stream));
+  if (stream.device != event.device) return WrongDevice(stream, stream.device, event.device);
+  // The swap leaves the earlier queue, which may be the last reference, to die outside the lock.
+  const std::scoped_lock lock(state->lock);
+  state->recorded.count = queue->submitted();
+  state->recorded.queue.swap(queue);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> HostStreams::QueryEvent(EventHandle event) {
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
+  const std::scoped_lock lock(state->lock);
+  return state->recorded.reached();
+}
+
+absl::Status HostStreams::WaitEvent(StreamHandle stream, EventHandle event) {
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> queue, Find(stream));
+  Position awaited;
+  {
+    const std::scoped_lock lock(state->lock);
+    awaited = state->recorded;
+  }
+  if (awaited.queue == queue || awaited.reached()) return absl::OkStatus();
+  return Submit(stream,
+                [awaited = std::move(awaited)] { awaited.queue->AwaitFinished(awaited.count); });
+}
+
+absl::StatusOr<std::shared_ptr<WorkQueue>> HostStreams::Find(StreamHandle stream) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = streams_.find(stream.native);
+  if (found == streams_.end()) return Unknown("stream", stream.native);
+  const auto& [device, queue] = found->second;
+  if (device != stream.device) return WrongDevice(stream, device, stream.device);
+  return queue;
+}
+
+absl::StatusOr<HostStreams::Event*> HostStreams::Find(EventHandle event) {
+  if (event.native == nullptr) return Unknown("event", nullptr);
+  return static_cast<Event*>(event.native);
+}
+
+}  // namespace tidegate::internal

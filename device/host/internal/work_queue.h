@@ -1,0 +1,64 @@
+// A host stream: tasks that one thread runs in order, and a count of how many have finished.
+//
+// The thread shares ownership of the queue and is never joined, so nobody has to wait for a task
+// that is stuck. Thread-safe.
+
+#ifndef TIDEGATE_DEVICE_HOST_INTERNAL_WORK_QUEUE_H_
+#define TIDEGATE_DEVICE_HOST_INTERNAL_WORK_QUEUE_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <string_view>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+
+namespace tidegate::internal {
+
+class WorkQueue {
+ public:
+  using Task = absl::AnyInvocable<void() &&>;
+
+  // A queue with a thread, which lives until Close().
+  static absl::StatusOr<std::shared_ptr<WorkQueue>> Start(std::string_view name);
+
+  // False, and the task never runs, if the queue is closed.
+  [[nodiscard]] bool Submit(Task task);
+  // The thread ends once it has run what is queued.
+  void Close();
+
+  uint64_t submitted() const { return submitted_.load(std::memory_order_relaxed); }
+  // Whether the first `count` tasks have run and been destroyed.
+  bool HasFinished(uint64_t count) const { return finished_.load() >= count; }
+  // Sleeps until HasFinished(count).
+  void AwaitFinished(uint64_t count);
+
+ private:
+  static constexpr uint64_t kNobodyWaits = std::numeric_limits<uint64_t>::max();
+
+  void Run();
+  // Sleeps until there are tasks, and moves them all to `batch`. False if none will ever come.
+  bool TakeBatch(std::deque<Task>& batch);
+  void FinishOne();
+
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable has_progress_;
+  std::deque<Task> tasks_;               // Guarded by mutex_.
+  bool closed_ = false;                  // Guarded by mutex_.
+  std::atomic<uint64_t> submitted_ = 0;  // Written under mutex_.
+
+  // On a cache line apart from what submitters write. A waiter stores wake_at_ and then loads
+  // finished_, and the thread does the reverse; sequential consistency makes one see the other.
+  alignas(64) std::atomic<uint64_t> finished_ = 0;
+  std::atomic<uint64_t> wake_at_ = kNobodyWaits;  // The least count awaited. Written under mutex_.
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_DEVICE_HOST_INTERNAL_WORK_QUEUE_H_
