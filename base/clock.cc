@@ -1,7 +1,6 @@
 #include "tidegate/base/clock.h"
 
 #include <chrono>
-#include <thread>
 
 #include "absl/base/no_destructor.h"
 
@@ -13,8 +12,9 @@ class MonotonicClock final : public Clock {
   absl::Duration Now() override {
     return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
   }
-  void SleepFor(absl::Duration duration) override {
-    std::this_thread::sleep_for(absl::ToChronoNanoseconds(duration));
+  void WaitFor(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+               absl::Duration duration) override {
+    signal.wait_for(lock, absl::ToChronoNanoseconds(duration));
   }
 };
 

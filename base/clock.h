@@ -5,6 +5,9 @@
 #ifndef TIDEGATE_BASE_CLOCK_H_
 #define TIDEGATE_BASE_CLOCK_H_
 
+#include <condition_variable>
+#include <mutex>
+
 #include "absl/time/time.h"
 
 namespace tidegate {
@@ -18,7 +21,10 @@ class Clock {
 
   // The time since some fixed moment. It never goes back.
   virtual absl::Duration Now() = 0;
-  virtual void SleepFor(absl::Duration duration) = 0;
+
+  // Releases `lock` until `signal` is notified or `duration` has passed. It may return early.
+  virtual void WaitFor(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+                       absl::Duration duration) = 0;
 };
 
 }  // namespace tidegate
