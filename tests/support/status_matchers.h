@@ -13,6 +13,7 @@
 
 namespace tidegate::test {
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is used within one expression.
 inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
 template <typename T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {

@@ -1,0 +1,99 @@
+#!/usr/bin/env bash
+# The `run` of dist/gpu-check/: checks Tidegate's CUDA backend on this machine's GPU.
+set -uo pipefail
+
+usage() {
+  cat <<'END'
+Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [stream] [bench]
+
+Runs the named checks on cuda:0, or all three. With no GPU it fails.
+
+  conformance         The backend's test suite
+  stream              Streams a generated checkpoint, and compares every CRC with the host's
+  bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
+  --stand-in          Use the bundled stand-in for the driver. Nothing runs on a GPU
+  --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
+
+The checkpoint, a few hundred MiB, is written under TMPDIR (/var/tmp) and removed.
+END
+}
+
+here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+where="the GPU"
+wrapper=()
+checks=()
+for argument; do
+  case $argument in
+    conformance | stream | bench) checks+=("$argument") ;;
+    --stand-in)
+      export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+      where="the stand-in driver, not a GPU"
+      ;;
+    --sanitizer) wrapper=(compute-sanitizer --error-exitcode 1) ;;
+    --sanitizer=*) wrapper=(compute-sanitizer --error-exitcode 1 --tool "${argument#*=}") ;;
+    -h | --help) usage && exit ;;
+    *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
+  esac
+done
+((${#checks[@]} > 0)) || checks=(conformance stream bench)
+if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
+  echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
+  exit 2
+fi
+
+scratch=$(mktemp -d "${TMPDIR:-/var/tmp}/tidegate-gpu-check.XXXXXX") || exit
+trap 'rm -rf "$scratch"' EXIT
+
+# Runs a bundled program on the GPU. Its output is shown, and kept in $scratch/output.
+on_gpu() {
+  "${wrapper[@]}" "$here/bin/$1" "${@:2}" | tee "$scratch/output"
+}
+
+# Prints the entries of "tensors", one a line, from a report on standard input.
+checksums() {
+  tr -d ' \n' | grep -o '"tensors":{[^}]\+}' | cut -d '{' -f 2 | tr ',}' '\n' | sort
+}
+
+check_conformance() {
+  on_gpu conformance && grep -q '^\[  PASSED  \] [1-9]' "$scratch/output"
+}
+
+check_stream() {
+  local budget stream
+  "$here/bin/make_checkpoint" "$scratch" || return
+  budget=$(($(stat --format=%s "$scratch/model.safetensors") / 4))
+  stream=(stream "$scratch" --budget "$budget" --json)
+  "$here/bin/tidegate" "${stream[@]}" --device host | checksums >"$scratch/host" || return
+  if ! on_gpu tidegate "${stream[@]}" --device cuda:0 >/dev/null; then
+    cat "$scratch/output"
+    return 1
+  fi
+  checksums <"$scratch/output" | diff "$scratch/host" - || return
+  echo "All $(grep -c . "$scratch/host") CRCs on cuda:0 equal the host's."
+}
+
+check_bench() {
+  # A benchmark that fails leaves the exit status at 0.
+  TIDEGATE_BENCH_DEVICE=cuda:0 on_gpu bench && grep -q '^BM_' "$scratch/output" &&
+    ! grep -q 'ERROR OCCURRED' "$scratch/output"
+}
+
+# Test suites skip what they cannot open, so first make sure that there is a device.
+printf 'id,lower,upper,size\n0,0,1,256\n' >"$scratch/probe.csv"
+if ! "$here/bin/tidegate" replay "$scratch/probe.csv" --device cuda:0 >/dev/null; then
+  echo "run: cannot use cuda:0. Use a machine with a GPU and its driver, or --stand-in." >&2
+  exit 1
+fi
+
+failed=0
+for check in "${checks[@]}"; do
+  echo "=== $check"
+  if "check_$check"; then
+    echo "=== $check passed"
+  else
+    echo "=== $check FAILED"
+    failed=$((failed + 1))
+  fi
+done
+echo "$((${#checks[@]} - failed)) passed, $failed failed, on $where"
+((failed == 0))
