@@ -33,7 +33,6 @@ HostStreams::~HostStreams() {
 
 absl::StatusOr<StreamHandle> HostStreams::CreateStream(int device, std::string_view name) {
   TG_ASSIGN_OR_RETURN(std::shared_ptr<WorkQueue> queue, WorkQueue::Start(name));
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the handle is never dereferenced.
   const StreamHandle stream{.native = reinterpret_cast<void*>(NewStreamId()), .device = device};
   const std::scoped_lock lock(mutex_);
   streams_.emplace(stream.native, Stream{.device = device, .queue = std::move(queue)});
