@@ -35,6 +35,9 @@ def _image_impl(ctx):
 
     # Fused multiply-adds would round differently from the same body on the processor.
     args.add("-fmad=false")
+
+    # The stand-in driver looks for entry points in the image.
+    args.add("-no-compress")
     args.add_all(_ARCHITECTURES)
     args.add_all(headers.includes, format_each = "-I%s")
     args.add_all(headers.system_includes, before_each = "-isystem")

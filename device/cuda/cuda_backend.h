@@ -30,7 +30,7 @@ struct CudaOptions {
 };
 
 // kUnavailable, with the reason, if there is no driver for CUDA 12.0 or later, or no device.
-absl::StatusOr<std::shared_ptr<Backend>> OpenCudaBackend(CudaOptions options = {});
+absl::StatusOr<std::shared_ptr<Backend>> OpenCudaBackend(const CudaOptions& options = {});
 
 }  // namespace tidegate
 

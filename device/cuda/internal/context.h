@@ -1,0 +1,90 @@
+// One device's primary context, and the failure that ended it if there was one. Thread-safe.
+
+#ifndef TIDEGATE_DEVICE_CUDA_INTERNAL_CONTEXT_H_
+#define TIDEGATE_DEVICE_CUDA_INTERNAL_CONTEXT_H_
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/status.h"
+#include "tidegate/device/cuda/internal/driver.h"
+
+namespace tidegate::internal {
+
+class CudaContext {
+ public:
+  // `driver` must outlive it. `name` starts every error message.
+  CudaContext(const CudaDriver& driver, CUdevice device, std::string name);
+  CudaContext(const CudaContext&) = delete;
+  CudaContext& operator=(const CudaContext&) = delete;
+  ~CudaContext();
+
+  const CudaDriver& driver() const { return driver_; }
+  CUdevice device() const { return device_; }
+  const std::string& name() const { return name_; }
+  bool started() const { return context_.load(std::memory_order_acquire) != nullptr; }
+
+  // The context, started on first use; or the reason why it may not be used.
+  absl::StatusOr<CUcontext> Get();
+
+  // Calls `work`, which returns a status, with the context current.
+  template <typename Work>
+  std::invoke_result_t<Work> Enter(Work work) {
+    TG_ASSIGN_OR_RETURN(CUcontext context, Get());
+    TG_RETURN_IF_ERROR(Call(driver_.CtxPushCurrent, context));
+    const absl::Cleanup pop = [&] { driver_.CtxPopCurrent.call(&context); };
+    return work();
+  }
+
+  // As Enter(), for queries and for whatever makes or frees a resource. In the default capture
+  // mode those break a graph capture on any thread.
+  template <typename Work>
+  std::invoke_result_t<Work> EnterRelaxed(Work work) {
+    return Enter([&] { return Relaxed(work); });
+  }
+
+  template <typename Pointer, typename... Arguments>
+  absl::Status Call(const CudaFunction<Pointer>& function, Arguments... arguments) {
+    return Check(function.name, function.call(arguments...));
+  }
+
+  // The status for a call's result. An error that loses the context is remembered.
+  absl::Status Check(const char* call, CUresult result) {
+    return result == CUDA_SUCCESS ? absl::OkStatus() : Report(call, result);
+  }
+
+  // Fails the device for good, and returns the first such failure.
+  absl::Status Fail(std::string_view reason);
+
+ private:
+  template <typename Work>
+  std::invoke_result_t<Work> Relaxed(Work work) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    TG_RETURN_IF_ERROR(Call(driver_.ThreadExchangeStreamCaptureMode, &mode));
+    const absl::Cleanup restore = [&] { driver_.ThreadExchangeStreamCaptureMode.call(&mode); };
+    return work();
+  }
+
+  absl::Status Report(const char* call, CUresult result);
+
+  const CudaDriver& driver_;
+  const CUdevice device_;
+  const std::string name_;
+
+  std::mutex start_mutex_;
+  std::atomic<CUcontext> context_ = nullptr;  // Written once, under start_mutex_.
+
+  std::once_flag fail_once_;
+  std::string failure_;  // Written under fail_once_, and constant once failed_ is set.
+  std::atomic<bool> failed_ = false;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_DEVICE_CUDA_INTERNAL_CONTEXT_H_
