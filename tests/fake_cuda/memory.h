@@ -1,0 +1,50 @@
+// The stand-in's device memory and registered host memory. REQUIRES: the driver's mutex is held.
+//
+// A device address is reserved and never made accessible, so the processor faults on it. The bytes
+// are in a shadow of the same size, which only work on a stream is given.
+
+#ifndef TIDEGATE_TESTS_FAKE_CUDA_MEMORY_H_
+#define TIDEGATE_TESTS_FAKE_CUDA_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tidegate/tests/fake_cuda/control.h"
+#include "tidegate/tests/fake_cuda/driver.h"
+
+namespace tidegate::fake_cuda {
+
+struct Block;
+
+// What lies behind a range of addresses.
+struct Place {
+  enum class Kind : uint8_t { kPageable, kPinned, kPlain, kMapped };
+
+  bool on_device() const { return kind == Kind::kPlain || kind == Kind::kMapped; }
+
+  Kind kind = Kind::kPageable;
+  int device = 0;
+  // Where the processor finds the bytes.
+  std::byte* bytes = nullptr;
+  // Whether the current device's kernels may use all of it.
+  bool accessible = false;
+  // Giving any of these back aborts while the Place exists.
+  std::vector<std::shared_ptr<Block>> blocks;
+};
+
+// Aborts unless the range is all of one kind and, on a device, all usable.
+Place Locate(CUdeviceptr address, size_t size);
+
+// The shadow of a device address, mapped or not; nothing for any other number. Aborts if it is
+// memory that the current device may not use.
+std::optional<CUdeviceptr> TranslateForKernel(CUdeviceptr address);
+
+void ResetMemory(int device);
+void CountMemory(Usage& usage);
+
+}  // namespace tidegate::fake_cuda
+
+#endif  // TIDEGATE_TESTS_FAKE_CUDA_MEMORY_H_
