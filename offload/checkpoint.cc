@@ -1,0 +1,185 @@
+#include "tidegate/offload/checkpoint.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <iterator>
+#include <memory>
+#include <set>
+#include <system_error>
+
+#include "absl/status/status.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+#include "tidegate/offload/file.h"
+#include "tidegate/offload/quote.h"
+
+namespace tidegate {
+namespace {
+
+namespace fs = std::filesystem;
+using Tensors = std::vector<TensorInfo>;
+
+constexpr std::string_view kFileSuffix = ".safetensors";
+constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+
+template <typename T>
+absl::StatusOr<T> Within(const std::string& path, absl::StatusOr<T> result) {
+  if (!result.ok()) return WithContext(result.status(), path);
+  return result;
+}
+
+const TensorInfo* FindIn(const Tensors& sorted, std::string_view name) {
+  const auto found = std::ranges::lower_bound(sorted, name, {}, &TensorInfo::name);
+  return found != sorted.end() && found->name == name ? &*found : nullptr;
+}
+
+absl::StatusOr<Tensors> ReadSingleFile(const std::string& path) {
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
+  const auto info = std::make_shared<const FileInfo>(file->info());
+  TG_ASSIGN_OR_RETURN(const std::string start, file->ReadText(0, 64_B));
+  TG_ASSIGN_OR_RETURN(const Bytes length,
+                      Within(path, safetensors::ParseHeaderLength(start, info->size)));
+  TG_ASSIGN_OR_RETURN(const std::string header,
+                      file->ReadText(safetensors::kLengthSize.count(), length));
+  TG_ASSIGN_OR_RETURN(Tensors tensors, Within(path, safetensors::ParseHeader(header, info->size)));
+  for (TensorInfo& tensor : tensors) tensor.data.file = info;
+  std::ranges::sort(tensors, {}, &TensorInfo::name);
+  return tensors;
+}
+
+absl::StatusOr<safetensors::Index> ReadIndex(const std::string& path) {
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
+  if (file->info().size > safetensors::kMaxHeaderSize) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, ": an index of ", file->info().size.count(),
+                     " bytes is above the limit of ", safetensors::kMaxHeaderSize.count()));
+  }
+  TG_ASSIGN_OR_RETURN(const std::string text, file->ReadText(0, file->info().size));
+  return Within(path, safetensors::ParseIndex(text));
+}
+
+// REQUIRES: `tensors` is sorted by name.
+absl::Status CheckAgainstIndex(const Tensors& tensors, const safetensors::Index& index,
+                               const fs::path& folder) {
+  const auto disagree = [](std::string_view name, const auto&... cause) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "tensor ", Quote(name), cause..., ". Fetch the index and all shards from one version."));
+  };
+  const auto twice = std::ranges::adjacent_find(tensors, {}, &TensorInfo::name);
+  if (twice != tensors.end()) {
+    return disagree(twice->name, " is in two shards, ", twice->data.file->path, " and ",
+                    std::next(twice)->data.file->path);
+  }
+  for (const auto& [name, shard] : index) {
+    const std::string path = folder / shard;
+    const TensorInfo* tensor = FindIn(tensors, name);
+    if (tensor == nullptr || tensor->data.file->path != path) {
+      return disagree(name, " is not in ", path, ", where the index puts it");
+    }
+  }
+  for (const TensorInfo& tensor : tensors) {
+    if (!index.contains(tensor.name)) {
+      return disagree(tensor.name, " is in ", tensor.data.file->path, " but not in the index");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensors> ReadShards(const std::string& path) {
+  TG_ASSIGN_OR_RETURN(const safetensors::Index index, ReadIndex(path));
+  // Not the link's target: in a Hugging Face cache the shards lie beside the link.
+  const fs::path folder = fs::path(path).parent_path();
+  std::set<std::string_view> shards;
+  for (const auto& [name, shard] : index) shards.insert(shard);
+
+  Tensors tensors;
+  size_t name_bytes = 0;
+  for (const std::string_view shard : shards) {
+    TG_ASSIGN_OR_RETURN(Tensors more,
+                        Within(absl::StrCat(path, " lists a missing or unusable shard"),
+                               ReadSingleFile(folder / shard)));
+    for (TensorInfo& tensor : more) {
+      name_bytes += tensor.name.size();
+      tensors.push_back(std::move(tensor));
+    }
+    // No index can list this much, so reading on would only use up memory.
+    if (tensors.size() > safetensors::kMaxTensors ||
+        Bytes(name_bytes) > safetensors::kMaxHeaderSize) {
+      return absl::InvalidArgumentError(absl::StrCat(path, ": the shards up to ", Quote(shard),
+                                                     " hold more tensors than an index can list"));
+    }
+  }
+  std::ranges::stable_sort(tensors, {}, &TensorInfo::name);
+  TG_RETURN_IF_ERROR(WithContext(CheckAgainstIndex(tensors, index, folder), path));
+  return tensors;
+}
+
+absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
+  std::set<std::string> indexes;
+  std::set<std::string> files;
+  std::string other_format;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    // Among these are the "._" companions that macOS leaves on other systems' disks.
+    if (name.starts_with('.')) continue;
+    if (absl::EndsWithIgnoreCase(name, kIndexSuffix)) indexes.insert(name);
+    if (absl::EndsWithIgnoreCase(name, kFileSuffix)) files.insert(name);
+    for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
+      if (name.ends_with(suffix)) other_format = name;
+    }
+  }
+  const std::string where = folder.string() + ": ";
+  if (error) return absl::InvalidArgumentError(where + error.message());
+
+  // The names that transformers saves under win over variants such as model.fp16.safetensors.
+  if (files.contains("model.safetensors")) return folder / "model.safetensors";
+  if (indexes.contains("model.safetensors.index.json")) {
+    return folder / "model.safetensors.index.json";
+  }
+  const std::set<std::string>& choices = indexes.empty() ? files : indexes;
+  if (choices.empty()) {
+    return absl::NotFoundError(absl::StrCat(
+        where, "the folder holds no ", kFileSuffix, " file and no ", kIndexSuffix, ".",
+        other_format.empty()
+            ? ""
+            : absl::StrCat(" ", Quote(other_format), " is in another format; convert it.")));
+  }
+  const std::string& first = *choices.begin();
+  if (indexes.empty() && absl::StrContains(first, "-of-0")) {
+    return absl::NotFoundError(absl::StrCat(where, Quote(first),
+                                            " is a shard, but the folder has no ", kIndexSuffix,
+                                            ". Fetch it, or name one file."));
+  }
+  if (choices.size() > 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(where, "the folder holds ", choices.size(), " checkpoints, such as ",
+                     Quote(first), " and ", Quote(*choices.rbegin()), ". Name the one to use."));
+  }
+  return folder / first;
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
+  if (path.empty()) return absl::InvalidArgumentError("the checkpoint's path is empty");
+  std::string chosen = path;
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    TG_ASSIGN_OR_RETURN(chosen, ChooseInFolder(path));
+  }
+  const bool is_index = absl::EndsWithIgnoreCase(chosen, ".json");
+  TG_ASSIGN_OR_RETURN(Tensors tensors, is_index ? ReadShards(chosen) : ReadSingleFile(chosen));
+  return Checkpoint(std::move(tensors));
+}
+
+const TensorInfo* Checkpoint::Find(std::string_view name) const { return FindIn(tensors_, name); }
+
+Bytes Checkpoint::size() const {
+  Bytes total;
+  for (const TensorInfo& tensor : tensors_) total += tensor.data.length;
+  return total;
+}
+
+}  // namespace tidegate

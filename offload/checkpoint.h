@@ -1,0 +1,44 @@
+// What a safetensors checkpoint holds, and where each tensor's bytes are.
+//
+// Opening reads and checks the headers only, and leaves no file open. The result never changes,
+// so any thread may read it. The limits on what is accepted are in safetensors.h.
+
+#ifndef TIDEGATE_OFFLOAD_CHECKPOINT_H_
+#define TIDEGATE_OFFLOAD_CHECKPOINT_H_
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/offload/safetensors.h"
+
+namespace tidegate {
+
+class Checkpoint {
+ public:
+  // `path` is a .safetensors file, a .safetensors.index.json, or a folder that holds either. Bad
+  // input is kInvalidArgument or kNotFound, naming the file, the place and the cause.
+  static absl::StatusOr<Checkpoint> Open(const std::string& path);
+
+  // Sorted by name.
+  std::span<const TensorInfo> tensors() const { return tensors_; }
+
+  // Null if there is none. The checkpoint owns the result.
+  const TensorInfo* Find(std::string_view name) const;
+
+  // Of all the tensors together.
+  Bytes size() const;
+
+ private:
+  explicit Checkpoint(std::vector<TensorInfo> tensors) : tensors_(std::move(tensors)) {}
+
+  std::vector<TensorInfo> tensors_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_OFFLOAD_CHECKPOINT_H_

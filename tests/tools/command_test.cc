@@ -1,0 +1,192 @@
+// Runs the `tidegate` executable as a user or a script would.
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "gtest/gtest.h"
+#include "nlohmann/json.hpp"
+#include "tidegate/tests/offload/files.h"
+
+namespace tidegate::test {
+namespace {
+
+using Words = std::vector<std::string>;
+
+class CommandTest : public testing::Test {
+ protected:
+  // Output goes to files, unless a descriptor is given for it.
+  pid_t Start(Words words, int output = -1, int errors = -1) {
+    words.insert(words.begin(), "tools/tidegate");
+    std::vector<char*> argv;
+    for (std::string& word : words) argv.push_back(word.data());
+    argv.push_back(nullptr);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, 1, folder.Write("out", "").c_str(), O_WRONLY, 0);
+    posix_spawn_file_actions_addopen(&actions, 2, folder.Write("err", "").c_str(), O_WRONLY, 0);
+    if (output >= 0) posix_spawn_file_actions_adddup2(&actions, output, 1);
+    if (errors >= 0) posix_spawn_file_actions_adddup2(&actions, errors, 2);
+    // A signal that the test's runner ignores would be ignored by the command too.
+    for (const int signal : {SIGINT, SIGPIPE}) std::signal(signal, SIG_DFL);
+    pid_t child = 0;
+    if (posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ) != 0) std::abort();
+    posix_spawn_file_actions_destroy(&actions);
+    return child;
+  }
+
+  // The exit status, or minus the signal.
+  int Finish(pid_t child) {
+    int status = 0;
+    EXPECT_EQ(waitpid(child, &status, 0), child);
+    out = folder.Read("out");
+    err = folder.Read("err");
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+  }
+
+  int Run(const Words& words) { return Finish(Start(words)); }
+
+  void ExpectFailure(const Words& words, int status, std::string_view cause) {
+    EXPECT_EQ(Run(words), status) << err;
+    EXPECT_EQ(out, "");
+    EXPECT_TRUE(absl::StrContains(err, cause)) << err;
+  }
+
+  ScratchFolder folder;
+  const std::string model =
+      folder.Write("model.safetensors",
+                   Safetensors({{"h.0.w", "123456789"}, {R"(\"\u001b[2J\u009b\u00e9)", ""}}));
+  const std::string trace =
+      folder.Write("trace.csv", "id,lower,upper,size\n0,0,2,1000\n1,1,3,24\n");
+  std::string out;
+  std::string err;
+};
+
+TEST_F(CommandTest, StreamPrintsOneJsonObjectAndNothingElse) {
+  ASSERT_EQ(
+      Run({"stream", folder.path(), "--json", "--device=host", "--budget", "2m", "--passes", "3"}),
+      0)
+      << err;
+  EXPECT_FALSE(absl::StrContains(err, "%")) << err;
+  const nlohmann::json json = nlohmann::json::parse(out);
+  // The check value in the definition of CRC-32.
+  EXPECT_EQ(json["tensors"], (nlohmann::json{{"h.0.w", 0xcbf43926}, {"\"\x1b[2J\u009b\u00e9", 0}}));
+  EXPECT_EQ(json["bytes"], 9);
+  EXPECT_EQ(json["moved_bytes"], 27);
+  EXPECT_EQ(json["peak_device_bytes"], 2 << 20);
+  EXPECT_GT(json["peak_host_bytes"], 0);
+  EXPECT_GT(json["seconds"], 0);
+}
+
+TEST_F(CommandTest, ReplayPrintsItsFigures) {
+  ASSERT_EQ(Run({"replay", "--verify", "--json", "--device", "host", "--", trace}), 0) << err;
+  const nlohmann::json json = nlohmann::json::parse(out);
+  EXPECT_EQ(json["allocations"], 2);
+  EXPECT_EQ(json["peak_live_bytes"], 1024);
+  EXPECT_EQ(json["peak_reserved_bytes"], 2 << 20);
+  EXPECT_GT(json["ns_per_pair"], 0);
+  EXPECT_GT(json["driver_calls"], 0);
+}
+
+TEST_F(CommandTest, EmptyInputsGiveZeros) {
+  ASSERT_EQ(
+      Run({"replay", folder.Write("none.csv", "id,lower,upper,size\n"), "--verify", "--json"}), 0)
+      << err;
+  EXPECT_EQ(nlohmann::json::parse(out)["ns_per_pair"], 0);
+  ASSERT_EQ(Run({"stream", folder.Write("none.safetensors", Safetensors({})), "--json"}), 0) << err;
+  EXPECT_EQ(nlohmann::json::parse(out)["tensors"], nlohmann::json::object());
+}
+
+TEST_F(CommandTest, SummaryNamesTheDeviceThatAutoChose) {
+  for (const Words& words : {Words{"stream", model}, Words{"replay", trace}}) {
+    ASSERT_EQ(Run(words), 0) << err;
+    EXPECT_TRUE(out.starts_with("device    host") || out.starts_with("device    cuda:0")) << out;
+  }
+}
+
+TEST_F(CommandTest, PrintsHelpAndVersion) {
+  EXPECT_EQ(Run({"--version"}), 0);
+  EXPECT_EQ(out, "tidegate 0.1.0\n");
+  EXPECT_EQ(Run({"--help"}), 0);
+  EXPECT_TRUE(absl::StrContains(out, "replay TRACE")) << out;
+  EXPECT_EQ(Run({"replay", "--help"}), 0);
+  EXPECT_TRUE(absl::StrContains(out, "--verify")) << out;
+}
+
+TEST_F(CommandTest, BadUsageIsStatusTwo) {
+  ExpectFailure({}, 2, "--help");
+  ExpectFailure({"steam"}, 2, "\"steam\" is not a command");
+  ExpectFailure({"stream"}, 2, "needs a MODEL");
+  ExpectFailure({"stream", model, model}, 2, "takes one MODEL");
+  ExpectFailure({"stream", model, "--verify"}, 2, "no option \"--verify\"");
+  ExpectFailure({"stream", model, "--budget"}, 2, "needs a value");
+  ExpectFailure({"stream", model, "--budget", "-1"}, 2, "not a size");
+  ExpectFailure({"stream", model, "--passes", "0"}, 2, "--passes");
+  ExpectFailure({"stream", model, "--json=no"}, 2, "takes no value");
+  ExpectFailure({"stream", model, "--device", "tpu"}, 2, "tpu");
+}
+
+TEST_F(CommandTest, BadInputIsStatusTwoAndNamesTheFile) {
+  ExpectFailure({"stream", trace, "--json"}, 2, trace + ": not a safetensors file");
+  ExpectFailure({"replay", model, "--json"}, 2, model + ": line 1");
+  ExpectFailure({"stream", folder.PathOf("absent")}, 2, "absent: No such file");
+}
+
+TEST_F(CommandTest, SmallBudgetIsStatusThreeWithTheSmallestThatWorks) {
+  ExpectFailure({"stream", model, "--device=host", "--budget=1MiB"}, 3, "2 MiB (--budget 2097152)");
+  ExpectFailure({"replay", trace, "--device=host", "--budget=0"}, 3, "2 MiB (--budget 2097152)");
+  ExpectFailure(
+      {"replay", folder.Write("huge.csv", "id,lower,upper,size\n0,0,1,1000000000000000\n")}, 3,
+      "does not fit");
+}
+
+TEST_F(CommandTest, NamesCannotControlTheTerminal) {
+  const std::string path = folder.Write("\x1b[2J\xc2\x9b\xff\u00e9", Safetensors({}));
+  const std::string shown = "\\x1b[2J\\xc2\\x9b\\xff\u00e9";
+  ASSERT_EQ(Run({"stream", path}), 0) << err;
+  EXPECT_TRUE(absl::StrContains(out, shown)) << out;
+  ExpectFailure({"replay", path}, 2, shown);
+}
+
+TEST_F(CommandTest, ClosedPipeIsStatusOne) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe2(ends.data(), O_CLOEXEC), 0);
+  close(ends[0]);
+  EXPECT_EQ(Finish(Start({"stream", model, "--json"}, ends[1])), 1);
+  EXPECT_TRUE(absl::StrContains(err, "cannot write to standard output")) << err;
+  close(ends[1]);
+}
+
+TEST_F(CommandTest, ShowsProgressOnATerminalAndCtrlCIsStatusOne) {
+  const int terminal = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+  std::array<char, 256> text{};
+  if (terminal < 0 || unlockpt(terminal) != 0 ||
+      ptsname_r(terminal, text.data(), text.size()) != 0) {
+    GTEST_SKIP() << "this system has no pseudo-terminals";
+  }
+  const int screen = open(text.data(), O_WRONLY | O_NOCTTY | O_CLOEXEC);
+  ASSERT_GE(screen, 0);
+  const pid_t child = Start({"stream", model, "--passes", "1000000"}, -1, screen);
+  close(screen);
+  std::string shown;
+  for (ssize_t count = 0;
+       !absl::StrContains(shown, "%") && (count = read(terminal, text.data(), text.size())) > 0;) {
+    shown.append(text.data(), count);
+  }
+  kill(child, SIGINT);
+  EXPECT_EQ(Finish(child), 1);
+  EXPECT_TRUE(absl::StrContains(shown, "streaming [")) << shown;
+  close(terminal);
+}
+
+}  // namespace
+}  // namespace tidegate::test

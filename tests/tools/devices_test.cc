@@ -1,0 +1,180 @@
+// The work of `stream` and `replay`, on the host and over the stand-in CUDA driver. The stand-in
+// runs each kernel's CUDA body on the processor, which tests its arithmetic and its launch.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "libdeflate.h"
+#include "tidegate/device/forwarding_backend.h"
+#include "tidegate/tests/fake_cuda/fake_cuda.h"
+#include "tidegate/tests/offload/files.h"
+#include "tidegate/tests/support/status_matchers.h"
+#include "tidegate/tools/replay_trace.h"
+#include "tidegate/tools/stream_checkpoint.h"
+#include "tidegate/tools/synthetic_checkpoint.h"
+
+namespace tidegate::tools {
+namespace {
+
+using test::Must;
+using test::RandomBytes;
+using test::TestTensor;
+
+Bytes AdvisedBudget(const absl::Status& status) {
+  EXPECT_ERROR(status, kResourceExhausted, "(--budget ");
+  std::string_view text = status.message();
+  text = text.substr(text.rfind(' ') + 1);
+  return Must(Bytes::Parse(text.substr(0, text.find(')'))));
+}
+
+// Before the second launch, overwrites one byte of the first memory that was mapped.
+class Vandal : public ForwardingBackend {
+ public:
+  Vandal(std::shared_ptr<Backend> inner, size_t offset)
+      : ForwardingBackend(std::move(inner)), offset_(offset) {}
+
+  absl::Status Map(int device, std::byte* address, Bytes size) override {
+    if (target_ == nullptr) target_ = address + offset_;
+    return ForwardingBackend::Map(device, address, size);
+  }
+  absl::Status Launch(StreamHandle stream, const Kernel& kernel, Grid grid,
+                      std::span<const std::byte> parameters) override {
+    if (++launches_ == 2) {
+      EXPECT_OK(Fill(stream, target_, std::byte{0xee}, 1_B));
+    }
+    return ForwardingBackend::Launch(stream, kernel, grid, parameters);
+  }
+
+ private:
+  const size_t offset_;
+  std::byte* target_ = nullptr;
+  int launches_ = 0;
+};
+
+class DevicesTest : public testing::TestWithParam<const char*> {
+ protected:
+  Checkpoint Write(const std::vector<TestTensor>& tensors) {
+    return Must(Checkpoint::Open(folder.Write("model.safetensors", test::Safetensors(tensors))));
+  }
+
+  absl::StatusOr<StreamResult> Stream(const Checkpoint& checkpoint, Bytes budget,
+                                      size_t passes = 1) {
+    const std::unique_ptr<Runtime> runtime = Must(Runtime::Open(device, {.budget = budget}));
+    absl::StatusOr<StreamResult> result =
+        StreamCheckpoint(*runtime, checkpoint, {.passes = passes});
+    EXPECT_LE(runtime->pool().stats().peak_reserved, budget);
+    EXPECT_LE(runtime->arena().stats().peak_reserved, 8_MiB);
+    EXPECT_EQ(runtime->pool().stats().live, 0_B);
+    return result;
+  }
+
+  static void ExpectCrcs(const Checkpoint& checkpoint, const StreamResult& result,
+                         const std::vector<TestTensor>& tensors) {
+    ASSERT_EQ(result.crcs.size(), tensors.size());
+    for (const TestTensor& tensor : tensors) {
+      EXPECT_EQ(result.crcs[checkpoint.Find(tensor.name) - checkpoint.tensors().data()],
+                libdeflate_crc32(0, tensor.bytes.data(), tensor.bytes.size()))
+          << tensor.name;
+    }
+  }
+
+  test::ScratchFolder folder;
+  const DeviceChoice device = GetParam() == std::string_view("host")
+                                  ? Must(ChooseDevice("host"))
+                                  : DeviceChoice{.backend = Must(test::OpenFakeCuda())};
+  const Bytes granule = Must(device.backend->DescribeDevice(0)).granule;
+};
+
+TEST_P(DevicesTest, StreamsScalarEmptyFp8AndOddlyAlignedTensors) {
+  std::vector<TestTensor> tensors = {{"odd", "123"},
+                                     {"scalar", "1234", "F32", "[]"},
+                                     {"empty", "", "F16", "[0,7]"},
+                                     {"h.0.empty", "", "I64", "[0]"},
+                                     {"h.0.fp8", "12345", "F8_E4M3", "[5]"}};
+  for (const size_t size : {1, 2, 1023, 1024, 1025, 4096, 262'143, 262'144, 1'500'001}) {
+    tensors.push_back({absl::StrCat("h.", size % 3, ".", size), RandomBytes(size, size)});
+  }
+  const Checkpoint checkpoint = Write(tensors);
+  ExpectCrcs(checkpoint, Must(Stream(checkpoint, 16_MiB)), tensors);
+}
+
+TEST_P(DevicesTest, StreamsInTheBudgetThatItAdvisesAndInNoLess) {
+  std::vector<TestTensor> tensors;
+  for (const size_t size : {100'000, 2'200'000, 5, 2'097'152, 900'000}) {
+    tensors.push_back({absl::StrCat("h.", tensors.size(), ".w"), RandomBytes(size, size)});
+  }
+  const Checkpoint checkpoint = Write(tensors);
+  const Bytes smallest = AdvisedBudget(Stream(checkpoint, 1_B).status());
+  EXPECT_EQ(smallest, RoundUp(2'200'000_B, granule));
+  EXPECT_ERROR(Stream(checkpoint, smallest - granule), kResourceExhausted, "layer \"h.1\"");
+
+  const StreamResult tight = Must(Stream(checkpoint, smallest, 2));
+  EXPECT_FALSE(tight.overlapped);
+  EXPECT_EQ(tight.moved, checkpoint.size() * 2);
+  ExpectCrcs(checkpoint, tight, tensors);
+
+  const StreamResult roomy = Must(Stream(checkpoint, tight.overlap_budget, 2));
+  EXPECT_TRUE(roomy.overlapped);
+  ExpectCrcs(checkpoint, roomy, tensors);
+}
+
+TEST_P(DevicesTest, StreamsASyntheticCheckpointThatNeverReplacesARealOne) {
+  const TransformerShape shape{.layers = 3, .width = 16, .vocabulary = 10, .positions = 4};
+  ASSERT_OK(WriteSyntheticCheckpoint(folder.path(), shape));
+  const Bytes size = Must(WriteSyntheticCheckpoint(folder.path(), shape));
+  const StreamResult result = Must(Stream(Must(Checkpoint::Open(folder.path())), 16_MiB));
+  EXPECT_EQ(result.moved, size);
+  EXPECT_EQ(result.layers, 3 + 4);
+
+  Write({{"precious", "1"}});
+  EXPECT_ERROR(WriteSyntheticCheckpoint(folder.path(), shape), kInvalidArgument, "left alone");
+}
+
+TEST_P(DevicesTest, VerifiesBlocksThatCrossStreams) {
+  std::string text = "id,lower,upper,size,stream,used_on\n";
+  for (int i = 0; i < 200; ++i) {
+    absl::StrAppend(&text, i, ",", i, ",", i + 1 + i % 7, ",", i * 7919 % 50'000, ",", i % 3, ",",
+                    i % 4, "\n");
+  }
+  const Trace trace = Must(ParseTrace(text));
+  EXPECT_EQ(Must(ReplayTrace(device, trace, {.budget = granule, .verify = true})).peak_live,
+            trace.peak_live);
+}
+
+TEST_P(DevicesTest, VerificationFindsOneChangedByte) {
+  const Trace trace = Must(ParseTrace("id,lower,upper,size\n0,0,1,5003\n"));
+  for (const size_t offset : {0, 2500, 5002}) {
+    const DeviceChoice damaging{.backend = std::make_shared<Vandal>(device.backend, offset)};
+    EXPECT_ERROR(ReplayTrace(damaging, trace, {.verify = true}), kDataLoss, "block of line 2");
+  }
+}
+
+TEST_P(DevicesTest, SecondReplayMakesNoDriverCall) {
+  const Trace trace = Must(ParseTrace("id,lower,upper,size\n0,0,2,3000000\n1,1,3,100\n"));
+  EXPECT_GT(Must(ReplayTrace(device, trace)).driver_calls, 0);
+  EXPECT_EQ(Must(ReplayTrace(device, trace, {.passes = 2})).driver_calls, 0);
+}
+
+TEST_P(DevicesTest, ReplaysInTheBudgetThatItAdvisesAndInNoLess) {
+  // Small blocks that stay live pin the granules between the large ones.
+  std::string text = "id,lower,upper,size\nlast,50,51,12000000\n";
+  for (int i = 0; i < 6; ++i) {
+    absl::StrAppend(&text, "large", i, ",", 2 * i, ",40,2000000\nsmall", i, ",", 2 * i + 1,
+                    ",60,90000\n");
+  }
+  const Trace trace = Must(ParseTrace(text));
+  const Bytes smallest = AdvisedBudget(ReplayTrace(device, trace, {.budget = 1_MiB}).status());
+  EXPECT_GT(smallest, RoundUp(trace.peak_live, granule));
+  EXPECT_OK(ReplayTrace(device, trace, {.budget = smallest}));
+  EXPECT_EQ(AdvisedBudget(ReplayTrace(device, trace, {.budget = smallest - granule}).status()),
+            smallest);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, DevicesTest, testing::Values("host", "stand_in"),
+                         [](const auto& info) { return info.param; });
+
+}  // namespace
+}  // namespace tidegate::tools

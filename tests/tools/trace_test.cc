@@ -1,0 +1,142 @@
+#include "tidegate/tools/trace.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "gtest/gtest.h"
+#include "tidegate/tests/support/status_matchers.h"
+
+namespace tidegate::tools {
+namespace {
+
+using test::Must;
+
+constexpr std::string_view kHeader = "id,lower,upper,size\n";
+constexpr std::string_view kRmmHeader = "Thread,Time,Action,Pointer,Size,Stream\n";
+
+// "+0:8@1" allocates block 0, of 8 bytes, on stream 1.
+std::string Describe(const std::string& text) {
+  const absl::StatusOr<Trace> trace = ParseTrace(text);
+  if (!trace.ok()) return trace.status().ToString();
+  std::string all;
+  for (const auto& [kind, stream, block, size] : trace->operations) {
+    absl::StrAppend(&all, kind == Trace::Operation::Kind::kFree ? "-" : "+", block, ":",
+                    size.count(), "@", stream, " ");
+  }
+  return absl::StrCat(all, "peak ", trace->peak_live.count());
+}
+
+TEST(TraceTest, FreesComeFirstOnATie) {
+  EXPECT_EQ(Describe(absl::StrCat(kHeader, "late,5,9,20\nearly,-1,5,10\ninstant,5,5,1\n")),
+            "+1:10@0 -1:10@0 +2:1@0 -2:1@0 +0:20@0 -0:20@0 peak 20");
+}
+
+TEST(TraceTest, NumbersStreamsDensely) {
+  const Trace trace = Must(
+      ParseTrace("id,lower,upper,size,stream,used_on\na,0,1,8,70,\nb,0,1,8,copy,0x46;9;9;copy\n"));
+  EXPECT_EQ(trace.streams, 3);
+  EXPECT_TRUE(trace.blocks[0].used_on.empty());
+  EXPECT_EQ(trace.blocks[1].used_on, (std::vector<uint16_t>{0, 2}));
+}
+
+TEST(TraceTest, ReadsAnRmmLog) {
+  const std::string log = absl::StrCat(kRmmHeader,
+                                       "7,10:00:00.000001,allocate,0x7f00,256,0x0\n"
+                                       "7,10:00:00.000002,allocate failure,(nil),999999,0x0\n"
+                                       "7,10:00:00.000003,allocate,(nil),0,0\n"
+                                       "7,10:00:00.000004,free,(nil),0,0\n"
+                                       "8,10:00:00.000005,free,0x7f00,256,0x55aa\n"
+                                       "7,10:00:00.000006,allocate,0x7f00,100,0x55aa\n");
+  EXPECT_EQ(Describe(log), "+0:256@0 +1:0@0 -1:0@0 -0:256@1 +2:100@1 -2:100@1 peak 256");
+  EXPECT_EQ(Must(ParseTrace(log)).failed_allocations, 1);
+}
+
+TEST(TraceTest, ReadsTheSameHoweverItWasSaved) {
+  const std::string clean = absl::StrCat(kHeader, "0,0,2,1234567\n1,1,3,3072\n");
+  std::string utf16 = "\xff\xfe";
+  for (const char c : absl::StrReplaceAll(clean, {{",", "\t"}})) utf16 += {c, '\0'};
+  std::vector<std::string> variants = {
+      utf16,
+      utf16.substr(2),
+      "\xef\xbb\xbf" + clean,
+      "sep=,\n" + clean,
+      "Run 3; exported,,\n,,,\n" + clean + ",,,\n\n# the end\n",
+      clean.substr(0, clean.size() - 1),
+      "Size ,Note,ID,Lower,Upper\n1234567,\"two\nlines, \"\"quoted\"\"\",0,0,2\n3072,,1,1,3\n",
+      "id;lower;upper;size\n0;0;2;1.234.567\n1;1,0;3;3.072,00\n"};
+  for (const auto& change :
+       std::vector<std::pair<std::string_view, std::string_view>>{{"\n", "\r\n"},
+                                                                  {"\n", "\r"},
+                                                                  {"\n", ",,\n"},
+                                                                  {",", ";"},
+                                                                  {",", " , "},
+                                                                  {"3072", "\"3,072\""},
+                                                                  {"3072", "3072.0"},
+                                                                  {"3072", "3\u00a0072"},
+                                                                  {"3072", "3.072E+03"},
+                                                                  {"3072", "=\"3072\""}}) {
+    variants.push_back(absl::StrReplaceAll(clean, {change}));
+  }
+  for (const std::string& variant : variants) {
+    EXPECT_EQ(Describe(variant), "+0:1234567@0 +1:3072@0 -0:1234567@0 -1:3072@0 peak 1237639")
+        << variant;
+  }
+}
+
+TEST(TraceTest, DoesNotGuessAtANumber) {
+  EXPECT_ERROR(ParseTrace(absl::StrCat(kHeader, "0,0,1,1.54E+08\n")), kInvalidArgument,
+               "lost its last digits");
+  EXPECT_ERROR(ParseTrace("id;lower;upper;size\n0;0;1;4.000\n"), kInvalidArgument,
+               "could be 4 or 4000");
+}
+
+TEST(TraceTest, GivesTheLineAndCauseOfDamage) {
+  for (const auto& [row, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"b,0,1", "size is missing"},
+           {"b,0,1,1,024", "the row has 5 cells"},
+           {"b,0,1,big", "size \"big\" is not a whole number"},
+           {"b,0,1,1.5", "size \"1.5\" is not a whole number"},
+           {"b,0,1,-8", "size -8 is negative"},
+           {"b,0,1,99999999999999999999", "size \"99999999999999999999\" does not fit"},
+           {"b,0,1,9000000000000000000", "size 9000000000000000000 is above the limit"},
+           {"b,0,1,1125899906842624", "the live blocks pass the limit"},
+           {"b,2,1,8", "upper (1) is before lower (2)"},
+           {"a,0,1,8", "id \"a\" was already used on line 2"},
+           {"\"b,0,1,8", "a quotation mark is never closed"}}) {
+    EXPECT_ERROR(ParseTrace(absl::StrCat(kHeader, "a,0,1,8\n", row)), kInvalidArgument,
+                 "line 3: " + cause);
+  }
+}
+
+TEST(TraceTest, RefusesAnRmmLogThatContradictsItself) {
+  for (const auto& [row, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"free,0x20,8", "pointer 0x20 is freed but is not live"},
+           {"free,0x10,9", "pointer 0x10 is freed with size 9"},
+           {"allocate,0x10,8", "pointer 0x10 is allocated again"},
+           {"allocate,here,8", "pointer \"here\" is not"},
+           {"resize,0x10,8", "action \"resize\""}}) {
+    EXPECT_ERROR(ParseTrace(absl::StrCat(kRmmHeader, "1,t,allocate,0x10,8,0\n1,t,", row, ",0\n")),
+                 kInvalidArgument, "line 3: " + cause);
+  }
+}
+
+TEST(TraceTest, RefusesWhatIsNotATrace) {
+  EXPECT_ERROR(ParseTrace(""), kInvalidArgument, "empty");
+  EXPECT_ERROR(ParseTrace("0,0,1,8\n"), kInvalidArgument, "id,lower,upper,size");
+  EXPECT_ERROR(ParseTrace("id,lower,upper,size,size\n"), kInvalidArgument, "two columns");
+  EXPECT_ERROR(ParseTrace("PK\x03\x04..."), kInvalidArgument, "as CSV");
+  EXPECT_ERROR(ReadTrace(testing::TempDir()), kInvalidArgument, "a folder");
+}
+
+TEST(TraceTest, RefusesMoreStreamsThanTheLimit) {
+  std::string text = "id,lower,upper,size,stream\n";
+  for (size_t i = 0; i < Trace::kMaxStreams; ++i) absl::StrAppend(&text, i, ",0,1,8,", i, "\n");
+  EXPECT_OK(ParseTrace(text));
+  EXPECT_ERROR(ParseTrace(text + "last,0,1,8,more\n"), kInvalidArgument, "limit of 256 streams");
+}
+
+}  // namespace
+}  // namespace tidegate::tools

@@ -1,0 +1,82 @@
+// `tidegate replay`.
+
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "tidegate/base/status.h"
+#include "tidegate/runtime/runtime.h"
+#include "tidegate/tools/command.h"
+#include "tidegate/tools/replay_trace.h"
+#include "tidegate/tools/terminal.h"
+#include "tidegate/tools/trace.h"
+
+namespace tidegate::tools {
+namespace {
+
+double Ratio(double a, uint64_t b) { return b == 0 ? 0 : a / static_cast<double>(b); }
+
+void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult& result,
+              Report& report) {
+  const double ns_per_pair = Ratio(absl::ToDoubleNanoseconds(result.time), trace.blocks.size());
+  report.fields["allocations"] = trace.blocks.size();
+  report.fields["peak_live_bytes"] = result.peak_live.count();
+  report.fields["peak_reserved_bytes"] = result.peak_reserved.count();
+  report.fields["ns_per_pair"] = ns_per_pair;
+  report.fields["driver_calls"] = result.driver_calls;
+  report.fields["streams"] = trace.streams;
+  report.fields["failed_allocations"] = trace.failed_allocations;
+  report.fields["verified"] = arguments.verify;
+
+  const double packing =
+      Ratio(static_cast<double>(result.peak_live.count()), result.peak_reserved.count());
+  report.lines.insert(
+      report.lines.end(),
+      {{"trace",
+        absl::StrFormat("%s: %d allocations on %d stream%s", arguments.input, trace.blocks.size(),
+                        trace.streams, trace.streams == 1 ? "" : "s")},
+       {"memory",
+        absl::StrFormat("at most %v live in %v reserved (%.3f; budget %v)", result.peak_live,
+                        result.peak_reserved, packing, arguments.budget)},
+       {"speed", absl::StrFormat("%.0f ns to allocate and free%s; %d driver calls in pass %d",
+                                 ns_per_pair, arguments.verify ? ", with the checks" : "",
+                                 result.driver_calls, arguments.passes)}});
+  if (trace.failed_allocations > 0) {
+    report.lines.emplace_back("skipped",
+                              absl::StrCat(trace.failed_allocations, " \"allocate failure\" rows"));
+  }
+  if (arguments.verify) report.lines.emplace_back("verified", "every block kept its pattern");
+}
+
+absl::StatusOr<Report> Run(const Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.input));
+  TG_ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(arguments.device));
+  TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
+  ProgressBar bar("replaying");
+  TG_ASSIGN_OR_RETURN(const ReplayResult result,
+                      ReplayTrace(device, trace,
+                                  {.budget = arguments.budget,
+                                   .passes = arguments.passes,
+                                   .verify = arguments.verify,
+                                   .progress = [&](double done) { bar.Update(done); }}));
+  Report report = Report::For(info, device.note);
+  Describe(arguments, trace, result, report);
+  return report;
+}
+
+constexpr auto kFlags = std::to_array<std::string_view>({"--passes", "--verify"});
+
+}  // namespace
+
+constinit const Command kReplayCommand{
+    .name = "replay",
+    .input = "TRACE",
+    .summary = "Run an allocation trace through the pool",
+    .details =
+        "TRACE is a CSV file with the columns id,lower,upper,size[,stream[,used_on]], or RMM's\n"
+        "log, with Thread,Time,Action,Pointer,Size,Stream.",
+    .flags = kFlags,
+    .run = Run,
+};
+
+}  // namespace tidegate::tools

@@ -1,0 +1,35 @@
+#include "tidegate/tools/report.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "nlohmann/json.hpp"
+#include "tidegate/tools/terminal.h"
+
+namespace tidegate::tools {
+
+Report Report::For(const DeviceInfo& device, const std::string& note) {
+  Report report;
+  report.fields["device"] = device.name;
+  report.lines.emplace_back("device", absl::StrCat(device.name, " (", device.description, ")"));
+  if (!note.empty()) report.lines.emplace_back("", absl::StrCat("chosen by auto: ", note));
+  return report;
+}
+
+std::string Report::ToJson() const {
+  nlohmann::json object;
+  for (const auto& [key, field] : fields) {
+    object[key] = std::visit([](const auto& value) { return nlohmann::json(value); }, field);
+  }
+  return object.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace) +
+         "\n";
+}
+
+std::string Report::ToText() const {
+  std::string text;
+  for (const auto& [label, line] : lines) {
+    absl::StrAppendFormat(&text, "%-10s%s\n", label, Printable(line));
+  }
+  return text;
+}
+
+}  // namespace tidegate::tools

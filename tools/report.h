@@ -1,0 +1,35 @@
+// What a subcommand found, in one form for scripts and one for people. Thread-compatible.
+
+#ifndef TIDEGATE_TOOLS_REPORT_H_
+#define TIDEGATE_TOOLS_REPORT_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "tidegate/device/backend.h"
+
+namespace tidegate::tools {
+
+struct Report {
+  using Table = std::map<std::string, uint32_t>;
+
+  // Starts with the device. `note` says why "auto" chose it.
+  static Report For(const DeviceInfo& device, const std::string& note);
+
+  // One object on one line, in ASCII.
+  std::string ToJson() const;
+  // Safe to show on a terminal, whatever the lines hold.
+  std::string ToText() const;
+
+  std::map<std::string, std::variant<uint64_t, double, bool, std::string, Table>> fields;
+  // Each is a label and its text.
+  std::vector<std::pair<std::string, std::string>> lines;
+};
+
+}  // namespace tidegate::tools
+
+#endif  // TIDEGATE_TOOLS_REPORT_H_

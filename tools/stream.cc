@@ -1,0 +1,88 @@
+// `tidegate stream`.
+
+#include <array>
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "tidegate/base/status.h"
+#include "tidegate/offload/checkpoint.h"
+#include "tidegate/runtime/runtime.h"
+#include "tidegate/tools/command.h"
+#include "tidegate/tools/stream_checkpoint.h"
+#include "tidegate/tools/terminal.h"
+
+namespace tidegate::tools {
+namespace {
+
+Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtime& runtime,
+                const StreamResult& result) {
+  const Bytes device_peak = runtime.pool().stats().peak_reserved;
+  const Bytes host_peak = runtime.arena().stats().peak_reserved;
+  const double seconds = absl::ToDoubleSeconds(result.time);
+  Report::Table crcs;
+  for (size_t i = 0; i < result.crcs.size(); ++i)
+    crcs[checkpoint.tensors()[i].name] = result.crcs[i];
+
+  Report report = Report::For(runtime.device_info(), runtime.device_note());
+  report.fields["tensors"] = std::move(crcs);
+  report.fields["bytes"] = checkpoint.size().count();
+  report.fields["seconds"] = seconds;
+  report.fields["peak_device_bytes"] = device_peak.count();
+  report.fields["peak_host_bytes"] = host_peak.count();
+  report.fields["moved_bytes"] = result.moved.count();
+  report.fields["layers"] = result.layers;
+  report.fields["overlapped"] = result.overlapped;
+  report.fields["smallest_budget_bytes"] = result.smallest_budget.count();
+
+  const double speed = seconds > 0 ? static_cast<double>(result.moved.count()) / seconds / 1e9 : 0;
+  report.lines.insert(
+      report.lines.end(),
+      {{"model", absl::StrFormat("%s: %v, %d tensors in %d layers", arguments.input,
+                                 checkpoint.size(), result.crcs.size(), result.layers)},
+       {"streamed",
+        absl::StrFormat("%v in %.3f s (%.2f GB/s), %s the page cache", result.moved, seconds, speed,
+                        result.bypassed_cache ? "bypassing" : "through")},
+       {"memory", absl::StrFormat("at most %v on the device (budget %v) and %v of host staging",
+                                  device_peak, arguments.budget, host_peak)},
+       {"overlap",
+        result.overlapped
+            ? absl::StrCat("loads ran beside checksums; one layer at a time would fit in ",
+                           result.smallest_budget)
+            : absl::StrCat("none: one layer at a time; a budget of ", result.overlap_budget,
+                           " would hold two")}});
+  return report;
+}
+
+absl::StatusOr<Report> Run(const Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.input));
+  TG_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime,
+                      Runtime::Open(arguments.device, {.budget = arguments.budget}));
+  ProgressBar bar("streaming");
+  const double total =
+      static_cast<double>(checkpoint.size().count()) * static_cast<double>(arguments.passes);
+  const auto progress = [&](Bytes moved) {
+    if (total > 0) bar.Update(static_cast<double>(moved.count()) / total);
+  };
+  TG_ASSIGN_OR_RETURN(
+      const StreamResult result,
+      StreamCheckpoint(*runtime, checkpoint, {.passes = arguments.passes, .progress = progress}));
+  return Describe(arguments, checkpoint, *runtime, result);
+}
+
+constexpr auto kFlags = std::to_array<std::string_view>({"--passes"});
+
+}  // namespace
+
+constinit const Command kStreamCommand{
+    .name = "stream",
+    .input = "MODEL",
+    .summary = "Move a checkpoint through a budget, layer by layer, and checksum it",
+    .details =
+        "MODEL is a .safetensors file, a .safetensors.index.json, or a folder that holds either.\n"
+        "--json gives each tensor's CRC-32, computed in device memory.",
+    .flags = kFlags,
+    .run = Run,
+};
+
+}  // namespace tidegate::tools

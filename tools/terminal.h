@@ -1,0 +1,37 @@
+// What the command shows on standard error. For the main thread only.
+
+#ifndef TIDEGATE_TOOLS_TERMINAL_H_
+#define TIDEGATE_TOOLS_TERMINAL_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/time/time.h"
+
+namespace tidegate::tools {
+
+// The text with whatever a terminal would act on written as \xNN: control characters, marks that
+// reorder text, and bytes that are not UTF-8.
+std::string Printable(std::string_view text);
+
+// Draws nothing unless standard error is a terminal, and leaves the line empty at its end.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string_view label);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  // `done` goes from 0 to 1. It draws at most ten times a second.
+  void Update(double done);
+
+ private:
+  const std::string label_;
+  const bool enabled_;
+  absl::Duration next_draw_;
+  size_t drawn_ = 0;
+};
+
+}  // namespace tidegate::tools
+
+#endif  // TIDEGATE_TOOLS_TERMINAL_H_
