@@ -8,6 +8,8 @@ COPTS = [
     "-Werror",
     # Designated initialisers leave the other options at their defaults.
     "-Wno-missing-field-initializers",
+    # gcc 12 reports it falsely inside Abseil's containers.
+    "-Wno-maybe-uninitialized",
     "-fno-semantic-interposition",
 ]
 
