@@ -18,12 +18,16 @@
 
 namespace tidegate::fake_cuda {
 
+namespace {
+
 // The memory behind a handle, which is counted until both the handle and its mapping are gone.
 struct Physical {
   int device = 0;
   size_t size = 0;
   bool was_mapped = false;
 };
+
+}  // namespace
 
 // One allocation, mapping or registration.
 struct Block {
@@ -68,7 +72,7 @@ size_t SizeOf(const std::shared_ptr<Block>& block) { return block->size; }
 
 // The last entry that overlaps the range, or null.
 template <typename Map>
-typename Map::value_type* Overlapping(Map& map, CUdeviceptr address, size_t size = 1) {
+Map::value_type* Overlapping(Map& map, CUdeviceptr address, size_t size = 1) {
   auto entry = map.lower_bound(address + size);
   if (entry == map.begin()) return nullptr;
   --entry;

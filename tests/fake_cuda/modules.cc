@@ -89,8 +89,9 @@ CUresult LaunchKernel(CUfunction handle, unsigned int blocks, unsigned int block
                       unsigned int threads_z, unsigned int shared_bytes, CUstream stream,
                       void** arguments, void** extra) {
   Require(Shared<Modules>().kernels.contains(handle), "the kernel was never loaded");
-  const auto [module, body] = Shared<Modules>().kernels[handle];
-  Find(module);
+  const LoadedKernel& kernel = Shared<Modules>().kernels[handle];
+  const KernelBody* body = kernel.body;
+  Find(kernel.module);
   Require(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1 && shared_bytes == 0,
           "the stand-in has only one-dimensional grids and no shared memory");
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) {

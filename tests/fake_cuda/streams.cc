@@ -75,7 +75,7 @@ void Await(const Position& position) {
 
 void Serve(const std::shared_ptr<Stream>& stream) {
   BecomeStreamThread();
-  Driver& driver = Shared<Driver>();
+  auto& driver = Shared<Driver>();
   std::unique_lock lock(driver.mutex);
   while (true) {
     stream->changed.wait(lock, [&] { return stream->destroyed || !stream->queue.empty(); });
@@ -248,7 +248,7 @@ void DrainStreams(int device) {
 }
 
 void ResetStreams(int device) {
-  Streams& streams = Shared<Streams>();
+  auto& streams = Shared<Streams>();
   for (const std::shared_ptr<Stream>& stream : streams.running) {
     if (stream->device == device) Stop(*stream);
   }

@@ -75,6 +75,7 @@ struct CudaFunction {
 
 // Immutable once loaded.
 struct CudaDriver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
 #define TG_CUDA_DECLARE(name, version) CudaFunction<PFN_cu##name##_v##version> name{"cu" #name};
   TG_CUDA_REQUIRED_FUNCTIONS(TG_CUDA_DECLARE)
   TG_CUDA_MAPPING_FUNCTIONS(TG_CUDA_DECLARE)
