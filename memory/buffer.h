@@ -1,0 +1,68 @@
+// What blobs and host buffers share: bytes that remember their last write and the reads since.
+//
+// A buffer is a handle whose copies share the bytes. It may be dropped while work on them is still
+// queued. Thread-safe, as a shared_ptr is.
+
+#ifndef TIDEGATE_MEMORY_BUFFER_H_
+#define TIDEGATE_MEMORY_BUFFER_H_
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/memory/view.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate {
+
+class Buffer {
+ public:
+  Bytes size() const;
+  bool empty() const { return size() == Bytes(); }
+  std::string_view label() const;
+
+  // Where the bytes are, or null before the first use. It neither allocates nor waits, so it is
+  // for comparing and printing: work gets its pointer from a view.
+  const std::byte* address() const;
+
+  // Whether no other handle, borrow or open view shares the bytes.
+  bool unique() const { return storage_.use_count() <= 1; }
+
+  // The end of the last write.
+  Fence ready() const;
+
+  // Opens a view for work on `stream`, which waits for the last write and, to write, for the reads
+  // since. It is an error to conflict with a view that is open on another stream or on the host.
+  absl::StatusOr<ReadView> Read(const Stream& stream,
+                                std::source_location where = std::source_location::current()) const;
+  absl::StatusOr<WriteView> Write(
+      const Stream& stream, std::source_location where = std::source_location::current()) const;
+
+  // The same for the calling thread, which blocks until that work is complete. A blob allows it
+  // only where the processor can reach the device's memory.
+  absl::StatusOr<ReadView> ReadOnHost(
+      std::source_location where = std::source_location::current()) const;
+  absl::StatusOr<WriteView> WriteOnHost(
+      std::source_location where = std::source_location::current()) const;
+
+ protected:
+  Buffer() = default;
+  explicit Buffer(std::shared_ptr<internal::Storage> storage) : storage_(std::move(storage)) {}
+
+  // Null if the buffer is empty.
+  const std::shared_ptr<internal::Storage>& storage() const { return storage_; }
+
+ private:
+  friend class internal::Storage;
+
+  std::shared_ptr<internal::Storage> storage_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_MEMORY_BUFFER_H_

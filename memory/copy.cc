@@ -1,0 +1,53 @@
+#include "tidegate/memory/copy.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+#include "tidegate/memory/internal/storage.h"
+
+namespace tidegate {
+namespace {
+
+using internal::Access;
+using internal::Storage;
+
+absl::Status CheckBounds(const Buffer& buffer, Bytes offset, Bytes size, const char* side) {
+  if (offset <= buffer.size() && size <= buffer.size() - offset) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrCat("cannot copy ", size.count(), " bytes at offset ",
+                                            offset.count(), ": the ", side, " has only ",
+                                            buffer.size().count()));
+}
+
+}  // namespace
+
+absl::Status Copy(const Buffer& to, const Buffer& from, const Stream& stream,
+                  const CopyRange& range, std::source_location where) {
+  const Bytes size = range.size.value_or(from.size() - std::min(from.size(), range.from_offset));
+  TG_RETURN_IF_ERROR(CheckBounds(from, range.from_offset, size, "source"));
+  TG_RETURN_IF_ERROR(CheckBounds(to, range.to_offset, size, "target"));
+  if (size == Bytes()) return absl::OkStatus();
+  const auto [low, high] = std::minmax(range.to_offset, range.from_offset);
+  if (Storage::Of(to) == Storage::Of(from) && high - low < size) {
+    return absl::InvalidArgumentError("the source and the target of a copy overlap");
+  }
+
+  TG_ASSIGN_OR_RETURN(auto source, Storage::Open(from, {stream, Access::kRead, where, true}));
+  TG_ASSIGN_OR_RETURN(auto target, Storage::Open(to, {stream, Access::kWrite, where, true}));
+  Storage& storage = *Storage::Of(to);
+  TG_RETURN_IF_ERROR(
+      storage.sync().backend().Copy(stream.handle(), storage.address() + range.to_offset.count(),
+                                    from.address() + range.from_offset.count(), size));
+  source.Close();  // First, so that the one record covers both.
+  return target.CloseAndRecord().status();
+}
+
+absl::Status Fill(const Blob& to, std::byte value, const Stream& stream,
+                  std::source_location where) {
+  if (to.empty()) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const WriteView view, to.Write(stream, where));
+  return Storage::Of(to)->sync().backend().Fill(stream.handle(), view.data(), value, view.size());
+}
+
+}  // namespace tidegate

@@ -1,0 +1,147 @@
+// The allocator behind both Pool and PinnedArena.
+//
+// The two differ only in their Backing, and in that the arena allocates for the host, on which
+// nothing but complete work is ordered. An unset Stream stands for the host here.
+//
+// Thread-safe. The fast paths take only `lock_`. Whatever calls the driver holds `layout_mu_`
+// instead, and takes `lock_` for the bookkeeping in between.
+
+#ifndef TIDEGATE_MEMORY_INTERNAL_ALLOCATOR_H_
+#define TIDEGATE_MEMORY_INTERNAL_ALLOCATOR_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <source_location>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/internal/spin_lock.h"
+#include "tidegate/memory/allocation.h"
+#include "tidegate/memory/budget.h"
+#include "tidegate/memory/internal/backing.h"
+#include "tidegate/memory/internal/heap.h"
+#include "tidegate/memory/internal/ledger.h"
+#include "tidegate/memory/internal/survey.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate::internal {
+
+class Allocator final : public Holder {
+ public:
+  static std::shared_ptr<Allocator> Create(std::shared_ptr<SyncManager> sync, Budget budget,
+                                           std::unique_ptr<Backing> backing);
+
+  Allocator(std::shared_ptr<SyncManager> sync, Budget budget, std::unique_ptr<Backing> backing);
+  // It does not block: the memory goes back when the work on it is complete.
+  ~Allocator() override;
+
+  absl::StatusOr<Allocation> Allocate(Bytes size, const Stream& stream,
+                                      const AllocateOptions& options);
+  absl::StatusOr<Allocation> AllocateForHost(Bytes size, Bytes alignment,
+                                             const AllocateOptions& options);
+  // Adds one free segment for the host.
+  absl::Status ReserveForHost(Bytes size);
+
+  absl::Status Use(const Allocation& allocation, const Stream& stream);
+  absl::Status Free(const Allocation& allocation, std::source_location where);
+  absl::Status Free(const Allocation& allocation, const Fence& uses, std::source_location where);
+
+  absl::StatusOr<Bytes> Shrink(Bytes wanted) override;
+  Bytes Releasable() override;
+  void AddUsage(Usage& usage) override;
+
+  MemoryStats stats();
+  void ResetPeaks();
+  absl::Status CheckInvariants();
+
+  const std::shared_ptr<SyncManager>& sync() const { return sync_; }
+  const Budget& budget() const { return budget_; }
+  const Backing& backing() const { return *backing_; }
+
+ private:
+  // One trip through the slow path.
+  struct Request {
+    // Rounded to the alignment.
+    Bytes size;
+    const AllocateOptions& options;
+    // Has its size and stream set, and gets the rest.
+    Allocation& allocation;
+    // The most that can be mapped: the device's memory, or less once it has refused.
+    Bytes ceiling;
+    // It must get a segment of its own.
+    bool new_segment = false;
+  };
+
+  // --- allocator.cc
+
+  Bytes Aligned(Bytes size) const { return Bytes((size.count() + mask_) & ~mask_); }
+  // These REQUIRE lock_.
+  [[gnu::always_inline]] void HandOut(Block* free, Bytes size, std::string_view label,
+                                      Allocation& allocation) {
+    Block* block = heap_.Take(free, size);
+    block->label = label;
+    block->serial = ++stats_.allocations;
+    stats_.live += allocation.size_;
+    stats_.peak_live = std::max(stats_.peak_live, stats_.live);
+    allocation.data_ = block->address;
+    allocation.owner_ = this;
+    allocation.block_ = block;
+    allocation.serial_ = block->serial;
+  }
+  bool IsLive(const Allocation& allocation) const;
+
+  absl::Status Place(Bytes size, const AllocateOptions& options, Allocation& allocation);
+  void Annotate(Annotation::What what, const Allocation& allocation, std::string_view label,
+                std::source_location where) const;
+
+  // --- allocator_layout.cc
+
+  absl::Status Serve(Request& request);
+  // These REQUIRE layout_mu_.
+  absl::StatusOr<std::optional<Shortfall>> Attempt(Request& request);
+  // Each returns whether the request was met. `best` gets the place that came closest.
+  absl::StatusOr<bool> TryIndex(Request& request);
+  absl::StatusOr<bool> TryPlace(Request& request, bool cheaply, std::optional<Placement>& best);
+  absl::StatusOr<bool> TrySegment(Request& request);
+  // Maps the claim's holes and orders its fence on the stream. False if there is no room after all.
+  absl::StatusOr<bool> Prepare(Claim& claim, Request& request, Bytes to_map);
+  // Null if the system has no room.
+  absl::StatusOr<std::byte*> Obtain(Request& request, std::byte* address, Bytes size);
+  absl::StatusOr<Bytes> Release(Bytes wanted, const Extent& keep);
+  absl::Status Poll(const Fence& fence);
+  absl::Status PollEverything();
+  Fence FreedFence();
+  // Whether no freed block waits for work that can still complete.
+  bool IsIdle();
+  Shortfall Measure(const Request& request, Bytes to_map);
+  Bytes Headroom(const Request& request) const;
+
+  Survey survey() const {
+    return {heap_, *sync_, backing_->traits().granule, backing_->traits().range.empty()};
+  }
+
+  const std::shared_ptr<SyncManager> sync_;
+  const Budget budget_;
+  Ledger& ledger_;
+  std::unique_ptr<Backing> backing_;
+  const uint64_t mask_;
+  const int device_;
+  const bool annotating_;
+
+  SpinLock lock_;
+  // All guarded by lock_.
+  MemoryStats stats_;  // `reserved` is written under layout_mu_ too, and `pending` is not kept.
+  // With more than this set aside, the next allocation seals and polls.
+  Bytes poll_above_;
+  Heap heap_;
+
+  std::mutex layout_mu_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_MEMORY_INTERNAL_ALLOCATOR_H_

@@ -1,0 +1,141 @@
+#include "tidegate/memory/internal/backing.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+
+namespace tidegate::internal {
+namespace {
+
+class DeviceBacking final : public Backing {
+ public:
+  DeviceBacking(Backend& backend, int device, Traits traits)
+      : Backing(std::move(traits)), backend_(backend), device_(device) {}
+
+  ~DeviceBacking() override {
+    const std::span<std::byte> range = traits().range;
+    if (range.empty() || mapped_ > Bytes()) return;
+    backend_.Unreserve(device_, range.data(), Bytes(range.size())).IgnoreError();
+  }
+
+  absl::StatusOr<std::byte*> Obtain(std::byte* address, Bytes size) override {
+    if (address == nullptr) return backend_.Allocate(device_, size);
+    TG_RETURN_IF_ERROR(backend_.Map(device_, address, size));
+    mapped_ += size;
+    return address;
+  }
+
+  absl::Status GiveBack(std::byte* address, Bytes size) override {
+    if (traits().range.empty()) return backend_.Free(device_, address, size);
+    TG_RETURN_IF_ERROR(backend_.Unmap(device_, address, size));
+    mapped_ -= size;
+    return absl::OkStatus();
+  }
+
+ private:
+  Backend& backend_;
+  const int device_;
+  Bytes mapped_;
+};
+
+class HostBacking final : public Backing {
+ public:
+  HostBacking(Backend& backend, Bytes chunk, bool pin, WarningSink warn)
+      : Backing({.name = "the pinned arena",
+                 .host_accessible = true,
+                 .alignment = 64_B,
+                 .granule = Bytes(sysconf(_SC_PAGESIZE)),
+                 .capacity = Bytes::Unlimited()}),
+        backend_(backend),
+        chunk_(chunk),
+        pin_(pin),
+        warn_(std::move(warn)) {}
+
+  // It doubles up to the chunk size, in whole multiples of the request: sizes tend to repeat, and a
+  // remainder that nothing fits would be pinned for nothing.
+  Bytes PreferredSegment(Bytes size, Bytes held) const override {
+    const Bytes target = std::min(std::max(held, 1_MiB), chunk_);
+    return RoundUp(std::max(size, RoundDown(target, size)), traits().granule);
+  }
+
+  absl::StatusOr<std::byte*> Obtain(std::byte* /*address*/, Bytes size) override {
+    void* memory =
+        mmap(nullptr, size.count(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return absl::ResourceExhaustedError("the system is out of memory");
+    madvise(memory, size.count(), MADV_HUGEPAGE);  // Only advice.
+    auto* const chunk = static_cast<std::byte*>(memory);
+    if (pin_) Pin(chunk, size);
+    return chunk;
+  }
+
+  absl::Status GiveBack(std::byte* address, Bytes size) override {
+    backend_.Annotate({.what = Annotation::What::kRelease,
+                       .address = address,
+                       .size = size,
+                       .label = "arena chunk",
+                       .where = std::source_location::current()});
+    if (pinned_chunks_.contains(address)) {
+      TG_RETURN_IF_ERROR(backend_.Unpin(address, size));
+      pinned_chunks_.erase(address);
+      pinned_ -= size.count();
+    }
+    munmap(address, size.count());
+    return absl::OkStatus();
+  }
+
+  Bytes pinned() const override { return Bytes(pinned_); }
+
+ private:
+  void Pin(std::byte* chunk, Bytes size) {
+    const absl::Status status = backend_.Pin(chunk, size);
+    if (status.ok()) {
+      pinned_chunks_.insert(chunk);
+      pinned_ += size.count();
+    } else if (!std::exchange(warned_, true)) {
+      warn_(absl::StrCat("going on with pageable memory, which can make copies slower: ",
+                         status.message()));
+    }
+  }
+
+  Backend& backend_;
+  const Bytes chunk_;
+  const bool pin_;
+  const WarningSink warn_;
+  bool warned_ = false;
+  absl::flat_hash_set<std::byte*> pinned_chunks_;
+  std::atomic<uint64_t> pinned_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, int device) {
+  TG_ASSIGN_OR_RETURN(DeviceInfo info, backend.DescribeDevice(device));
+  Traits traits = {.name = std::move(info.name),
+                   .device = device,
+                   .host_accessible = info.host_accessible,
+                   .alignment = 256_B,
+                   .granule = info.granule,
+                   .capacity = info.memory};
+  if (info.can_map) {
+    // Live blocks never move, so there must be room for holes between them. Addresses are free.
+    const Bytes size = RoundUp(4 * info.memory, info.granule);
+    const absl::StatusOr<std::byte*> range = backend.Reserve(device, size);
+    if (absl::IsAborted(range.status())) return range.status();
+    if (range.ok()) traits.range = {*range, size.count()};
+  }
+  return std::make_unique<DeviceBacking>(backend, device, std::move(traits));
+}
+
+std::unique_ptr<Backing> Backing::ForHost(Backend& backend, Bytes chunk, bool pin,
+                                          WarningSink warn) {
+  return std::make_unique<HostBacking>(backend, chunk, pin, std::move(warn));
+}
+
+}  // namespace tidegate::internal

@@ -1,0 +1,272 @@
+#include "tidegate/memory/internal/heap.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace tidegate::internal {
+
+using State = Block::State;
+
+Lane& Heap::OpenLane(const Stream& stream) {
+  if (Lane* lane = FindLane(stream)) return *lane;
+  const auto slot = static_cast<size_t>(stream.id());
+  if (slot >= lanes_.size()) lanes_.resize(slot + 1);
+  if (lanes_[slot] == nullptr) lanes_[slot] = std::make_unique<Lane>();
+  Lane& lane = *lanes_[slot];
+  lane.stream = stream;
+
+  // The earlier tenant's work is complete, but what it merely waited for need not be.
+  std::vector<Block*> doubtful;
+  const auto collect = [&](Block* block) {
+    if (!sync_.IsComplete(block->others)) doubtful.push_back(block);
+  };
+  lane.index.ForEach(collect);
+  if (top_ != nullptr && top_->lane == &lane) collect(top_);
+  for (Block* block : doubtful) {
+    Unlink(block);
+    Release(block);
+  }
+  return lane;
+}
+
+void Heap::MergeOthers(Block* block, Block* next) {
+  block->others.Add(next->others);
+  next->others.Clear();
+  block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+}
+
+bool Heap::SetAsideIfUnordered(Block* block) {
+  block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+  // Every point must be ordered, so any that is not holds the block back.
+  const Point* const blocker = std::ranges::find_if(
+      block->others, [&](Point point) { return !sync_.IsOrdered(point, block->lane->stream); });
+  if (blocker == block->others.end()) return false;
+  block->blocker = *blocker;
+  block->state = State::kAside;
+  aside_fence_.Add(block->others);
+  Attach(block);
+  return true;
+}
+
+void Heap::ReclaimAside() {
+  constexpr Epoch kLastEpoch{(uint64_t{1} << 48) - 1};
+  std::vector<Block*> ordered;
+  for (Lane* lane : lanes_with_aside_) {
+    for (auto it = lane->aside.begin(); it != lane->aside.end();) {
+      const Point blocker = it->first.first;
+      if (sync_.IsOrdered(blocker, lane->stream)) {
+        ordered.push_back((it++)->second);
+      } else {  // Nor are that stream's later points.
+        it = lane->aside.upper_bound({Point(blocker.stream(), kLastEpoch), 0});
+      }
+    }
+  }
+  for (Block* block : ordered) {
+    Detach(block);
+    Release(block);
+  }
+  if (aside_ == Bytes()) aside_fence_.Clear();
+  aside_fence_.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+}
+
+void Heap::Detach(Block* block) {
+  if (block->state == State::kFree) {
+    Unlink(block);
+  } else if (block->state == State::kAside) {
+    block->lane->aside.erase({block->blocker, block->serial});
+    if (block->lane->aside.empty()) std::erase(lanes_with_aside_, block->lane);
+    aside_ -= block->size;
+  } else {
+    holes_.erase(block->address);
+    if (block == tail_) tail_ = nullptr;
+  }
+}
+
+void Heap::Attach(Block* block) {
+  if (block->state == State::kFree) {
+    Link(block);
+  } else if (block->state == State::kAside) {
+    if (block->lane->aside.empty()) lanes_with_aside_.push_back(block->lane);
+    block->serial = ++aside_serial_;
+    block->lane->aside[{block->blocker, block->serial}] = block;
+    aside_ += block->size;
+  } else {
+    holes_[block->address] = block;
+    if (block->next == &edge_) tail_ = block;
+  }
+}
+
+void Heap::Retop() {
+  for (Block* block : {top_, tail_ != nullptr ? tail_->previous : nullptr}) {
+    if (block == nullptr || block->state != State::kFree) continue;
+    Unlink(block);
+    Link(block);
+  }
+}
+
+Block* Heap::NewRange(std::span<std::byte> range) {
+  Block* block = NewBlock();
+  block->address = range.data();
+  block->size = Bytes(range.size());
+  block->previous = block->next = &edge_;
+  block->lane = nullptr;
+  block->own = {};
+  block->state = State::kClaimed;
+  return block;
+}
+
+void Heap::AddRange(std::span<std::byte> range) {
+  maps_on_demand_ = true;
+  AddHole(NewRange(range));
+}
+
+Claim Heap::AddSegment(std::span<std::byte> segment) { return {{{NewRange(segment)}}}; }
+
+void Heap::AddHole(Block* block) {
+  block->own = {};
+  block->others.Clear();
+  block->lane = nullptr;
+  if (block->previous->state == State::kHole) {
+    Detach(block->previous);
+    block = MergeWithNext(block->previous);
+  }
+  if (block->next->state == State::kHole) {
+    Detach(block->next);
+    block = MergeWithNext(block);
+  }
+  block->state = State::kHole;
+  Attach(block);
+  Retop();
+}
+
+Block* Heap::Cut(Block* block, std::byte* at) {
+  Detach(block);
+  Block* front = SplitFront(block, Bytes(at - block->address));
+  front->state = block->state;
+  front->own = block->own;
+  front->others = block->others;
+  front->blocker = block->blocker;
+  Attach(front);
+  Attach(block);
+  return front;
+}
+
+Claim Heap::ClaimRange(Block* first, std::byte* begin, std::byte* end) {
+  Block* block = first;
+  while (block->end() <= begin) block = block->next;
+  if (block->address < begin) Cut(block, begin);
+  Claim claim;
+  for (bool last = false; !last; block = block->next) {
+    last = block->end() >= end;
+    if (block->end() > end) block = Cut(block, end);
+    claim.pieces.push_back({block, block->state != State::kHole});
+    Detach(block);
+    block->state = State::kClaimed;
+  }
+  Retop();
+  return claim;
+}
+
+void Heap::Restore(const Claim& claim, Lane* lane) {
+  for (const auto& [block, mapped] : claim.pieces) {
+    if (mapped) {
+      if (block->lane == nullptr) block->lane = lane;
+      Release(block);
+    } else {
+      AddHole(block);
+    }
+  }
+}
+
+Block* Heap::Fuse(const Claim& claim) {
+  Fence fence;
+  for (const auto& [block, mapped] : claim.pieces) {
+    fence.Add(block->fence());
+    block->own = {};
+    block->others.Clear();
+  }
+  Block* block = claim.pieces.front().block;
+  for (size_t i = 1; i < claim.pieces.size(); ++i) MergeWithNext(block);
+  block->others = std::move(fence);
+  return block;
+}
+
+Block* Heap::Adopt(const Claim& claim, Lane& lane) {
+  Block* block = Fuse(claim);
+  block->lane = &lane;
+  block->others.RemoveIf([&](Point point) {
+    const bool own = point.stream() == lane.stream.id();
+    if (own) block->own = point;
+    return own || sync_.IsComplete(point);
+  });
+  return MergeAndLink(block);
+}
+
+void Heap::Discard(const Claim& claim) {
+  Block* block = Fuse(claim);
+  if (maps_on_demand_) {
+    AddHole(block);
+  } else {
+    block->others.Clear();
+    DeleteBlock(block);
+  }
+}
+
+void Heap::ForEachHole(Visitor visit) const {
+  for (const auto& [address, hole] : holes_) visit(hole);
+}
+
+void Heap::ForEachCandidate(Bytes size, Visitor visit) const {
+  for (const std::unique_ptr<Lane>& lane : lanes_) {
+    if (Block* block = lane != nullptr ? lane->index.Find(size) : nullptr) visit(block);
+  }
+  if (top_ != nullptr) visit(top_);
+}
+
+void Heap::ForEachFreed(Visitor visit) const {
+  for (const std::unique_ptr<Lane>& lane : lanes_) {
+    if (lane == nullptr) continue;
+    lane->index.ForEach(visit);
+    for (const auto& [place, block] : lane->aside) visit(block);
+  }
+  if (top_ != nullptr) visit(top_);
+}
+
+void Heap::ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const {
+  for (const Block& block : records_) {
+    if (block.state != State::kUnused) visit(block);
+  }
+}
+
+absl::Status Heap::CheckInvariants(Bytes mapped) const {
+  absl::Status status;
+  const auto require = [&status](bool holds, const char* rule) {
+    if (!holds) status.Update(absl::InternalError(absl::StrCat("broken: ", rule)));
+  };
+  Bytes with_memory;
+  Bytes aside;
+  size_t not_live = 0;
+  ForEachBlock([&](const Block& block) {
+    const Block* next = block.next;
+    require(block.size > Bytes(), "no block is empty");
+    require(next == &edge_ || (next->previous == &block && next->address == block.end()),
+            "neighbours adjoin");
+    if (block.state != State::kHole) with_memory += block.size;
+    if (block.state != State::kLive) ++not_live;
+    if (block.state == State::kAside) aside += block.size;
+    if (block.state == State::kHole) require(next->state != State::kHole, "holes are merged");
+    if (block.state != State::kFree) return;
+    require(!Mergeable(&block, next), "a lane's free neighbours are merged");
+    require((next == tail_) == (&block == top_), "the top is the free block before the tail");
+    require(
+        !sync_.Check(block.lane->stream).ok() || sync_.IsOrdered(block.fence(), block.lane->stream),
+        "a free block is ordered on its lane");
+  });
+  size_t listed = holes_.size();
+  ForEachFreed([&listed](Block*) { ++listed; });
+  require(listed == not_live, "every block that is not live is in one list");
+  require(with_memory == mapped, "the blocks add up to what is mapped");
+  require(aside == aside_, "the blocks set aside add up");
+  return status;
+}
+
+}  // namespace tidegate::internal

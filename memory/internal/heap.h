@@ -1,0 +1,236 @@
+// The blocks of a pool or an arena: which are live, free, set aside or unmapped.
+//
+// It is bookkeeping alone. It makes no driver call and takes no lock; its owner does both.
+
+#ifndef TIDEGATE_MEMORY_INTERNAL_HEAP_H_
+#define TIDEGATE_MEMORY_INTERNAL_HEAP_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/memory/internal/block.h"
+#include "tidegate/memory/internal/free_index.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate::internal {
+
+// The freed memory of one stream slot. The host's lane has an unset stream, on which only complete
+// work is ordered.
+struct Lane {
+  Stream stream;
+  // By blocker, then by place in line.
+  absl::btree_map<std::pair<Point, uint64_t>, Block*> aside;
+  FreeIndex index;
+};
+
+// Neighbouring blocks that one thread has taken out of the heap.
+struct Claim {
+  struct Piece {
+    Block* block = nullptr;
+    bool mapped = true;
+  };
+  std::vector<Piece> pieces;
+};
+
+class Heap {
+ public:
+  explicit Heap(const SyncManager& sync) : sync_(sync) {}
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+
+  // Null if the stream has not allocated yet.
+  Lane* FindLane(const Stream& stream) const {
+    const auto slot = static_cast<size_t>(stream.id());
+    Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
+    return lane != nullptr && lane->stream == stream ? lane : nullptr;
+  }
+  // A stream inherits the memory of its slot's earlier tenants.
+  Lane& OpenLane(const Stream& stream);
+
+  // The lane's best free block for `size`, or null.
+  Block* Find(const Lane& lane, Bytes size) const {
+    if (Block* block = lane.index.Find(size)) return block;
+    return top_ != nullptr && top_->lane == &lane && top_->size >= size ? top_ : nullptr;
+  }
+
+  // Makes a live block of the first `size` bytes of a free one.
+  Block* Take(Block* block, Bytes size) {
+    Unlink(block);
+    Block* taken = block;
+    if (block->size > size) {
+      taken = SplitFront(block, size);
+      Link(block);
+    } else if (!block->others.empty()) {
+      block->others.Clear();
+    }
+    taken->state = Block::State::kLive;
+    return taken;
+  }
+
+  // Takes back a block that is in no list, with its fence set.
+  void Release(Block* block) {
+    if (!block->others.empty() && SetAsideIfUnordered(block)) return;
+    MergeAndLink(block);
+  }
+
+  // --- Blocks that are set aside
+
+  // Moves those whose fences have become ordered into their lanes' indices.
+  void ReclaimAside();
+  // Covers all of their fences.
+  const Fence& aside_fence() const { return aside_fence_; }
+  Bytes aside() const { return aside_; }
+
+  // --- Changing the layout
+
+  // The one address range of a heap that maps on demand, as a hole.
+  void AddRange(std::span<std::byte> range);
+  // A piece of memory that merges with no other.
+  Claim AddSegment(std::span<std::byte> segment);
+  bool IsWholeSegment(const Block* first, const Block* last) const {
+    return first->previous == &edge_ && last->next == &edge_;
+  }
+
+  // Takes [begin, end), which starts in or after `first` and holds no live or claimed block.
+  Claim ClaimRange(Block* first, std::byte* begin, std::byte* end);
+  // Puts the pieces back as they were; those mapped since go to `lane`.
+  void Restore(const Claim& claim, Lane* lane);
+  // Makes one free block of `lane`, and returns it. REQUIRES: all is mapped, and ordered on `lane`.
+  Block* Adopt(const Claim& claim, Lane& lane);
+  // REQUIRES: its memory has gone back to the system.
+  void Discard(const Claim& claim);
+
+  // --- Looking. `visit` must not change the heap.
+
+  using Visitor = absl::FunctionRef<void(Block*)>;
+  void ForEachHole(Visitor visit) const;
+  // Each lane's best free block for `size`, and the one next to the tail.
+  void ForEachCandidate(Bytes size, Visitor visit) const;
+  // Free and set aside.
+  void ForEachFreed(Visitor visit) const;
+  void ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const;
+
+  absl::Status CheckInvariants(Bytes mapped) const;
+
+ private:
+  // The free block next to the unmapped tail is kept out of the index and used last. Growth then
+  // packs as well as one block reserved in advance would.
+  void Link(Block* block) {
+    block->state = Block::State::kFree;
+    if (block->next == tail_) {
+      top_ = block;
+    } else {
+      block->lane->index.Insert(block);
+    }
+  }
+  void Unlink(Block* block) {
+    if (block == top_) {
+      top_ = nullptr;
+    } else {
+      block->lane->index.Remove(block);
+    }
+  }
+  // Restores that rule after the tail has moved.
+  void Retop();
+
+  Block* MergeAndLink(Block* block) {
+    if (Mergeable(block, block->previous)) {
+      Unlink(block->previous);
+      block = MergeWithNext(block->previous);
+    }
+    if (Mergeable(block, block->next)) {
+      Unlink(block->next);
+      block = MergeWithNext(block);
+    }
+    Link(block);
+    return block;
+  }
+
+  static bool Mergeable(const Block* block, const Block* neighbour) {
+    return neighbour->state == Block::State::kFree && neighbour->lane == block->lane;
+  }
+
+  // Returns a new record, with no fence, for the first `size` bytes. `block` keeps the rest.
+  Block* SplitFront(Block* block, Bytes size) {
+    Block* front = NewBlock();
+    front->address = block->address;
+    front->size = size;
+    front->lane = block->lane;
+    front->previous = block->previous;
+    front->next = block;
+    block->previous->next = front;
+    block->previous = front;
+    block->address += size.count();
+    block->size -= size;
+    return front;
+  }
+
+  // REQUIRES: both are in no list, and their `own` points are of one stream.
+  Block* MergeWithNext(Block* block) {
+    Block* next = block->next;
+    block->size += next->size;
+    block->own = std::max(block->own, next->own);
+    if (!next->others.empty() || !block->others.empty()) MergeOthers(block, next);
+    block->next = next->next;
+    next->next->previous = block;
+    DeleteBlock(next);
+    return block;
+  }
+  void MergeOthers(Block* block, Block* next);
+
+  Block* NewBlock() {
+    if (spare_ == nullptr) [[unlikely]] {
+      return &records_.emplace_back();
+    }
+    return std::exchange(spare_, spare_->next_free);
+  }
+  // REQUIRES: `others` is empty.
+  void DeleteBlock(Block* block) {
+    block->state = Block::State::kUnused;
+    block->next_free = std::exchange(spare_, block);
+  }
+
+  bool SetAsideIfUnordered(Block* block);
+  Block* NewRange(std::span<std::byte> range);
+  void AddHole(Block* block);
+  // Takes a free, aside or hole block out of its list, or puts it into the list for its state.
+  void Detach(Block* block);
+  void Attach(Block* block);
+  // Cuts a free, aside or hole block in two of the same kind and fence. Returns the first.
+  Block* Cut(Block* block, std::byte* at);
+  Block* Fuse(const Claim& claim);
+
+  const SyncManager& sync_;
+  std::vector<std::unique_ptr<Lane>> lanes_;  // By slot.
+  Block* spare_ = nullptr;
+  // The hole at the end of the range, and the free block before it. Either may be null.
+  Block* tail_ = nullptr;
+  Block* top_ = nullptr;
+
+  absl::btree_map<std::byte*, Block*> holes_;
+  bool maps_on_demand_ = false;
+
+  std::vector<Lane*> lanes_with_aside_;
+  Fence aside_fence_;
+  Bytes aside_;
+  uint64_t aside_serial_ = 0;
+
+  // Records are never freed, so a stale Allocation can always be checked.
+  std::deque<Block> records_;
+  // The neighbour at both ends of every range and segment.
+  Block edge_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_MEMORY_INTERNAL_HEAP_H_

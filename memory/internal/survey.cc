@@ -1,0 +1,180 @@
+#include "tidegate/memory/internal/survey.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace tidegate::internal {
+namespace {
+
+bool IsHole(const Block* block) { return block->state == Block::State::kHole; }
+
+// Memory that was set aside long ago is likely to be ready soonest.
+uint64_t PlaceInLine(const Block* block) {
+  return block->state == Block::State::kAside ? block->serial
+                                              : std::numeric_limits<uint64_t>::max();
+}
+
+}  // namespace
+
+Survey::Readiness Survey::ReadinessOf(const Block* block, const Stream& stream) const {
+  if (IsHole(block)) return Readiness::kHole;
+  if (block->state != Block::State::kFree && block->state != Block::State::kAside) {
+    return Readiness::kNever;
+  }
+  const auto readiness_of = [&](Point point) {
+    switch (sync_.StateOf(point)) {
+      case PointState::kComplete:
+        return Readiness::kComplete;
+      case PointState::kQueued:
+        if (stream == Stream()) return Readiness::kAfterCompletion;
+        return sync_.IsOrdered(point, stream) ? Readiness::kOrdered : Readiness::kAfterWait;
+      case PointState::kOnHost:
+        return Readiness::kAfterCompletion;
+      default:
+        return Readiness::kNever;
+    }
+  };
+  Readiness readiness = readiness_of(block->own);
+  for (const Point point : block->others) readiness = std::max(readiness, readiness_of(point));
+  return readiness;
+}
+
+std::vector<Survey::Run> Survey::RunsAround(const std::vector<Block*>& seeds, Filter filter) {
+  std::vector<Run> runs;
+  // Work completes meanwhile, so `filter` may change its answer. No block is in two runs even so.
+  absl::flat_hash_set<const Block*> taken;
+  const auto take = [&](const Block* block) { return filter(block) && taken.insert(block).second; };
+  for (Block* seed : seeds) {
+    if (!take(seed)) continue;
+    Run& run = runs.emplace_back(Run{seed});
+    while (take(run.back()->previous)) run.push_back(run.back()->previous);
+    std::ranges::reverse(run);
+    while (take(run.back()->next)) run.push_back(run.back()->next);
+  }
+  return runs;
+}
+
+std::vector<Survey::Run> Survey::AllRuns(Filter filter) const {
+  std::vector<Block*> seeds;
+  const auto add = [&seeds](Block* block) { seeds.push_back(block); };
+  heap_.ForEachHole(add);
+  heap_.ForEachFreed(add);
+  return RunsAround(seeds, filter);
+}
+
+std::optional<Placement> Survey::PlaceCheaply(Bytes size, const Stream& stream,
+                                              Bytes headroom) const {
+  std::vector<Block*> seeds;
+  const auto add = [&seeds](Block* block) { seeds.push_back(block); };
+  heap_.ForEachHole(add);
+  heap_.ForEachCandidate(size, add);
+  const auto ready = [&](const Block* b) { return ReadinessOf(b, stream) <= Readiness::kOrdered; };
+  return BestIn(RunsAround(seeds, ready), size, stream, headroom);
+}
+
+std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const Stream& stream,
+                                               Bytes headroom) const {
+  const auto usable = [&](const Block* b) {
+    return ReadinessOf(b, stream) <= Readiness::kAfterWait;
+  };
+  return BestIn(AllRuns(usable), size, stream, headroom);
+}
+
+std::optional<Placement> Survey::BestIn(const std::vector<Run>& runs, Bytes size,
+                                        const Stream& stream, Bytes headroom) const {
+  // What does not fit, blocks to wait for, bytes to map, how fresh the wait is, the run's length.
+  using Cost = std::tuple<Bytes, size_t, Bytes, uint64_t, ptrdiff_t>;
+  std::optional<Cost> least;
+  std::optional<Placement> best;
+  for (const Run& run : runs) {
+    // Sums over the blocks before each one, so that a window costs a subtraction.
+    std::vector<Bytes> unmapped(run.size() + 1);
+    std::vector<size_t> waits(run.size() + 1);
+    for (size_t i = 0; i < run.size(); ++i) {
+      unmapped[i + 1] = unmapped[i] + (IsHole(run[i]) ? run[i]->size : Bytes());
+      waits[i + 1] = waits[i] + (ReadinessOf(run[i], stream) >= Readiness::kAfterWait ? 1 : 0);
+    }
+    for (size_t first = 0, last = 0; first < run.size(); ++first) {
+      std::byte* const begin = run[first]->address;
+      if (Bytes(run.back()->end() - begin) < size) break;
+      while (run[last]->end() < begin + size.count()) ++last;
+      std::byte* const end = std::min(AlignUp(begin + size.count()), run[last]->end());
+
+      Bytes to_map = unmapped[last + 1] - unmapped[first];
+      if (IsHole(run[last])) to_map -= Bytes(run[last]->end() - end);
+      const size_t to_wait = waits[last + 1] - waits[first];
+      const Cost cost(to_map - std::min(to_map, headroom), to_wait, to_map,
+                      to_wait > 0 ? PlaceInLine(run[first]) : 0,
+                      run.back()->end() - run.front()->address);
+      if (!least || cost < *least) {
+        least = cost;
+        best = Placement{{run[first], begin, end}, to_map};
+      }
+    }
+  }
+  return best;
+}
+
+Extent Survey::Interior(const Run& run) const {
+  const Extent whole = {run.front(), run.front()->address, run.back()->end()};
+  if (segments_) return heap_.IsWholeSegment(run.front(), run.back()) ? whole : Extent();
+  const Extent granules = {whole.first, AlignUp(whole.begin), AlignDown(whole.end)};
+  return granules.begin < granules.end ? granules : Extent();
+}
+
+std::vector<Extent> Survey::FindReleasable(Bytes wanted, const Extent& keep) const {
+  const auto releasable = [&](const Block* block) {
+    const bool kept = block->address < keep.end && keep.begin < block->end();
+    return !kept && ReadinessOf(block, Stream()) == Readiness::kComplete;
+  };
+  std::vector<Extent> extents;
+  for (const Run& run : AllRuns(releasable)) {
+    if (const Extent extent = Interior(run); extent.first != nullptr) extents.push_back(extent);
+  }
+  // Small stretches first: they are the least use to later requests.
+  std::ranges::stable_sort(extents, {}, &Extent::size);
+  size_t count = 0;
+  for (; count < extents.size() && wanted > Bytes(); ++count) {
+    Extent& extent = extents[count];
+    if (!segments_ && extent.size() > wanted) {
+      extent.begin = AlignDown(extent.end - wanted.count());
+    }
+    wanted -= std::min(wanted, extent.size());
+  }
+  extents.resize(count);
+  return extents;
+}
+
+Outlook Survey::LookAhead(Bytes size) const {
+  Outlook outlook;
+  const auto ever = [&](const Block* b) { return ReadinessOf(b, Stream()) != Readiness::kNever; };
+  for (const Run& run : AllRuns(ever)) {
+    const Extent interior = Interior(run);
+    outlook.releasable += interior.size();
+    for (const Block* block : run) {
+      if (IsHole(block)) outlook.releasable -= block->size;
+    }
+    std::byte* const begin = run.front()->address;
+    if (Bytes(run.back()->end() - begin) < size) continue;
+    // The granules at the run's ends stay mapped for their live blocks; the rest must be paid for.
+    Bytes to_map = interior.size();
+    if (!segments_ && interior.first != nullptr) {
+      to_map = std::min(to_map, Bytes(AlignUp(begin + size.count()) - interior.begin));
+    }
+    outlook.to_map = std::min(to_map, outlook.to_map.value_or(to_map));
+  }
+  return outlook;
+}
+
+std::byte* Survey::AlignDown(std::byte* address) const {
+  return address - (reinterpret_cast<uintptr_t>(address) % granule_.count());
+}
+
+std::byte* Survey::AlignUp(std::byte* address) const {
+  return AlignDown(address + granule_.count() - 1);
+}
+
+}  // namespace tidegate::internal

@@ -1,0 +1,92 @@
+// Looks at the stretches of a heap that hold nothing live, to plan what one index cannot answer:
+// where a request can go by merging and mapping, and what can be given back.
+//
+// A survey is valid while the heap's lock is held and the heap is unchanged. Its cost follows the
+// number of blocks that are not live.
+
+#ifndef TIDEGATE_MEMORY_INTERNAL_SURVEY_H_
+#define TIDEGATE_MEMORY_INTERNAL_SURVEY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "tidegate/base/bytes.h"
+#include "tidegate/memory/internal/heap.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate::internal {
+
+// A range of addresses that starts in or after `first`.
+struct Extent {
+  Bytes size() const { return Bytes(end - begin); }
+
+  Block* first = nullptr;
+  std::byte* begin = nullptr;
+  std::byte* end = nullptr;
+};
+
+struct Placement {
+  // It ends on a granule where it can, so it may be longer than the request.
+  Extent extent;
+  Bytes to_map;
+};
+
+// How things will stand once all pending work is complete.
+struct Outlook {
+  Bytes releasable;
+  // The least to map for the request after releasing all that. Unset if it fits in no gap.
+  std::optional<Bytes> to_map;
+};
+
+class Survey {
+ public:
+  // `granule` is the unit of mapping; a heap of segments gives them back whole instead.
+  Survey(const Heap& heap, const SyncManager& sync, Bytes granule, bool segments)
+      : heap_(heap), sync_(sync), granule_(granule), segments_(segments) {}
+
+  // The best place that needs no wait, looking only around holes and each lane's best block.
+  std::optional<Placement> PlaceCheaply(Bytes size, const Stream& stream, Bytes headroom) const;
+  // The best place among all that `stream` can wait for. It may need more than `headroom`.
+  std::optional<Placement> PlaceAnywhere(Bytes size, const Stream& stream, Bytes headroom) const;
+
+  // Up to about `wanted` bytes that can be given back now, away from `keep`.
+  std::vector<Extent> FindReleasable(Bytes wanted, const Extent& keep) const;
+
+  Outlook LookAhead(Bytes size) const;
+
+ private:
+  // How soon a block can serve a stream, soonest first.
+  enum class Readiness : uint8_t {
+    kHole,
+    kComplete,
+    kOrdered,
+    kAfterWait,
+    kAfterCompletion,
+    kNever
+  };
+  using Run = std::vector<Block*>;
+  using Filter = absl::FunctionRef<bool(const Block*)>;
+
+  Readiness ReadinessOf(const Block* block, const Stream& stream) const;
+  // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
+  static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
+  std::vector<Run> AllRuns(Filter filter) const;
+  std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const Stream& stream,
+                                  Bytes headroom) const;
+  // The part of a run that can be given back: whole granules, or a whole segment.
+  Extent Interior(const Run& run) const;
+
+  std::byte* AlignUp(std::byte* address) const;
+  std::byte* AlignDown(std::byte* address) const;
+
+  const Heap& heap_;
+  const SyncManager& sync_;
+  const Bytes granule_;
+  const bool segments_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_MEMORY_INTERNAL_SURVEY_H_

@@ -1,0 +1,47 @@
+#include "tidegate/memory/pool.h"
+
+#include <utility>
+
+#include "tidegate/base/status.h"
+#include "tidegate/memory/internal/allocator.h"
+
+namespace tidegate {
+
+absl::StatusOr<Pool> Pool::Create(std::shared_ptr<SyncManager> sync, Budget budget, int device) {
+  TG_ASSIGN_OR_RETURN(auto backing, internal::Backing::ForDevice(sync->backend(), device));
+  return Pool(internal::Allocator::Create(std::move(sync), std::move(budget), std::move(backing)));
+}
+
+Pool::Pool(std::shared_ptr<internal::Allocator> allocator) : allocator_(std::move(allocator)) {}
+
+absl::StatusOr<Allocation> Pool::Allocate(Bytes size, const Stream& stream,
+                                          const AllocateOptions& options) {
+  return allocator_->Allocate(size, stream, options);
+}
+
+absl::Status Pool::Use(const Allocation& allocation, const Stream& stream) {
+  return allocator_->Use(allocation, stream);
+}
+
+absl::Status Pool::Free(const Allocation& allocation, std::source_location where) {
+  return allocator_->Free(allocation, where);
+}
+
+absl::Status Pool::Free(const Allocation& allocation, const Fence& uses,
+                        std::source_location where) {
+  return allocator_->Free(allocation, uses, where);
+}
+
+absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Shrink(Bytes::Unlimited()); }
+
+MemoryStats Pool::stats() const { return allocator_->stats(); }
+void Pool::ResetPeaks() { allocator_->ResetPeaks(); }
+
+int Pool::device() const { return allocator_->backing().traits().device.value_or(0); }
+Bytes Pool::granule() const { return allocator_->backing().traits().granule; }
+Budget Pool::budget() const { return allocator_->budget(); }
+SyncManager& Pool::sync() const { return *allocator_->sync(); }
+
+absl::Status Pool::CheckInvariants() const { return allocator_->CheckInvariants(); }
+
+}  // namespace tidegate

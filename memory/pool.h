@@ -1,0 +1,78 @@
+// A stream-ordered allocator for one device's memory.
+//
+// Memory may be freed while work on it is still queued. It goes back to the stream that it was
+// allocated on, which can reuse it at once because its later work runs later. What other streams
+// used is set aside until their work is ordered or complete. Allocating from freed memory and
+// freeing take one short lock and, on own and lazy streams, make no driver call.
+//
+// Blocks are aligned to 256 bytes and never move. Thread-safe; calls about one allocation must not
+// race with its Free().
+
+#ifndef TIDEGATE_MEMORY_POOL_H_
+#define TIDEGATE_MEMORY_POOL_H_
+
+#include <memory>
+#include <source_location>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/memory/allocation.h"
+#include "tidegate/memory/budget.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate {
+
+class Pool {
+ public:
+  // A pool is a handle: its copies share the memory, which goes back to the system when the last
+  // of them is gone and the work on it is complete.
+  static absl::StatusOr<Pool> Create(std::shared_ptr<SyncManager> sync, Budget budget,
+                                     int device = 0);
+
+  // Memory for work submitted to `stream` from now on. Earlier work may still be using it, so
+  // other streams must call Use() first, and the host must wait for its birth().
+  // kResourceExhausted says who holds the budget.
+  absl::StatusOr<Allocation> Allocate(Bytes size, const Stream& stream,
+                                      const AllocateOptions& options = {});
+
+  // Call it before submitting work on the allocation to another stream. It makes that stream wait
+  // for the memory's previous users, and makes Free() cover it. It does not order this allocation's
+  // own reads and writes: a Blob does that.
+  absl::Status Use(const Allocation& allocation, const Stream& stream);
+
+  // Covers all work submitted so far to its own stream and to those given to Use(). It marks those
+  // streams, so an eager one must still exist or have been retired.
+  absl::Status Free(const Allocation& allocation,
+                    std::source_location where = std::source_location::current());
+  // The same for a caller who tracked the work itself: `uses` must cover all of it.
+  absl::Status Free(const Allocation& allocation, const Fence& uses,
+                    std::source_location where = std::source_location::current());
+
+  // Gives back every granule that is free and whose work is complete, and returns how many bytes.
+  absl::StatusOr<Bytes> Trim();
+
+  MemoryStats stats() const;
+  // Starts the peaks again from the present figures.
+  void ResetPeaks();
+
+  int device() const;
+  // The unit in which the pool grows and shrinks.
+  Bytes granule() const;
+  Budget budget() const;
+  SyncManager& sync() const;
+
+  // Walks every block, and says which internal rule is broken, if any. For tests.
+  absl::Status CheckInvariants() const;
+
+ private:
+  friend class Blob;
+
+  explicit Pool(std::shared_ptr<internal::Allocator> allocator);
+
+  std::shared_ptr<internal::Allocator> allocator_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_MEMORY_POOL_H_

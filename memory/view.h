@@ -1,0 +1,94 @@
+// A view is the permission to submit work on a blob or host buffer, and the only way to its bytes.
+//
+// Opening one inserts exactly the waits that the work needs. Closing it, which the destructor does,
+// marks the stream, so the memory lives until all work submitted meanwhile is done. Close a view
+// after submitting the work, not after the work has run. A view is used by one thread at a time.
+
+#ifndef TIDEGATE_MEMORY_VIEW_H_
+#define TIDEGATE_MEMORY_VIEW_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <span>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/sync/fence.h"
+#include "tidegate/sync/point.h"
+#include "tidegate/sync/stream.h"
+
+namespace tidegate {
+
+namespace internal {
+
+class Storage;
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// Who uses some memory, and how.
+struct Use {
+  // Unset for the host.
+  std::optional<Stream> stream;
+  Access access = Access::kRead;
+  std::source_location where;
+  // A copy reaches any device's memory; other work needs peer access.
+  bool is_copy = false;
+};
+
+// What read and write views share.
+class OpenUse {
+ public:
+  OpenUse() = default;
+  OpenUse(std::shared_ptr<Storage> storage, const Use& use, std::span<std::byte> bytes)
+      : storage_(std::move(storage)), use_(use), bytes_(bytes) {}
+  OpenUse(OpenUse&& other) noexcept { *this = std::move(other); }
+  OpenUse& operator=(OpenUse&& other) noexcept;
+  ~OpenUse() { Close(); }
+
+  Bytes size() const { return Bytes(bytes_.size()); }
+
+  // Ends the use. Closing again does nothing.
+  void Close();
+
+  // Ends it with a recorded event, so that whoever waits for this work waits for no later work.
+  // The view is closed even if the record fails.
+  absl::StatusOr<Point> CloseAndRecord();
+
+  // Ends it with host work that goes on until `done`, a point of a host timeline: a file read, say.
+  void CloseAt(Point done);
+
+ protected:
+  std::span<std::byte> mutable_bytes() const { return bytes_; }
+
+ private:
+  void End(const Fence& done);
+
+  std::shared_ptr<Storage> storage_;
+  Use use_;
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace internal
+
+template <typename Byte>
+class View : public internal::OpenUse {
+ public:
+  View() = default;
+  explicit View(internal::OpenUse use) : OpenUse(std::move(use)) {}
+
+  // Null once the view is closed, and for empty memory.
+  Byte* data() const { return mutable_bytes().data(); }
+  std::span<Byte> bytes() const { return mutable_bytes(); }
+};
+
+using ReadView = View<const std::byte>;
+// May read too.
+using WriteView = View<std::byte>;
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_MEMORY_VIEW_H_

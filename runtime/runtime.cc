@@ -1,0 +1,59 @@
+#include "tidegate/runtime/runtime.h"
+
+#include <utility>
+
+#include "absl/memory/memory.h"
+
+namespace tidegate {
+
+absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(std::string_view device,
+                                                       const RuntimeOptions& options) {
+  TG_ASSIGN_OR_RETURN(DeviceChoice choice, ChooseDevice(device, options.granule));
+  return Open(std::move(choice), options);
+}
+
+absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
+                                                       const RuntimeOptions& options) {
+  if (device.backend == nullptr) return absl::InvalidArgumentError("the backend is null");
+  TG_ASSIGN_OR_RETURN(DeviceInfo info, device.backend->DescribeDevice(device.device));
+  std::shared_ptr<SyncManager> sync = SyncManager::Create(device.backend, options.sync);
+  TG_ASSIGN_OR_RETURN(
+      Pool pool, Pool::Create(sync, Budget(options.budget, *options.sync.clock), device.device));
+  return absl::WrapUnique(
+      new Runtime(std::move(device), std::move(info), std::move(sync), std::move(pool), options));
+}
+
+Runtime::Runtime(DeviceChoice choice, DeviceInfo info, std::shared_ptr<SyncManager> sync, Pool pool,
+                 const RuntimeOptions& options)
+    : choice_(std::move(choice)),
+      info_(std::move(info)),
+      sync_(std::move(sync)),
+      budget_per_device_(options.budget),
+      pool_(std::move(pool)),
+      arena_(sync_, Budget(options.host_budget, *options.sync.clock), options.arena) {}
+
+// Blobs share the service and may outlive this, so it is shut down here rather than when it dies.
+Runtime::~Runtime() { sync_->Close(); }
+
+absl::StatusOr<Pool> Runtime::pool(int device) {
+  if (device == pool_.device()) return pool_;
+  const std::scoped_lock lock(mu_);
+  for (const Pool& pool : other_pools_) {
+    if (pool.device() == device) return pool;
+  }
+  TG_ASSIGN_OR_RETURN(
+      Pool pool, Pool::Create(sync_, Budget(budget_per_device_, *sync_->options().clock), device));
+  return other_pools_.emplace_back(std::move(pool));
+}
+
+absl::StatusOr<Blob> Runtime::NewBlob(Bytes size, const Stream& stream, std::string label) {
+  TG_RETURN_IF_ERROR(sync_->Check(stream));
+  TG_ASSIGN_OR_RETURN(const Pool owner, pool(stream.device()));
+  return Blob(owner, stream, size, std::move(label));
+}
+
+absl::StatusOr<HostBuffer> Runtime::NewHostBuffer(Bytes size, std::string label) {
+  return HostBuffer::Allocate(arena_, size, std::move(label));
+}
+
+}  // namespace tidegate

@@ -1,0 +1,93 @@
+// Everything put together in one call: a backend, the ordering service, a pool for each device and
+// the pinned arena.
+//
+// There is no hidden singleton, so runtimes can live side by side. Destroying one retires its
+// streams and waits for their work; a blob that outlives it stays safe to drop. Thread-safe.
+
+#ifndef TIDEGATE_RUNTIME_RUNTIME_H_
+#define TIDEGATE_RUNTIME_RUNTIME_H_
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/base/status.h"
+#include "tidegate/device/backend.h"
+#include "tidegate/memory/blob.h"
+#include "tidegate/memory/copy.h"
+#include "tidegate/memory/host_buffer.h"
+#include "tidegate/memory/pinned_arena.h"
+#include "tidegate/memory/pool.h"
+#include "tidegate/runtime/device_choice.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate {
+
+struct RuntimeOptions {
+  // The limit on each device's memory.
+  Bytes budget = Bytes::Unlimited();
+  // The limit on the pinned arena.
+  Bytes host_budget = Bytes::Unlimited();
+  // The unit in which device memory is mapped. Unset leaves it to the backend: usually 2 MiB.
+  std::optional<Bytes> granule;
+  ArenaOptions arena;
+  SyncOptions sync;
+};
+
+class Runtime {
+ public:
+  static absl::StatusOr<std::unique_ptr<Runtime>> Open(std::string_view device = "auto",
+                                                       const RuntimeOptions& options = {});
+  // Over a backend of the caller's own, or a wrapped one. `options.granule` is not used.
+  static absl::StatusOr<std::unique_ptr<Runtime>> Open(DeviceChoice device,
+                                                       const RuntimeOptions& options = {});
+
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  // The device that was chosen, on which streams and memory are unless another is named.
+  int device() const { return choice_.device; }
+  const DeviceInfo& device_info() const { return info_; }
+  const std::string& device_note() const { return choice_.note; }
+
+  Backend& backend() const { return *choice_.backend; }
+  SyncManager& sync() const { return *sync_; }
+  const std::shared_ptr<SyncManager>& shared_sync() const { return sync_; }
+  Pool& pool() { return pool_; }
+  // Another device's pool, which is created on first use.
+  absl::StatusOr<Pool> pool(int device);
+  PinnedArena& arena() { return arena_; }
+
+  absl::StatusOr<Stream> NewStream(std::string_view name) {
+    return sync_->NewStream(name, device());
+  }
+
+  // A blob on the stream's device, which takes its memory on first use.
+  absl::StatusOr<Blob> NewBlob(Bytes size, const Stream& stream, std::string label = {});
+  absl::StatusOr<HostBuffer> NewHostBuffer(Bytes size, std::string label = {});
+
+ private:
+  Runtime(DeviceChoice choice, DeviceInfo info, std::shared_ptr<SyncManager> sync, Pool pool,
+          const RuntimeOptions& options);
+
+  const DeviceChoice choice_;
+  const DeviceInfo info_;
+  const std::shared_ptr<SyncManager> sync_;
+  const Bytes budget_per_device_;
+  Pool pool_;
+  PinnedArena arena_;
+
+  std::mutex mu_;
+  std::vector<Pool> other_pools_;  // Guarded by mu_.
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_RUNTIME_RUNTIME_H_

@@ -1,0 +1,56 @@
+// Real events, kept for reuse because creating one is a slow driver call. Thread-safe.
+
+#ifndef TIDEGATE_SYNC_INTERNAL_EVENT_POOL_H_
+#define TIDEGATE_SYNC_INTERNAL_EVENT_POOL_H_
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tidegate/device/backend.h"
+#include "tidegate/sync/internal/frontier.h"
+#include "tidegate/sync/point.h"
+
+namespace tidegate::internal {
+
+class EventPool;
+
+// The real event that closed an epoch. It is immutable once published. Recording an event again
+// would overwrite it, so it returns to the pool only when its last holder lets go.
+struct SealedEvent {
+  SealedEvent(EventPool& pool, EventHandle handle) : pool(pool), handle(handle) {}
+  SealedEvent(const SealedEvent&) = delete;
+  SealedEvent& operator=(const SealedEvent&) = delete;
+  ~SealedEvent();
+
+  EventPool& pool;
+  const EventHandle handle;
+  Point point;
+  // What its stream followed when it was recorded.
+  Snapshot snapshot;
+};
+
+class EventPool {
+ public:
+  explicit EventPool(Backend& backend) : backend_(backend), idle_(backend.device_count()) {}
+  EventPool(const EventPool&) = delete;
+  EventPool& operator=(const EventPool&) = delete;
+  // REQUIRES: every event has come back.
+  ~EventPool();
+
+  absl::StatusOr<std::shared_ptr<SealedEvent>> Acquire(int device);
+
+ private:
+  friend struct SealedEvent;
+
+  void Return(EventHandle event);
+
+  Backend& backend_;
+  std::mutex mu_;
+  std::vector<std::vector<EventHandle>> idle_;  // By device. Guarded by mu_.
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_SYNC_INTERNAL_EVENT_POOL_H_

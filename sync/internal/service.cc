@@ -1,0 +1,136 @@
+#include "tidegate/sync/internal/service.h"
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/status.h"
+#include "tidegate/sync/internal/diagnosis.h"
+
+namespace tidegate::internal {
+
+Service::Service(std::shared_ptr<Backend> backend, SyncOptions options)
+    : backend_(std::move(backend)),
+      options_(std::move(options)),
+      table_(*backend_),
+      poller_(table_, options_.polling) {}
+
+absl::StatusOr<Timeline*> Service::Resolve(const Tenancy& tenancy) const {
+  Timeline* timeline = Find(tenancy);
+  if (timeline == nullptr) return NeverIssued(kInvalidPoint);
+  TG_RETURN_IF_ERROR(timeline->Check(tenancy.generation));
+  return timeline;
+}
+
+absl::StatusOr<Stream> Service::NewStream(std::string_view name, int device) {
+  TG_ASSIGN_OR_RETURN(const StreamHandle handle, backend_->CreateStream(device, name));
+  const auto admit = [&]() -> absl::StatusOr<Stream> {
+    TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
+    const std::scoped_lock lock(mu_);
+    return AdmitStream({Tenant::Kind::kOwn, std::string(name), handle, info});
+  };
+  absl::StatusOr<Stream> stream = admit();
+  if (!stream.ok()) backend_->DestroyStream(handle).IgnoreError();
+  return stream;
+}
+
+absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
+                                             std::string_view name) {
+  {
+    const std::scoped_lock lock(mu_);
+    const auto known = by_handle_.find(handle.native);
+    if (known != by_handle_.end() && known->second.handle() == handle) return known->second;
+  }
+  TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
+  const std::scoped_lock lock(mu_);
+  if (const auto known = by_id_.find(info.id); known != by_id_.end()) return known->second;
+  const bool lazy = mode == Import::kLazy && !info.thread_relative;
+  return AdmitStream(
+      {lazy ? Tenant::Kind::kLazy : Tenant::Kind::kEager, std::string(name), handle, info});
+}
+
+absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
+  const std::scoped_lock lock(mu_);
+  HostTimeline timeline;
+  TG_ASSIGN_OR_RETURN(timeline.tenancy_,
+                      Admit({.kind = Tenant::Kind::kHost, .name = std::string(name)}));
+  return timeline;
+}
+
+absl::StatusOr<Tenancy> Service::Admit(Tenant tenant) {
+  if (shut_down()) return absl::FailedPreconditionError("the SyncManager has been shut down");
+  TG_ASSIGN_OR_RETURN(Timeline* const timeline, table_.AcquireSlot());
+  return Tenancy{this, timeline, timeline->Open(std::move(tenant))};
+}
+
+absl::StatusOr<Stream> Service::AdmitStream(Tenant tenant) {
+  const uint64_t id = tenant.info.id;
+  const bool lazy = tenant.lazy();
+  Stream stream;
+  stream.handle_ = tenant.handle;
+  TG_ASSIGN_OR_RETURN(stream.tenancy_, Admit(std::move(tenant)));
+  stream.id_ = Find(stream.tenancy_)->id();
+  by_id_[id] = stream;
+  if (lazy) by_handle_[stream.native()] = stream;
+  return stream;
+}
+
+absl::Status Service::Retire(const Tenancy& tenancy) {
+  Timeline* timeline = Find(tenancy);
+  if (timeline == nullptr) return NeverIssued(kInvalidPoint);
+  TG_ASSIGN_OR_RETURN(const Tenant tenant, timeline->Retire(tenancy.generation));
+  if (tenant.kind != Tenant::Kind::kHost) {
+    const std::scoped_lock lock(mu_);
+    by_id_.erase(tenant.info.id);
+    if (tenant.lazy()) by_handle_.erase(tenant.handle.native);
+  }
+  const bool failed = timeline->failed();
+  table_.ReturnSlot(*timeline);
+  if (tenant.kind != Tenant::Kind::kOwn) return absl::OkStatus();
+  const absl::Status destroyed = backend_->DestroyStream(tenant.handle);
+  return failed ? absl::OkStatus() : destroyed;
+}
+
+absl::Status Service::Shutdown(absl::Duration timeout) {
+  if (CallbackScope::active()) {
+    return absl::FailedPreconditionError("Shutdown() would block inside a callback");
+  }
+  {
+    const std::scoped_lock lock(mu_);
+    shut_down_ = true;
+  }
+  poller_.StopThread();
+
+  Patience patience(*options_.clock, table_.bell(), timeout);
+  while (true) {
+    // Each time round, because a retirement whose record failed is worth another try.
+    table_.ForEach([this](Timeline& timeline) {
+      if (const uint64_t generation = timeline.generation(); generation != 0) {
+        Retire({this, &timeline, generation}).IgnoreError();
+      }
+    });
+    Timeline* const busy = FindBusy();
+    poller_.Drain();
+    if (busy == nullptr) break;
+    if (patience.Pause()) continue;
+    return absl::DeadlineExceededError(absl::StrCat(
+        "shutdown gave up after ", absl::FormatDuration(timeout),
+        ", and leaks the memory that is still in use: ", DescribeStall(table_, busy->newest())));
+  }
+  absl::Status failure;
+  table_.ForEach([&failure](const Timeline& timeline) { failure.Update(timeline.failure()); });
+  return WithContext(failure, "shutdown leaks the memory that failed work was using");
+}
+
+Timeline* Service::FindBusy() {
+  Timeline* busy = nullptr;
+  table_.ForEach([&busy](Timeline& timeline) {
+    const Epoch last = timeline.newest().epoch();
+    timeline.TryRefresh(last);
+    const bool finished = timeline.generation() == 0 && last <= timeline.completed();
+    if (busy == nullptr && !finished && !timeline.failed()) busy = &timeline;
+  });
+  return busy;
+}
+
+}  // namespace tidegate::internal

@@ -1,0 +1,284 @@
+#include "tidegate/sync/internal/timeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+#include "tidegate/sync/internal/timeline_table.h"
+
+namespace tidegate::internal {
+namespace {
+
+Epoch Next(Epoch epoch) { return Epoch{static_cast<uint64_t>(epoch) + 1}; }
+
+}  // namespace
+
+Timeline::Timeline(TimelineTable& table, StreamId id) : table_(table), id_(id) {
+  open = Point(id, Epoch{1});
+}
+
+uint64_t Timeline::Open(Tenant tenant) {
+  const std::scoped_lock lock(mu_);
+  DropFinishedEvents();
+  frontier_.Clear();
+  // Epochs that a failed record skipped were never handed out, and hold no work.
+  const Epoch unused{static_cast<uint64_t>(open.load().epoch()) - 1};
+  sealed_ = unused;
+  CompleteThrough(unused);
+
+  const uint64_t generation = ++generations_;
+  unfinished_state_ =
+      tenant.kind == Tenant::Kind::kHost ? PointState::kOnHost : PointState::kQueued;
+  open_is_issued_ = tenant.lazy();
+  lazy_generation = tenant.lazy() ? generation : 0;
+  generation_ = generation;
+  const std::scoped_lock info_lock(info_mu_);
+  tenant_ = std::move(tenant);
+  return generation;
+}
+
+absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  if (generation_ != generation) return Check(generation);
+  // Marks now queue for the lock, so none can name the epoch after the last.
+  lazy_generation = 0;
+  if (tenant_.lazy() && !failed()) {
+    if (const absl::StatusOr<Point> last = Seal(); !last.ok() && !failed()) {
+      lazy_generation = generation;
+      return last.status();
+    }
+  }
+  if (!failed()) open_is_issued_ = false;
+  last_of_retired_ = newest();
+  generation_ = 0;
+  return tenant_;
+}
+
+bool Timeline::Reusable() {
+  const Epoch last = newest().epoch();
+  if (last > completed()) TryRefresh(last);
+  return !failed() && last <= completed();
+}
+
+absl::Status Timeline::Check(uint64_t generation) const {
+  if (this->generation() != generation) {
+    return absl::FailedPreconditionError("the stream or host timeline was retired");
+  }
+  return failed() ? failure() : absl::OkStatus();
+}
+
+Point Timeline::MarkSlowly(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  if (generation_ != generation) return last_of_retired_;
+  if (!tenant_.lazy() && !failed()) {
+    const absl::StatusOr<Point> point = Seal();
+    if (point.ok()) return *point;
+    // Nobody may record for this work later, so its end can never be known.
+    Fail(point.status());
+  }
+  open_is_issued_ = true;
+  return open;
+}
+
+absl::StatusOr<Point> Timeline::Record(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  TG_RETURN_IF_ERROR(Check(generation));
+  return Seal();
+}
+
+absl::StatusOr<Point> Timeline::Issue(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  TG_RETURN_IF_ERROR(Check(generation));
+  const Point point = Advance();
+  sealed_ = point.epoch();
+  return point;
+}
+
+absl::Status Timeline::Finish(Epoch epoch) {
+  const std::scoped_lock lock(mu_);
+  if (tenant_.kind != Tenant::Kind::kHost || epoch <= completed() ||
+      !finished_early_.insert(epoch).second) {
+    return absl::InvalidArgumentError(
+        "Complete() takes a point from Issue(), and takes it only once");
+  }
+  while (finished_early_.erase(Next(completed())) > 0) CompleteThrough(Next(completed()));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoch) {
+  const std::scoped_lock lock(mu_);
+  if (epoch <= completed() || tenant_.kind == Tenant::Kind::kHost) return nullptr;
+  TG_RETURN_IF_ERROR(SealThrough(epoch));
+  if (epoch <= completed()) return nullptr;
+  return *std::ranges::lower_bound(events_, epoch, {},
+                                   [](const auto& event) { return event->point.epoch(); });
+}
+
+absl::Status Timeline::Follow(uint64_t generation, const SealedEvent& event) {
+  const std::scoped_lock lock(mu_);
+  TG_RETURN_IF_ERROR(Check(generation));
+  TG_RETURN_IF_ERROR(CheckIdentity());
+  TG_RETURN_IF_ERROR(Screen(table_.backend().WaitEvent(tenant_.handle, event.handle)));
+  ++table_.counters().waits_issued;
+  // Only now: whoever reads the frontier takes it that the wait is already in the stream. And the
+  // event's snapshot, because its stream may have come to follow more since.
+  frontier_.Merge(event.point);
+  for (const Point point : event.snapshot) {
+    if (point.stream() != id_) frontier_.Merge(point);
+  }
+  table_.SpreadFailures();
+  return absl::OkStatus();
+}
+
+absl::Status Timeline::Refresh(Epoch wanted) {
+  const std::scoped_lock lock(mu_);
+  return RefreshLocked(wanted);
+}
+
+void Timeline::TryRefresh(Epoch wanted) {
+  const std::unique_lock lock(mu_, std::try_to_lock);
+  if (lock) RefreshLocked(wanted).IgnoreError();
+}
+
+void Timeline::Fail(const absl::Status& cause) {
+  absl::Status failure = absl::AbortedError(absl::StrCat(Describe(), " failed: ", cause.message()));
+  {
+    const std::scoped_lock lock(info_mu_);
+    if (failed()) return;
+    failure_ = std::move(failure);
+    failed_ = true;
+  }
+  table_.NoteFailure(*this);
+}
+
+absl::Status Timeline::failure() const {
+  const std::scoped_lock lock(info_mu_);
+  return failure_;
+}
+
+std::string Timeline::Describe() const {
+  const std::scoped_lock lock(info_mu_);
+  return absl::StrCat(tenant_.kind == Tenant::Kind::kHost ? "host timeline" : "stream", " \"",
+                      tenant_.name, "\"");
+}
+
+Snapshot Timeline::OldestDependencies() {
+  const std::unique_lock lock(mu_, std::try_to_lock);
+  if (!lock) return {};
+  DropFinishedEvents();
+  return events_.empty() ? Snapshot() : events_.front()->snapshot;
+}
+
+absl::Status Timeline::CheckIdentity() {
+  if (!tenant_.info.thread_relative) return absl::OkStatus();
+  const absl::StatusOr<StreamInfo> info = table_.backend().DescribeStream(tenant_.handle);
+  TG_RETURN_IF_ERROR(Screen(info.status()));
+  if (info->id == tenant_.info.id) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      Describe(),
+      " is another thread's per-thread stream. Import it on each thread that uses it."));
+}
+
+absl::StatusOr<Point> Timeline::Seal() {
+  // A program that only records and waits never polls. Doing so whenever the backlog has doubled
+  // keeps the number of events bounded, at a fraction of a query for each.
+  if (events_.size() > poll_at_size_) TG_RETURN_IF_ERROR(PollEvents());
+
+  TG_RETURN_IF_ERROR(CheckIdentity());
+  absl::StatusOr<std::shared_ptr<SealedEvent>> acquired =
+      table_.events().Acquire(tenant_.handle.device);
+  TG_RETURN_IF_ERROR(Screen(acquired.status()));
+  const std::shared_ptr<SealedEvent>& event = *acquired;
+
+  // The epoch advances first, so whoever saw the old one had submitted their work before the event.
+  // If the record fails, the next seal covers this epoch too.
+  event->point = Advance();
+  event->snapshot = frontier_.TakeSnapshot([this](Point p) { return table_.IsComplete(p); });
+  TG_RETURN_IF_ERROR(Screen(table_.backend().RecordEvent(event->handle, tenant_.handle)));
+  // An event that was never recorded queries as complete, so it is published last.
+  events_.push_back(event);
+  sealed_ = event->point.epoch();
+  ++table_.counters().events_recorded;
+  return event->point;
+}
+
+absl::Status Timeline::SealThrough(Epoch wanted) {
+  if (failed()) return failure();
+  return wanted <= sealed_ ? absl::OkStatus() : Seal().status();
+}
+
+absl::Status Timeline::RefreshLocked(Epoch wanted) {
+  if (wanted <= completed()) return absl::OkStatus();
+  if (failed()) return failure();
+  // Earlier events can finish even while sealing fails.
+  const absl::Status sealed = SealThrough(wanted);
+  if (!failed()) TG_RETURN_IF_ERROR(PollEvents());
+  return sealed;
+}
+
+absl::Status Timeline::PollEvents() {
+  DropFinishedEvents();
+  const absl::StatusOr<size_t> finished = CountFinishedEvents();
+  if (!finished.ok()) {
+    // Whatever the cause, a query that fails leaves the stream's progress unknown.
+    Fail(finished.status());
+    return failure();
+  }
+  if (*finished > 0) {
+    // Frontiers only grow, so the newest snapshot holds all that the older ones do.
+    const SealedEvent& newest = *events_[*finished - 1];
+    for (const Point point : newest.snapshot) {
+      table_.Find(point.stream())->CompleteThrough(point.epoch());
+    }
+    CompleteThrough(newest.point.epoch());
+    DropFinishedEvents();
+  }
+  constexpr size_t kHarmlessBacklog = 64;
+  poll_at_size_ = std::max(kHarmlessBacklog, 2 * events_.size());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> Timeline::CountFinishedEvents() {
+  // Events before `low` are finished, and those from `high` on are not. Usually none or all are, so
+  // the oldest and the newest are tried before bisecting.
+  size_t low = 0;
+  size_t high = events_.size();
+  for (int probes = 0; low < high; ++probes) {
+    size_t index = low + ((high - low) / 2);
+    if (probes < 2) index = probes == 0 ? low : high - 1;
+    ++table_.counters().queries;
+    TG_ASSIGN_OR_RETURN(const bool finished, table_.backend().QueryEvent(events_[index]->handle));
+    if (finished) {
+      low = index + 1;
+    } else {
+      high = index;
+    }
+  }
+  return low;
+}
+
+void Timeline::DropFinishedEvents() {
+  const Epoch through = completed();
+  while (!events_.empty() && events_.front()->point.epoch() <= through) events_.pop_front();
+}
+
+Point Timeline::Advance() {
+  const Point closing = open.load(std::memory_order_relaxed);
+  open = Point(id_, Next(closing.epoch()));
+  return closing;
+}
+
+void Timeline::CompleteThrough(Epoch epoch) {
+  Epoch known = completed();
+  while (known < epoch && !completed_.compare_exchange_weak(known, epoch)) {
+  }
+}
+
+absl::Status Timeline::Screen(absl::Status status) {
+  if (!absl::IsAborted(status)) return status;
+  Fail(status);
+  return failure();
+}
+
+}  // namespace tidegate::internal

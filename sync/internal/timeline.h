@@ -1,0 +1,167 @@
+// The order of work in one slot: its epochs, its real events and its frontier.
+//
+// Streams and host timelines come and go as the slot's tenants; its epochs keep counting. A
+// timeline lives as long as its service, so a stale handle can always be checked.
+//
+// Thread-safe. mu_ is "the stream's lock": no thread ever holds two of them.
+
+#ifndef TIDEGATE_SYNC_INTERNAL_TIMELINE_H_
+#define TIDEGATE_SYNC_INTERNAL_TIMELINE_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/device/backend.h"
+#include "tidegate/sync/internal/event_pool.h"
+#include "tidegate/sync/internal/frontier.h"
+#include "tidegate/sync/internal/join.h"
+#include "tidegate/sync/internal/waiter_queue.h"
+#include "tidegate/sync/options.h"
+#include "tidegate/sync/point.h"
+#include "tidegate/sync/stream.h"
+
+namespace tidegate::internal {
+
+class TimelineTable;
+
+struct Tenant {
+  enum class Kind : uint8_t { kOwn, kLazy, kEager, kHost };
+
+  bool lazy() const { return kind == Kind::kOwn || kind == Kind::kLazy; }
+
+  Kind kind = Kind::kHost;
+  std::string name;
+  StreamHandle handle;
+  StreamInfo info;
+};
+
+class Timeline : public MarkState {
+ public:
+  Timeline(TimelineTable& table, StreamId id);
+
+  StreamId id() const { return id_; }
+
+  // --- Tenancy
+
+  // Returns the tenant's generation. REQUIRES: the slot is new, or Reusable().
+  uint64_t Open(Tenant tenant);
+  // Seals a lazy stream's last epoch; after that the stream is never touched again.
+  absl::StatusOr<Tenant> Retire(uint64_t generation);
+  // The present tenant's generation, or 0.
+  uint64_t generation() const { return generation_.load(std::memory_order_acquire); }
+  // REQUIRES: it was retired.
+  bool Reusable();
+
+  bool Usable(uint64_t generation) const { return this->generation() == generation && !failed(); }
+  absl::Status Check(uint64_t generation) const;
+
+  // --- Points
+
+  Point MarkSlowly(uint64_t generation);
+  absl::StatusOr<Point> Record(uint64_t generation);
+
+  // For a host timeline.
+  absl::StatusOr<Point> Issue(uint64_t generation);
+  absl::Status Finish(Epoch epoch);
+
+  // The newest point that a caller can hold.
+  Point newest() const {
+    // In this order: the flag is cleared only after the last seal.
+    const bool lazy = open_is_issued_.load(std::memory_order_acquire);
+    return lazy ? open.load(std::memory_order_acquire)
+                : Point(id_, sealed_.load(std::memory_order_acquire));
+  }
+
+  // --- Waiting
+
+  // The oldest event that covers `epoch`, sealing if there is none. Null if no event stands for the
+  // epoch, because it is complete or the host's.
+  absl::StatusOr<std::shared_ptr<const SealedEvent>> EventFor(Epoch epoch);
+  // Makes this stream wait for another's event.
+  absl::Status Follow(uint64_t generation, const SealedEvent& event);
+  const Frontier& frontier() const { return frontier_; }
+
+  // --- Completion
+
+  Epoch completed() const { return completed_.load(std::memory_order_acquire); }
+  // What the tenant's points are until they complete or fail.
+  PointState unfinished_state() const { return unfinished_state_.load(std::memory_order_acquire); }
+  // Seals if `wanted` is still open, and asks the driver what is complete.
+  absl::Status Refresh(Epoch wanted);
+  // The same unless the lock is taken. An error is either remembered as a failure or worth a retry.
+  void TryRefresh(Epoch wanted);
+
+  // Takes no stream's lock. The first failure stays.
+  void Fail(const absl::Status& cause);
+  bool failed() const { return failed_.load(); }
+  absl::Status failure() const;
+
+  // `stream "copy"`, for messages.
+  std::string Describe() const;
+  // What the oldest unfinished work follows. Empty if that is unknown.
+  Snapshot OldestDependencies();
+
+  WaiterQueue& waiters() { return waiters_; }
+  OrderedJoins& ordered_joins() { return ordered_joins_; }
+
+  // A load and a store rather than a locked add, which would cost more than the wait it counts.
+  void CountSkippedWait() { waits_skipped_.store(waits_skipped() + 1, std::memory_order_relaxed); }
+  uint64_t waits_skipped() const { return waits_skipped_.load(std::memory_order_relaxed); }
+
+ private:
+  // These REQUIRE mu_.
+  absl::Status CheckIdentity();
+  absl::StatusOr<Point> Seal();
+  absl::Status SealThrough(Epoch wanted);
+  absl::Status RefreshLocked(Epoch wanted);
+  absl::Status PollEvents();
+  absl::StatusOr<size_t> CountFinishedEvents();
+  void DropFinishedEvents();
+
+  Point Advance();
+  void CompleteThrough(Epoch epoch);
+  // Fails the timeline if the backend's status says that the device has failed.
+  absl::Status Screen(absl::Status status);
+
+  TimelineTable& table_;
+  const StreamId id_;
+
+  std::atomic<uint64_t> generation_ = 0;                            // Written under mu_.
+  std::atomic<bool> open_is_issued_ = false;                        // Written under mu_.
+  std::atomic<PointState> unfinished_state_ = PointState::kQueued;  // Written under mu_.
+  std::atomic<bool> failed_ = false;
+  std::atomic<Epoch> sealed_{};  // Written under mu_.
+  std::atomic<Epoch> completed_{};
+  std::atomic<uint64_t> waits_skipped_ = 0;
+  Frontier frontier_;
+
+  std::mutex mu_;
+  uint64_t generations_ = 0;  // Guarded by mu_.
+  Point last_of_retired_;     // Guarded by mu_.
+  // Recorded and not known to be complete, oldest first. Guarded by mu_.
+  std::deque<std::shared_ptr<const SealedEvent>> events_;
+  size_t poll_at_size_ = 0;  // Guarded by mu_.
+  // Host work that finished before earlier work did. Guarded by mu_.
+  std::set<Epoch> finished_early_;
+
+  // A leaf lock, so that messages can be written under any other.
+  mutable std::mutex info_mu_;
+  Tenant tenant_;         // Written under mu_ and info_mu_; read under either.
+  absl::Status failure_;  // Guarded by info_mu_.
+
+  // On a line of its own: releases write it while other threads mark.
+  alignas(64) WaiterQueue waiters_;
+  OrderedJoins ordered_joins_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_SYNC_INTERNAL_TIMELINE_H_

@@ -1,0 +1,110 @@
+// Every slot's timeline, and what the timelines share. Thread-safe; lookups take no lock.
+
+#ifndef TIDEGATE_SYNC_INTERNAL_TIMELINE_TABLE_H_
+#define TIDEGATE_SYNC_INTERNAL_TIMELINE_TABLE_H_
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/internal/blocking.h"
+#include "tidegate/device/backend.h"
+#include "tidegate/sync/internal/event_pool.h"
+#include "tidegate/sync/internal/timeline.h"
+#include "tidegate/sync/point.h"
+
+namespace tidegate::internal {
+
+// Stands in for the mark of a stream that the service does not know. No slot has its number, so it
+// is never complete and every call refuses it.
+inline constexpr Point kInvalidPoint(StreamId{0xFFFF}, Epoch{1});
+
+struct Counters {
+  std::atomic<uint64_t> events_recorded = 0;
+  std::atomic<uint64_t> queries = 0;
+  std::atomic<uint64_t> waits_issued = 0;
+  // Releases on one point are counted by their queue instead.
+  std::atomic<uint64_t> joined_releases_added = 0;
+  std::atomic<uint64_t> releases_run = 0;
+  std::atomic<uint64_t> releases_leaked = 0;
+  std::atomic<uint64_t> poll_rounds = 0;
+};
+
+class TimelineTable {
+ public:
+  explicit TimelineTable(Backend& backend);
+
+  // Null if the slot was never used.
+  Timeline* Find(StreamId id) const {
+    const auto slot = static_cast<size_t>(id);
+    const Page* page = directory_[slot / kPageSize].load(std::memory_order_acquire);
+    return page == nullptr ? nullptr : (*page)[slot % kPageSize].load(std::memory_order_acquire);
+  }
+
+  // The timeline that issued `point`, or null.
+  Timeline* FindIssuer(Point point) const {
+    Timeline* timeline = Find(point.stream());
+    return timeline != nullptr && point <= timeline->newest() ? timeline : nullptr;
+  }
+
+  bool IsComplete(Point point) const {
+    const Timeline* timeline = Find(point.stream());
+    return timeline != nullptr && point.epoch() <= timeline->completed();
+  }
+
+  // Slot 0, which has no tenant. What waits for its null point is ready at once.
+  Timeline& now() const { return *Find(StreamId{0}); }
+
+  void ForEach(absl::FunctionRef<void(Timeline&)> visit) const;
+
+  // A slot with no tenant whose work is all complete.
+  absl::StatusOr<Timeline*> AcquireSlot();
+  // REQUIRES: it has no tenant.
+  void ReturnSlot(Timeline& timeline);
+
+  // Fails every stream that follows unfinished work of a failed one. Neither takes a stream's lock.
+  void NoteFailure(Timeline& failed);
+  void SpreadFailures();
+
+  Backend& backend() const { return backend_; }
+  EventPool& events() { return events_; }
+  Counters& counters() { return counters_; }
+  // Rings when host work finishes or a stream fails, which polling the driver would not show.
+  Bell& bell() { return bell_; }
+
+ private:
+  static constexpr size_t kPageSize = 256;
+  using Page = std::array<std::atomic<Timeline*>, kPageSize>;
+
+  // REQUIRES: mu_.
+  Timeline* AddSlot();
+  void FailFollowers(const Timeline& failed) const;
+
+  Backend& backend_;
+  std::array<std::atomic<Page*>, kPageSize> directory_{};
+  std::atomic<size_t> size_ = 0;
+  EventPool events_;
+  Counters counters_;
+  Bell bell_;
+
+  std::mutex mu_;
+  std::vector<std::unique_ptr<Page>> pages_;          // Guarded by mu_.
+  std::vector<std::unique_ptr<Timeline>> timelines_;  // Guarded by mu_.
+  std::deque<Timeline*> retired_;                     // Guarded by mu_.
+
+  std::atomic<uint64_t> failures_ = 0;
+};
+
+absl::Status NeverIssued(Point point);
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_SYNC_INTERNAL_TIMELINE_TABLE_H_

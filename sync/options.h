@@ -1,0 +1,68 @@
+// The settings and counters of a SyncManager.
+
+#ifndef TIDEGATE_SYNC_OPTIONS_H_
+#define TIDEGATE_SYNC_OPTIONS_H_
+
+#include <cstdint>
+
+#include "absl/time/time.h"
+#include "tidegate/base/clock.h"
+#include "tidegate/base/warning.h"
+
+namespace tidegate {
+
+// Who notices completion and runs callbacks. Either thread parks while nothing is pending.
+enum class Polling : uint8_t {
+  // A thread that sleeps between rounds: the longer it has waited, the longer, up to about 1 ms.
+  kDefault,
+  // A thread that spins, and so takes a core while anything is pending.
+  kLowLatency,
+  // No thread. The program calls SyncManager::Poll().
+  kManual,
+};
+
+struct SyncOptions {
+  Polling polling = Polling::kDefault;
+  // How long the destructor waits for work in flight.
+  absl::Duration shutdown_timeout = absl::Seconds(30);
+  // Times the calls that block. Not owned; it must outlive the manager.
+  Clock* clock = &Clock::Monotonic();
+  WarningSink warn = WarnOnStandardError;
+};
+
+// How a stream that someone else created is tracked.
+enum class Import : uint8_t {
+  // Marks are free, and any thread may record on the stream later. Its owner promises to call
+  // SyncManager::Retire() before destroying it.
+  kLazy,
+  // Every mark records an event at once, so the stream is touched only by calls that name it.
+  kEager,
+};
+
+// What is known of a point.
+enum class PointState : uint8_t {
+  kComplete,
+  // Unfinished work on a stream, which other streams can wait for.
+  kQueued,
+  // Unfinished work on a host timeline, which only the host can wait for.
+  kOnHost,
+  // It will never complete.
+  kFailed,
+  kNeverIssued,
+};
+
+struct SyncStats {
+  uint64_t events_recorded = 0;
+  uint64_t queries = 0;
+  uint64_t waits_issued = 0;
+  // Counted without a lock, so it can miss waits that threads make at once on one stream.
+  uint64_t waits_skipped = 0;
+  uint64_t releases_pending = 0;
+  // Releases that will never run, because the stream that they waited for failed.
+  uint64_t releases_leaked = 0;
+  uint64_t poll_rounds = 0;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_SYNC_OPTIONS_H_

@@ -1,0 +1,230 @@
+// The life of a SyncManager, its streams and its points. Its callbacks are in callbacks.cc.
+
+#include "tidegate/sync/sync_manager.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/status.h"
+#include "tidegate/sync/internal/diagnosis.h"
+#include "tidegate/sync/internal/service.h"
+
+namespace tidegate {
+namespace {
+
+using internal::Service;
+using internal::Timeline;
+
+bool Follows(Service& service, const Timeline& timeline, Point point) {
+  if (point.stream() == timeline.id()) return point <= timeline.newest();
+  // In this order, because the frontier forgets what is complete.
+  return timeline.frontier().Covers(point) || service.table().IsComplete(point);
+}
+
+// Kept out of Wait(), whose usual path then needs no stack frame.
+[[gnu::noinline]] absl::Status IssueWait(SyncManager& sync, Service& service,
+                                         const internal::Tenancy& tenancy, Point point) {
+  TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(tenancy));
+  Timeline* const source = service.table().FindIssuer(point);
+  if (source == nullptr) return internal::NeverIssued(point);
+  TG_ASSIGN_OR_RETURN(const auto event, source->EventFor(point.epoch()));
+  if (event == nullptr) return sync.HostWait(point);
+  TG_RETURN_IF_ERROR(waiting->Follow(tenancy.generation, *event));
+
+  // The caller may hold locks of its own, so what this wait has ordered runs with the other
+  // callbacks.
+  for (auto& entry :
+       waiting->ordered_joins().Take(tenancy.generation, event->point, event->snapshot)) {
+    service.poller().Add(service.table().now(), Epoch{0},
+                         internal::Callback([entry = std::move(entry)](const absl::Status& status) {
+                           entry.join->Arrive(entry.point, status);
+                         }));
+  }
+  return waiting->Check(tenancy.generation);
+}
+
+}  // namespace
+
+std::shared_ptr<SyncManager> SyncManager::Create(std::shared_ptr<Backend> backend,
+                                                 SyncOptions options) {
+  // A callback's captures may be the last owners, and the poller cannot wait for itself.
+  const auto destroy = [](SyncManager* sync) {
+    std::unique_ptr<SyncManager> owned(sync);
+    if (internal::CallbackScope::active()) std::thread([owned = std::move(owned)] {}).detach();
+  };
+  return {new SyncManager(std::make_unique<Service>(std::move(backend), std::move(options))),
+          destroy};
+}
+
+SyncManager::SyncManager(std::unique_ptr<Service> service) : service_(std::move(service)) {}
+
+SyncManager::~SyncManager() {
+  Close();
+  service_->poller().Drain();
+  service_->poller().Abandon(absl::CancelledError("the SyncManager was destroyed first"));
+}
+
+absl::Status SyncManager::Shutdown(absl::Duration timeout) { return service_->Shutdown(timeout); }
+
+void SyncManager::Close() {
+  if (service_->shut_down() || internal::CallbackScope::active()) return;
+  const absl::Status status = Shutdown(options().shutdown_timeout);
+  if (!status.ok()) options().warn(status.message());
+}
+
+Backend& SyncManager::backend() const { return service_->backend(); }
+
+const SyncOptions& SyncManager::options() const { return service_->options(); }
+
+SyncStats SyncManager::stats() const {
+  const internal::Counters& counters = service_->table().counters();
+  SyncStats stats = {.events_recorded = counters.events_recorded,
+                     .queries = counters.queries,
+                     .waits_issued = counters.waits_issued,
+                     .releases_leaked = counters.releases_leaked,
+                     .poll_rounds = counters.poll_rounds};
+  // Ends are read before starts, so the difference is never negative.
+  const uint64_t ended = counters.releases_run + stats.releases_leaked;
+  uint64_t started = counters.joined_releases_added;
+  service_->table().ForEach([&](Timeline& timeline) {
+    started += timeline.waiters().releases_added();
+    stats.waits_skipped += timeline.waits_skipped();
+  });
+  stats.releases_pending = started - ended;
+  return stats;
+}
+
+absl::StatusOr<Stream> SyncManager::NewStream(std::string_view name, int device) {
+  return service_->NewStream(name, device);
+}
+
+absl::StatusOr<Stream> SyncManager::ImportStream(StreamHandle handle, Import mode,
+                                                 std::string_view name) {
+  return service_->ImportStream(handle, mode, name);
+}
+
+absl::Status SyncManager::Retire(const Stream& stream) { return service_->Retire(stream.tenancy_); }
+
+absl::Status SyncManager::Check(const Stream& stream) const {
+  const Timeline* timeline = service_->Find(stream.tenancy_);
+  if (timeline != nullptr && timeline->Usable(stream.tenancy_.generation)) [[likely]] {
+    return absl::OkStatus();
+  }
+  return service_->Resolve(stream.tenancy_).status();
+}
+
+Point SyncManager::MarkSlowly(const Stream& stream) {
+  Timeline* timeline = service_->Find(stream.tenancy_);
+  return timeline == nullptr ? internal::kInvalidPoint
+                             : timeline->MarkSlowly(stream.tenancy_.generation);
+}
+
+absl::StatusOr<Point> SyncManager::Record(const Stream& stream) {
+  TG_ASSIGN_OR_RETURN(Timeline* const timeline, service_->Resolve(stream.tenancy_));
+  return timeline->Record(stream.tenancy_.generation);
+}
+
+absl::Status SyncManager::Wait(const Stream& stream, Point point) {
+  Timeline* timeline = service_->Find(stream.tenancy_);
+  if (timeline != nullptr && Follows(*service_, *timeline, point) &&
+      timeline->Usable(stream.tenancy_.generation)) [[likely]] {
+    timeline->CountSkippedWait();
+    return absl::OkStatus();
+  }
+  return IssueWait(*this, *service_, stream.tenancy_, point);
+}
+
+absl::Status SyncManager::Wait(const Stream& stream, const Fence& fence) {
+  if (fence.empty()) return Check(stream);
+  for (const Point point : fence) TG_RETURN_IF_ERROR(Wait(stream, point));
+  return absl::OkStatus();
+}
+
+PointState SyncManager::StateOf(Point point) const {
+  const Timeline* timeline = service_->table().FindIssuer(point);
+  if (timeline == nullptr) return PointState::kNeverIssued;
+  const PointState unfinished =
+      timeline->failed() ? PointState::kFailed : timeline->unfinished_state();
+  // Last: if the slot has a new tenant, the point is complete.
+  return IsComplete(point) ? PointState::kComplete : unfinished;
+}
+
+bool SyncManager::IsComplete(Point point) const { return service_->table().IsComplete(point); }
+
+bool SyncManager::IsComplete(const Fence& fence) const {
+  return std::ranges::all_of(fence, [this](Point point) { return IsComplete(point); });
+}
+
+bool SyncManager::IsOrdered(Point point, const Stream& stream) const {
+  const Timeline* timeline = service_->Find(stream.tenancy_);
+  // The generation is read last: the frontier may be that of the slot's next tenant.
+  return (timeline != nullptr && Follows(*service_, *timeline, point) &&
+          timeline->Usable(stream.tenancy_.generation)) ||
+         IsComplete(point);
+}
+
+bool SyncManager::IsOrdered(const Fence& fence, const Stream& stream) const {
+  return std::ranges::all_of(fence, [&](Point point) { return IsOrdered(point, stream); });
+}
+
+absl::StatusOr<bool> SyncManager::Query(const Fence& fence) {
+  for (const Point point : fence) {
+    if (IsComplete(point)) continue;
+    Timeline* timeline = service_->table().FindIssuer(point);
+    if (timeline == nullptr) return internal::NeverIssued(point);
+    TG_RETURN_IF_ERROR(timeline->Refresh(point.epoch()));
+  }
+  return IsComplete(fence);
+}
+
+absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
+  if (IsComplete(fence)) return absl::OkStatus();
+  // The caller polls for itself, so a slow callback on the poller cannot hold it up.
+  internal::Patience patience(*options().clock, service_->table().bell(), timeout);
+  while (true) {
+    TG_ASSIGN_OR_RETURN(const bool complete, Query(fence));
+    if (complete) return absl::OkStatus();
+    if (internal::CallbackScope::active()) {
+      return absl::FailedPreconditionError(
+          "a callback or evictor may not wait for unfinished work. Use OnComplete() instead.");
+    }
+    if (!patience.Pause()) break;
+  }
+  for (const Point point : fence) {
+    if (IsComplete(point)) continue;
+    return absl::DeadlineExceededError(
+        absl::StrCat("after ", absl::FormatDuration(timeout), ", ",
+                     internal::DescribeStall(service_->table(), point)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SyncManager::HostWait(const Stream& stream, absl::Duration timeout) {
+  return HostWait(Mark(stream), timeout);
+}
+
+absl::StatusOr<HostTimeline> SyncManager::NewHostTimeline(std::string_view name) {
+  return service_->NewHostTimeline(name);
+}
+
+absl::StatusOr<Point> SyncManager::Issue(const HostTimeline& timeline) {
+  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.tenancy_));
+  return resolved->Issue(timeline.tenancy_.generation);
+}
+
+absl::Status SyncManager::Complete(Point point) {
+  Timeline* timeline = service_->table().FindIssuer(point);
+  if (timeline == nullptr) return internal::NeverIssued(point);
+  TG_RETURN_IF_ERROR(timeline->Finish(point.epoch()));
+  service_->table().bell().Ring();
+  return absl::OkStatus();
+}
+
+absl::Status SyncManager::Retire(const HostTimeline& timeline) {
+  return service_->Retire(timeline.tenancy_);
+}
+
+}  // namespace tidegate

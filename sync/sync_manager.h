@@ -1,0 +1,154 @@
+// The ordering service: it knows which points are complete and which are ordered before which.
+//
+// Marking a stream is free. A real event is recorded only when someone needs the answer, and one
+// event serves every mark before it. A wait that earlier waits already imply is skipped. The
+// service knows callbacks, not memory, so it can be used without the pool.
+//
+// Every method is thread-safe, but work that runs on a stream must not call any.
+//
+// Callbacks run exactly once, outside every lock, on the polling thread or inside Poll() or
+// Shutdown(). They may call back in; a call that would block them returns kFailedPrecondition.
+//
+// When a stream's progress can no longer be known, it fails, with every stream that waits for it.
+// Calls that involve their unfinished work then return kAborted, and its releases never run.
+
+#ifndef TIDEGATE_SYNC_SYNC_MANAGER_H_
+#define TIDEGATE_SYNC_SYNC_MANAGER_H_
+
+#include <atomic>
+#include <memory>
+#include <string_view>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "tidegate/device/backend.h"
+#include "tidegate/sync/fence.h"
+#include "tidegate/sync/options.h"
+#include "tidegate/sync/point.h"
+#include "tidegate/sync/stream.h"
+
+namespace tidegate {
+
+class SyncManager {
+ public:
+  // Gives something back. Up to 16 bytes of captures need no heap memory.
+  using Release = absl::AnyInvocable<void() &&>;
+  // Gets OK, or the failure that keeps its work from completing.
+  using Callback = absl::AnyInvocable<void(const absl::Status&) &&>;
+
+  // Pools and blobs share ownership, so none of them can outlive the service.
+  static std::shared_ptr<SyncManager> Create(std::shared_ptr<Backend> backend,
+                                             SyncOptions options = {});
+
+  SyncManager(const SyncManager&) = delete;
+  SyncManager& operator=(const SyncManager&) = delete;
+  // Calls Close().
+  ~SyncManager();
+
+  Backend& backend() const;
+  const SyncOptions& options() const;
+  SyncStats stats() const;
+
+  // --- Streams. Up to 65,534 streams and host timelines can be live at once.
+
+  absl::StatusOr<Stream> NewStream(std::string_view name, int device = 0);
+
+  // A stream that is already known gives the same handle again. CUDA's null, legacy and per-thread
+  // streams are always eager.
+  absl::StatusOr<Stream> ImportStream(StreamHandle handle, Import mode,
+                                      std::string_view name = "imported");
+
+  // Stops using the stream, and destroys it if NewStream() made it. It does not wait: work that is
+  // queued still runs, and its points still complete.
+  absl::Status Retire(const Stream& stream);
+
+  // OK if work can be submitted to the stream; otherwise, why not.
+  absl::Status Check(const Stream& stream) const;
+
+  // --- Points
+
+  // Names all work submitted to the stream before this call. On an own or lazy stream it takes no
+  // lock and makes no driver call. The event that later stands for it may cover later work too.
+  // A retired stream gives its last point.
+  Point Mark(const Stream& stream) {
+    const internal::Tenancy& tenancy = stream.tenancy_;
+    if (tenancy.service == service_.get()) [[likely]] {
+      // In this order: whoever sees the epoch after a stream's last also sees that it retired.
+      const Point open = tenancy.state->open.load(std::memory_order_acquire);
+      if (tenancy.state->lazy_generation.load(std::memory_order_relaxed) == tenancy.generation)
+          [[likely]] {
+        return open;
+      }
+    }
+    return MarkSlowly(stream);
+  }
+
+  // Marks and records at once, so that the point covers no later work. Use it for dependencies.
+  absl::StatusOr<Point> Record(const Stream& stream);
+
+  // Makes the stream's future work follow `point`. It takes no lock and makes no driver call if
+  // that is already so. A device cannot wait for a host timeline, so for such a point the caller
+  // does.
+  absl::Status Wait(const Stream& stream, Point point);
+  absl::Status Wait(const Stream& stream, const Fence& fence);
+
+  // What is known without asking the driver. None takes a lock.
+  PointState StateOf(Point point) const;
+  bool IsComplete(Point point) const;
+  bool IsComplete(const Fence& fence) const;
+  bool IsOrdered(Point point, const Stream& stream) const;
+  bool IsOrdered(const Fence& fence, const Stream& stream) const;
+
+  // Asks the driver, without blocking.
+  absl::StatusOr<bool> Query(const Fence& fence);
+
+  // Blocks until the fence is complete. kDeadlineExceeded says which stream is stuck.
+  absl::Status HostWait(const Fence& fence, absl::Duration timeout = absl::InfiniteDuration());
+  // The same for all work submitted to the stream so far.
+  absl::Status HostWait(const Stream& stream, absl::Duration timeout = absl::InfiniteDuration());
+
+  // --- Callbacks. They run even if the program never calls again, unless polling is manual. A
+  // release that is refused or whose stream fails is leaked with its captures, not destroyed.
+
+  absl::Status OnComplete(const Fence& fence, Callback callback);
+
+  // For host storage, and for whatever leaves the library's care.
+  absl::Status ReleaseWhenComplete(Point point, Release release);
+  absl::Status ReleaseWhenComplete(const Fence& fence, Release release);
+
+  // For device memory that will be reused only on `stream`. The work may still be running.
+  absl::Status ReleaseWhenOrdered(const Fence& fence, const Stream& stream, Release release);
+
+  // One round of the polling thread's work, on the calling thread.
+  void Poll();
+
+  // --- Host timelines
+
+  absl::StatusOr<HostTimeline> NewHostTimeline(std::string_view name);
+  // Starts a piece of host work. Its point is complete once Complete() has been called for it and
+  // for all that were issued before it, in any order.
+  absl::StatusOr<Point> Issue(const HostTimeline& timeline);
+  absl::Status Complete(Point point);
+  // Points that were issued must still be completed.
+  absl::Status Retire(const HostTimeline& timeline);
+
+  // Retires every stream, waits for their work and runs their callbacks, then stops the thread.
+  // After the timeout it says what is still in flight; that is leaked rather than released early.
+  absl::Status Shutdown(absl::Duration timeout);
+  // Shutdown() for destructors: it takes the options' timeout, and warns instead of failing. Inside
+  // a callback, or after Shutdown(), it does nothing.
+  void Close();
+
+ private:
+  explicit SyncManager(std::unique_ptr<internal::Service> service);
+
+  Point MarkSlowly(const Stream& stream);
+
+  std::unique_ptr<internal::Service> service_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_SYNC_SYNC_MANAGER_H_
