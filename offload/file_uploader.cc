@@ -26,7 +26,9 @@ absl::StatusOr<std::unique_ptr<FileUploader>> FileUploader::Create(Runtime& runt
   TG_ASSIGN_OR_RETURN(const HostTimeline timeline, runtime.sync().NewHostTimeline("file reads"));
   auto uploader = std::make_unique<FileUploader>(Private{}, runtime.shared_sync(), timeline);
 
-  TG_RETURN_IF_ERROR(runtime.arena().Reserve(options.buffer_size * options.buffers));
+  // The arena pads each buffer to align it. Without room for that, it would pin a second chunk.
+  const Bytes padded = options.buffer_size + File::kDirectAlignment;
+  TG_RETURN_IF_ERROR(runtime.arena().Reserve(padded * options.buffers));
   uploader->ring_.resize(options.buffers);
   for (Slot& slot : uploader->ring_) {
     TG_ASSIGN_OR_RETURN(slot.buffer, HostBuffer::Allocate(runtime.arena(), options.buffer_size,
