@@ -15,6 +15,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -105,7 +106,16 @@ class TraceBuilder {
     return allocation;
   }
 
+  // A spreadsheet's row of totals would otherwise pass for one more block.
+  bool IsRowOfTotals() const {
+    const std::string id = absl::AsciiStrToLower(table_.Text(Column::kId));
+    if (!absl::StrContains(id, "total") && !id.starts_with("sum")) return false;
+    const absl::StatusOr<int64_t> size = table_.Integer(Column::kSize);
+    return trace_.blocks.size() > 1 && size.ok() && Bytes(*size) == sum_of_sizes_;
+  }
+
   absl::Status ReadLifetime() {
+    if (IsRowOfTotals()) return absl::OkStatus();
     TG_ASSIGN_OR_RETURN(const int64_t lower, table_.Integer(Column::kLower));
     TG_ASSIGN_OR_RETURN(const int64_t upper, table_.Integer(Column::kUpper));
     if (upper < lower) return Invalid("upper (", upper, ") is before lower (", lower, ")");
@@ -115,6 +125,7 @@ class TraceBuilder {
       return Invalid("id ", Quote(id), " was already used on line ", first->second);
     }
     TG_ASSIGN_OR_RETURN(const Operation allocation, NewBlock());
+    sum_of_sizes_ += allocation.size;
 
     // In a file of semicolons, "1,0" is a spreadsheet's way to write stream 1.
     const std::string_view separators = table_.delimiter() == ',' ? " ;|," : " ;|";
@@ -215,6 +226,7 @@ class TraceBuilder {
   // For a table of lifetimes.
   absl::flat_hash_map<std::string, size_t> id_lines_;
   std::vector<Timed> timed_;
+  Bytes sum_of_sizes_;
   // For RMM's log: the allocation behind each live pointer.
   absl::flat_hash_map<uint64_t, Operation> live_;
 };

@@ -63,6 +63,7 @@ TEST(TraceTest, ReadsTheSameHoweverItWasSaved) {
       utf16.substr(2),
       "\xef\xbb\xbf" + clean,
       "sep=,\n" + clean,
+      clean + "Total,1,5,1237639\n",
       "Run 3; exported,,\n,,,\n" + clean + ",,,\n\n# the end\n",
       clean.substr(0, clean.size() - 1),
       "Size ,Note,ID,Lower,Upper\n1234567,\"two\nlines, \"\"quoted\"\"\",0,0,2\n3072,,1,1,3\n",
