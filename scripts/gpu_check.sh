@@ -56,6 +56,7 @@ bundle_gpu_check() {
     die "$draft does not stand alone: see the libraries above."
   fi
   install "$ROOT/scripts/gpu_check_run.sh" "$draft/run"
+  install -D --mode=644 --target-directory="$draft/traces" "$ROOT"/bench/traces/*.csv
 
   size=$(du --summarize --apparent-size --block-size=1M "$draft" | cut -f1)
   ((size < GPU_CHECK_LIMIT_MIB)) || die "$draft has $size MiB; the limit is $GPU_CHECK_LIMIT_MIB."

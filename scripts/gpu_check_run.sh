@@ -4,12 +4,13 @@ set -uo pipefail
 
 usage() {
   cat <<'END'
-Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [stream] [bench]
+Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [stream] [replay] [bench]
 
-Runs the named checks on cuda:0, or all three. With no GPU it fails.
+Runs the named checks on cuda:0, or all of them. With no GPU it fails.
 
   conformance         The backend's test suite
   stream              Streams a generated checkpoint, and compares every CRC with the host's
+  replay              Checks a pattern in every block of a trace that crosses streams
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
   --stand-in          Use the bundled stand-in for the driver. Nothing runs on a GPU
   --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
@@ -24,7 +25,7 @@ wrapper=()
 checks=()
 for argument; do
   case $argument in
-    conformance | stream | bench) checks+=("$argument") ;;
+    conformance | stream | replay | bench) checks+=("$argument") ;;
     --stand-in)
       export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
       where="the stand-in driver, not a GPU"
@@ -35,7 +36,7 @@ for argument; do
     *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
   esac
 done
-((${#checks[@]} > 0)) || checks=(conformance stream bench)
+((${#checks[@]} > 0)) || checks=(conformance stream replay bench)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -55,7 +56,11 @@ checksums() {
 }
 
 check_conformance() {
-  on_gpu conformance && grep -q '^\[  PASSED  \] [1-9]' "$scratch/output"
+  on_gpu conformance || return
+  # A suite that skips everything still exits with 0.
+  grep -q '^\[  PASSED  \] [1-9]' "$scratch/output" && return
+  echo "run: every conformance test was skipped" >&2
+  return 1
 }
 
 check_stream() {
@@ -72,10 +77,21 @@ check_stream() {
   echo "All $(grep -c . "$scratch/host") CRCs on cuda:0 equal the host's."
 }
 
+check_replay() {
+  local i
+  {
+    echo id,lower,upper,size,stream,used_on
+    for ((i = 0; i < 1000; ++i)); do
+      echo "$i,$i,$((i + 1 + i % 7)),$((i * 7919 % 1000000)),$((i % 3)),$((i % 4))"
+    done
+  } >"$scratch/streams.csv"
+  on_gpu tidegate replay "$scratch/streams.csv" --verify --budget 8MiB --device cuda:0
+}
+
 check_bench() {
+  export TIDEGATE_BENCH_DEVICE=cuda:0 TIDEGATE_BENCH_TRACES=${TIDEGATE_BENCH_TRACES:-$here/traces}
   # A benchmark that fails leaves the exit status at 0.
-  TIDEGATE_BENCH_DEVICE=cuda:0 on_gpu bench && grep -q '^BM_' "$scratch/output" &&
-    ! grep -q 'ERROR OCCURRED' "$scratch/output"
+  on_gpu bench && grep -q '^BM_' "$scratch/output" && ! grep -q 'ERROR OCCURRED' "$scratch/output"
 }
 
 # Test suites skip what they cannot open, so first make sure that there is a device.
