@@ -12,13 +12,13 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/budget.h"
 #include "tidegate/sync/point.h"
-#include "tidegate/sync/stream.h"
 
 namespace tidegate {
 
 namespace internal {
+class Allocator;
 struct Block;
-}
+}  // namespace internal
 
 // A copyable handle that must be freed exactly once; Blob and HostBuffer do that themselves.
 class Allocation {
@@ -29,8 +29,6 @@ class Allocation {
   std::byte* data() const { return data_; }
   // As requested.
   Bytes size() const { return size_; }
-  // The stream that it was allocated on. Unset for host memory.
-  const Stream& stream() const { return stream_; }
   // The memory's previous users may be at work until this point.
   Point birth() const { return birth_; }
 
@@ -39,7 +37,6 @@ class Allocation {
 
   std::byte* data_ = nullptr;
   Bytes size_;
-  Stream stream_;
   Point birth_;
   const internal::Allocator* owner_ = nullptr;
   internal::Block* block_ = nullptr;

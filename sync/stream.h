@@ -18,6 +18,7 @@ class SyncManager;
 
 namespace internal {
 
+class Allocator;
 class Service;
 
 // The part of a timeline that SyncManager::Mark() reads inline.
@@ -32,6 +33,13 @@ struct Tenancy {
   const Service* service = nullptr;
   MarkState* state = nullptr;
   uint64_t generation = 0;
+
+  // The open epoch, or the null point if marking needs more than that. REQUIRES: it is set.
+  Point MarkIfFree() const {
+    // In this order: whoever sees the epoch after a stream's last also sees that it retired.
+    const Point open = state->open.load(std::memory_order_acquire);
+    return state->lazy_generation.load(std::memory_order_relaxed) == generation ? open : Point();
+  }
 
   friend bool operator==(const Tenancy&, const Tenancy&) = default;
 };
@@ -53,6 +61,7 @@ class Stream {
 
  private:
   friend class SyncManager;
+  friend class internal::Allocator;
   friend class internal::Service;
 
   internal::Tenancy tenancy_;

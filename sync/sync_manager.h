@@ -73,14 +73,9 @@ class SyncManager {
   // lock and makes no driver call. The event that later stands for it may cover later work too.
   // A retired stream gives its last point.
   Point Mark(const Stream& stream) {
-    const internal::Tenancy& tenancy = stream.tenancy_;
-    if (tenancy.service == service_.get()) [[likely]] {
-      // In this order: whoever sees the epoch after a stream's last also sees that it retired.
-      const Point open = tenancy.state->open.load(std::memory_order_acquire);
-      if (tenancy.state->lazy_generation.load(std::memory_order_relaxed) == tenancy.generation)
-          [[likely]] {
+    if (stream.tenancy_.service == service_.get()) [[likely]] {
+      if (const Point open = stream.tenancy_.MarkIfFree(); open != Point()) [[likely]]
         return open;
-      }
     }
     return MarkSlowly(stream);
   }

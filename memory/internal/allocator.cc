@@ -81,52 +81,61 @@ Allocator::~Allocator() {
   }
 }
 
-[[gnu::always_inline]] inline absl::Status Allocator::Place(Bytes size,
-                                                            const AllocateOptions& options,
-                                                            Allocation& allocation) {
-  size = Aligned(size);
-  if (!ledger_.has_waiters()) [[likely]] {
-    const std::scoped_lock lock(lock_);
-    const Lane* lane = heap_.FindLane(allocation.stream_);
-    if (lane != nullptr && heap_.aside() <= poll_above_) [[likely]] {
-      if (Block* free = heap_.Find(*lane, size)) [[likely]] {
-        HandOut(free, size, options.label, allocation);
-        return absl::OkStatus();
-      }
-    }
-  }
-  Request request = {size, options, allocation, backing_->traits().capacity};
-  return Serve(request);
+[[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {
+  const Lane* lane = heap_.FindLane(stream);
+  if (lane == nullptr || ledger_.has_waiters() || heap_.aside() > poll_above_) [[unlikely]]
+    return nullptr;
+  return heap_.Find(*lane, size);
 }
 
 absl::StatusOr<Allocation> Allocator::Allocate(Bytes size, const Stream& stream,
                                                const AllocateOptions& options) {
-  // Built where the caller will find it: the handle is too large to copy for nothing.
-  absl::StatusOr<Allocation> result(std::in_place);
-  const auto allocate = [&](Allocation& allocation) -> absl::Status {
-    TG_RETURN_IF_ERROR(sync_->Check(stream));
-    if (stream.device() != device_) [[unlikely]] {
-      return absl::InvalidArgumentError(absl::StrCat("the stream is on device ", stream.device(),
-                                                     ", but the pool is on device ", device_));
+  if (size != Bytes() && size <= kLargestRequest && !annotating_) [[likely]] {
+    const std::scoped_lock lock(lock_);
+    // Only a stream of this service and device has a lane, and only a usable one marks freely.
+    if (Block* free = FindReady(Aligned(size), stream)) [[likely]] {
+      Allocation allocation;
+      allocation.size_ = size;
+      allocation.birth_ = stream.tenancy_.MarkIfFree();
+      if (allocation.birth_ != Point()) [[likely]] {
+        HandOut(free, Aligned(size), options.label, allocation);
+        return allocation;
+      }
     }
-    if (size == Bytes()) return absl::OkStatus();
-    if (size > kLargestRequest) [[unlikely]] {
-      return TooLarge(size);
-    }
-    allocation.size_ = size;
-    allocation.stream_ = stream;
-    TG_RETURN_IF_ERROR(Place(size, options, allocation));
-    // Only now is the block's old fence ordered on the stream, so that this one point covers it.
-    allocation.birth_ = sync_->Mark(stream);
-    if (annotating_) [[unlikely]] {
-      Annotate(Annotation::What::kAllocate, allocation, options.label, options.where);
-    }
-    return absl::OkStatus();
-  };
-  if (absl::Status status = allocate(*result); !status.ok()) [[unlikely]] {
-    result = std::move(status);
   }
-  return result;
+  return AllocateSlowly(size, stream, options);
+}
+
+[[gnu::noinline]] absl::StatusOr<Allocation> Allocator::AllocateSlowly(
+    Bytes size, const Stream& stream, const AllocateOptions& options) {
+  TG_RETURN_IF_ERROR(sync_->Check(stream));
+  if (stream.device() != device_) {
+    return absl::InvalidArgumentError(absl::StrCat("the stream is on device ", stream.device(),
+                                                   ", but the pool is on device ", device_));
+  }
+  Allocation allocation;
+  if (size == Bytes()) return allocation;
+  if (size > kLargestRequest) return TooLarge(size);
+  allocation.size_ = size;
+  TG_RETURN_IF_ERROR(Place(size, stream, options, allocation));
+  // Only now is the block's old fence ordered on the stream, so that this one point covers it.
+  allocation.birth_ = sync_->Mark(stream);
+  Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
+  return allocation;
+}
+
+absl::Status Allocator::Place(Bytes size, const Stream& stream, const AllocateOptions& options,
+                              Allocation& allocation) {
+  size = Aligned(size);
+  {
+    const std::scoped_lock lock(lock_);
+    if (Block* free = FindReady(size, stream)) {
+      HandOut(free, size, options.label, allocation);
+      return absl::OkStatus();
+    }
+  }
+  Request request = {size, options, stream, allocation, backing_->traits().capacity};
+  return Serve(request);
 }
 
 absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignment,
@@ -140,18 +149,19 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
   const Bytes slack = alignment - std::min(alignment, backing_->traits().alignment);
-  TG_RETURN_IF_ERROR(Place(size + slack, options, allocation));
+  TG_RETURN_IF_ERROR(Place(size + slack, Stream(), options, allocation));
   allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) % alignment.count();
-  if (annotating_) Annotate(Annotation::What::kAllocate, allocation, options.label, options.where);
+  Annotate(Annotation::What::kAllocate, allocation, Stream(), options.label, options.where);
   return allocation;
 }
 
 absl::Status Allocator::ReserveForHost(Bytes size) {
   if (size == Bytes()) return absl::OkStatus();
   if (size > kLargestRequest) return TooLarge(size);
+  const Stream host;
   Allocation none;
   const AllocateOptions options;
-  Request request = {Aligned(size), options, none, backing_->traits().capacity, true};
+  Request request = {Aligned(size), options, host, none, backing_->traits().capacity, true};
   return Serve(request);
 }
 
@@ -171,31 +181,40 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
   std::vector<Stream>& users = allocation.block_->users;
   // A slot's earlier tenant is complete, so the list is no longer than there are slots.
   std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
-  if (stream != allocation.stream_) users.push_back(stream);
+  const Block& block = *allocation.block_;
+  if (stream != block.lane->stream || block.serial < block.lane->first_serial)
+    users.push_back(stream);
   return absl::OkStatus();
 }
 
 absl::Status Allocator::Free(const Allocation& allocation, std::source_location where) {
-  Block* const block = allocation.block_;
+  if (!annotating_) [[likely]] {
+    const std::scoped_lock lock(lock_);
+    if (IsLive(allocation) && allocation.block_->users.empty()) [[likely]] {
+      const Point own = allocation.block_->lane->stream.tenancy_.MarkIfFree();
+      if (own != Point()) [[likely]] {
+        TakeBack(allocation, own);
+        return absl::OkStatus();
+      }
+    }
+  }
+  return FreeSlowly(allocation, where);
+}
+
+[[gnu::noinline]] absl::Status Allocator::FreeSlowly(const Allocation& allocation,
+                                                     std::source_location where) {
+  const Block* const block = allocation.block_;
   if (block == nullptr) return absl::OkStatus();
-  if (allocation.owner_ != this) return NotLive();
-  // Marks are taken outside the lock, because an eager stream's is a driver call.
-  const Point own = sync_->Mark(allocation.stream_);
-  absl::InlinedVector<Stream, 2> users;
+  absl::InlinedVector<Stream, 3> users;
   {
     const std::scoped_lock lock(lock_);
-    if (!IsLive(allocation)) [[unlikely]] {
-      return NotLive();
-    }
-    if (block->users.empty() && !annotating_) [[likely]] {
-      block->own = own;
-      stats_.live -= allocation.size_;
-      heap_.Release(block);
-      return absl::OkStatus();
-    }
+    if (!IsLive(allocation)) return NotLive();
     users.assign(block->users.begin(), block->users.end());
+    // An earlier tenant's work is complete.
+    if (block->serial >= block->lane->first_serial) users.push_back(block->lane->stream);
   }
-  Fence uses = own;
+  // Outside the lock, because an eager stream's mark is a driver call.
+  Fence uses;
   for (const Stream& user : users) uses.Add(sync_->Mark(user));
   return Free(allocation, uses, where);
 }
@@ -209,7 +228,7 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   Fence others;
   for (const Point point : uses) {
     if (sync_->StateOf(point) == PointState::kNeverIssued) return sync_->Query(point).status();
-    if (point.stream() == allocation.stream_.id()) {
+    if (point.stream() == own.stream()) {
       own = std::max(own, point);
     } else {
       others.Add(point);
@@ -217,23 +236,23 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   }
   std::unique_lock lock(lock_);
   if (annotating_ && IsLive(allocation)) {
+    const Stream home = block->lane->stream;
     lock.unlock();
-    Annotate(Annotation::What::kFree, allocation, block->label, where);
+    Annotate(Annotation::What::kFree, allocation, home, block->label, where);
     lock.lock();
   }
   if (!IsLive(allocation)) return NotLive();
-  block->own = own;
   block->others = std::move(others);
   block->users.clear();
-  stats_.live -= allocation.size_;
-  heap_.Release(block);
+  TakeBack(allocation, own);
   return absl::OkStatus();
 }
 
-void Allocator::Annotate(Annotation::What what, const Allocation& allocation,
+void Allocator::Annotate(Annotation::What what, const Allocation& allocation, const Stream& stream,
                          std::string_view label, std::source_location where) const {
+  if (!annotating_) return;
   Annotation annotation = {what, allocation.data_, allocation.size_, std::nullopt, label, where};
-  if (allocation.stream_ != Stream()) annotation.stream = allocation.stream_.handle();
+  if (stream != Stream()) annotation.stream = stream.handle();
   sync_->backend().Annotate(annotation);
 }
 
@@ -254,6 +273,7 @@ MemoryStats Allocator::stats() {
   heap_.ReclaimAside();
   MemoryStats stats = stats_;
   stats.pending = heap_.aside();
+  stats.allocations = heap_.taken();
   return stats;
 }
 

@@ -68,7 +68,8 @@ class Allocator final : public Holder {
     // Rounded to the alignment.
     Bytes size;
     const AllocateOptions& options;
-    // Has its size and stream set, and gets the rest.
+    const Stream& stream;
+    // Has its size set, and gets the rest.
     Allocation& allocation;
     // The most that can be mapped: the device's memory, or less once it has refused.
     Bytes ceiling;
@@ -84,7 +85,6 @@ class Allocator final : public Holder {
                                       Allocation& allocation) {
     Block* block = heap_.Take(free, size);
     block->label = label;
-    block->serial = ++stats_.allocations;
     stats_.live += allocation.size_;
     stats_.peak_live = std::max(stats_.peak_live, stats_.live);
     allocation.data_ = block->address;
@@ -92,11 +92,23 @@ class Allocator final : public Holder {
     allocation.block_ = block;
     allocation.serial_ = block->serial;
   }
+  [[gnu::always_inline]] void TakeBack(const Allocation& allocation, Point own) {
+    allocation.block_->own = own;
+    stats_.live -= allocation.size_;
+    heap_.Release(allocation.block_);
+  }
   bool IsLive(const Allocation& allocation) const;
+  // Null unless the stream's index can serve the request with no poll and without overtaking.
+  Block* FindReady(Bytes size, const Stream& stream) const;
 
-  absl::Status Place(Bytes size, const AllocateOptions& options, Allocation& allocation);
-  void Annotate(Annotation::What what, const Allocation& allocation, std::string_view label,
-                std::source_location where) const;
+  // For whatever is more than one step under lock_.
+  absl::StatusOr<Allocation> AllocateSlowly(Bytes size, const Stream& stream,
+                                            const AllocateOptions& options);
+  absl::Status FreeSlowly(const Allocation& allocation, std::source_location where);
+  absl::Status Place(Bytes size, const Stream& stream, const AllocateOptions& options,
+                     Allocation& allocation);
+  void Annotate(Annotation::What what, const Allocation& allocation, const Stream& stream,
+                std::string_view label, std::source_location where) const;
 
   // --- allocator_layout.cc
 
@@ -134,7 +146,8 @@ class Allocator final : public Holder {
 
   SpinLock lock_;
   // All guarded by lock_.
-  MemoryStats stats_;  // `reserved` is written under layout_mu_ too, and `pending` is not kept.
+  // `pending` and `allocations` are kept by the heap.
+  MemoryStats stats_;  // `reserved` is written under layout_mu_ too.
   // With more than this set aside, the next allocation seals and polls.
   Bytes poll_above_;
   Heap heap_;

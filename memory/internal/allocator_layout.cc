@@ -40,7 +40,7 @@ absl::Status Allocator::Serve(Request& request) {
 
 absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
   const bool segments = backing_->traits().range.empty();
-  const Stream& stream = request.allocation.stream_;
+  const Stream& stream = request.stream;
   while (true) {
     if (stream != Stream()) TG_RETURN_IF_ERROR(sync_->Check(stream));
     const Bytes ceiling = request.ceiling;
@@ -81,7 +81,7 @@ absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
 
 absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
   std::unique_lock lock(lock_);
-  const Lane& lane = heap_.OpenLane(request.allocation.stream_);
+  const Lane& lane = heap_.OpenLane(request.stream);
   heap_.ReclaimAside();
   if (heap_.aside() > poll_above_ || heap_.Find(lane, request.size) == nullptr) {
     const Fence aside = heap_.aside_fence();
@@ -107,7 +107,7 @@ absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
 
 absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
                                          std::optional<Placement>& best) {
-  const Stream& stream = request.allocation.stream_;
+  const Stream& stream = request.stream;
   const Bytes headroom = Headroom(request);
   std::unique_lock lock(lock_);
   best = cheaply ? survey().PlaceCheaply(request.size, stream, headroom)
@@ -141,7 +141,7 @@ absl::StatusOr<bool> Allocator::Prepare(Claim& claim, Request& request, Bytes to
     to_map -= block->size;
   }
   fence.RemoveIf([this](Point point) { return sync_->IsComplete(point); });
-  if (!fence.empty()) TG_RETURN_IF_ERROR(sync_->Wait(request.allocation.stream_, fence));
+  if (!fence.empty()) TG_RETURN_IF_ERROR(sync_->Wait(request.stream, fence));
   return true;
 }
 
@@ -157,8 +157,8 @@ absl::StatusOr<bool> Allocator::TrySegment(Request& request) {
     return false;
   }
   const std::scoped_lock lock(lock_);
-  Block* free = heap_.Adopt(heap_.AddSegment({*memory, size.count()}),
-                            heap_.OpenLane(request.allocation.stream_));
+  Block* free =
+      heap_.Adopt(heap_.AddSegment({*memory, size.count()}), heap_.OpenLane(request.stream));
   if (!request.new_segment) HandOut(free, request.size, request.options.label, request.allocation);
   return true;
 }

@@ -13,6 +13,7 @@ Lane& Heap::OpenLane(const Stream& stream) {
   if (lanes_[slot] == nullptr) lanes_[slot] = std::make_unique<Lane>();
   Lane& lane = *lanes_[slot];
   lane.stream = stream;
+  lane.first_serial = taken_ + 1;
 
   // The earlier tenant's work is complete, but what it merely waited for need not be.
   std::vector<Block*> doubtful;
@@ -27,6 +28,8 @@ Lane& Heap::OpenLane(const Stream& stream) {
   }
   return lane;
 }
+
+Block* Heap::NewRecord() { return &records_.emplace_back(); }
 
 void Heap::MergeOthers(Block* block, Block* next) {
   block->others.Add(next->others);

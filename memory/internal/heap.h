@@ -28,6 +28,8 @@ namespace tidegate::internal {
 // work is ordered.
 struct Lane {
   Stream stream;
+  // Live blocks with a lower serial were allocated by the slot's earlier tenants.
+  uint64_t first_serial = 0;
   // By blocker, then by place in line.
   absl::btree_map<std::pair<Point, uint64_t>, Block*> aside;
   FreeIndex index;
@@ -64,7 +66,7 @@ class Heap {
   }
 
   // Makes a live block of the first `size` bytes of a free one.
-  Block* Take(Block* block, Bytes size) {
+  [[gnu::always_inline]] Block* Take(Block* block, Bytes size) {
     Unlink(block);
     Block* taken = block;
     if (block->size > size) {
@@ -74,11 +76,14 @@ class Heap {
       block->others.Clear();
     }
     taken->state = Block::State::kLive;
+    taken->serial = ++taken_;
     return taken;
   }
 
+  uint64_t taken() const { return taken_; }
+
   // Takes back a block that is in no list, with its fence set.
-  void Release(Block* block) {
+  [[gnu::always_inline]] void Release(Block* block) {
     if (!block->others.empty() && SetAsideIfUnordered(block)) return;
     MergeAndLink(block);
   }
@@ -143,7 +148,7 @@ class Heap {
   // Restores that rule after the tail has moved.
   void Retop();
 
-  Block* MergeAndLink(Block* block) {
+  [[gnu::always_inline]] Block* MergeAndLink(Block* block) {
     if (Mergeable(block, block->previous)) {
       Unlink(block->previous);
       block = MergeWithNext(block->previous);
@@ -190,10 +195,11 @@ class Heap {
 
   Block* NewBlock() {
     if (spare_ == nullptr) [[unlikely]] {
-      return &records_.emplace_back();
+      return NewRecord();
     }
     return std::exchange(spare_, spare_->next_free);
   }
+  Block* NewRecord();
   // REQUIRES: `others` is empty.
   void DeleteBlock(Block* block) {
     block->state = Block::State::kUnused;
@@ -212,6 +218,7 @@ class Heap {
 
   const SyncManager& sync_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // By slot.
+  uint64_t taken_ = 0;
   Block* spare_ = nullptr;
   // The hole at the end of the range, and the free block before it. Either may be null.
   Block* tail_ = nullptr;

@@ -148,6 +148,7 @@ void Timeline::Fail(const absl::Status& cause) {
     if (failed()) return;
     failure_ = std::move(failure);
     failed_ = true;
+    lazy_generation = 0;  // Fast paths that only mark now find the failure.
   }
   table_.NoteFailure(*this);
 }
