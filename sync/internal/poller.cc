@@ -18,6 +18,9 @@ using std::chrono::steady_clock;
 
 constexpr Epoch kEveryEpoch{std::numeric_limits<uint64_t>::max()};
 
+// How far to follow callbacks that queue further callbacks.
+constexpr int kMostRounds = 100;
+
 // The shortest pause lets releases gather behind one event. The longest bounds their latency.
 steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
   return std::clamp<steady_clock::duration>(without_progress / 8, std::chrono::microseconds(100),
@@ -74,10 +77,11 @@ bool Poller::Round() {
   return ran;
 }
 
-void Poller::Drain() {
-  constexpr int kMostRounds = 100;
-  for (int round = 0; round < kMostRounds && Round(); ++round) {
+bool Poller::Drain() {
+  for (int round = 0; round < kMostRounds; ++round) {
+    if (!Round()) return true;
   }
+  return false;
 }
 
 void Poller::Run(Waiters waiters, const absl::Status& status) {
@@ -135,11 +139,16 @@ void Poller::StopThread() {
 }
 
 void Poller::Abandon(const absl::Status& why) {
-  table_.ForEach([&](Timeline& timeline) {
+  for (int round = 1;; ++round) {
     Waiters left;
-    timeline.waiters().Take(kEveryEpoch, left);
+    table_.ForEach([&left](Timeline& timeline) { timeline.waiters().Take(kEveryEpoch, left); });
+    if (left.batches.empty() && left.callbacks.empty()) return;
+    if (round == kMostRounds) {
+      Leak(std::move(left));
+      return;
+    }
     Run(std::move(left), why);
-  });
+  }
 }
 
 }  // namespace tidegate::internal

@@ -38,13 +38,14 @@ class Poller {
   // Returns whether it ran anything. Inside a callback it does nothing.
   bool Round();
 
-  // Runs rounds while they find work. It gives up on callbacks that queue each other without end.
-  void Drain();
+  // Runs rounds while they find work. Callbacks may queue each other without end, so it stops after
+  // many rounds, and then returns false.
+  bool Drain();
 
   // Round() still works afterwards. REQUIRES: not inside a callback.
   void StopThread();
 
-  // Leaks the releases that are left, and tells the callbacks why.
+  // Leaks the releases that are left, and tells the callbacks why. So too for what those queue.
   void Abandon(const absl::Status& why);
 
  private:

@@ -110,12 +110,14 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
       }
     });
     Timeline* const busy = FindBusy();
-    poller_.Drain();
-    if (busy == nullptr) break;
+    const bool drained = poller_.Drain();
+    if (busy == nullptr && drained) break;
     if (patience.Pause()) continue;
-    return absl::DeadlineExceededError(absl::StrCat(
-        "shutdown gave up after ", absl::FormatDuration(timeout),
-        ", and leaks the memory that is still in use: ", DescribeStall(table_, busy->newest())));
+    const std::string cause = busy == nullptr ? "callbacks keep queueing more callbacks"
+                                              : DescribeStall(table_, busy->newest());
+    return absl::DeadlineExceededError(
+        absl::StrCat("shutdown gave up after ", absl::FormatDuration(timeout),
+                     ", and leaks the memory that is still in use: ", cause));
   }
   absl::Status failure;
   table_.ForEach([&failure](const Timeline& timeline) { failure.Update(timeline.failure()); });

@@ -49,8 +49,8 @@ absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
       return last.status();
     }
   }
-  if (!failed()) open_is_issued_ = false;
-  last_of_retired_ = newest();
+  // No event covers the last work of a failed stream, so its last point must never complete.
+  open_is_issued_ = failed();
   generation_ = 0;
   return tenant_;
 }
@@ -70,7 +70,9 @@ absl::Status Timeline::Check(uint64_t generation) const {
 
 Point Timeline::MarkSlowly(uint64_t generation) {
   const std::scoped_lock lock(mu_);
-  if (generation_ != generation) return last_of_retired_;
+  // The slot has had another tenant since, so all of this one's work is complete.
+  if (generation != generations_) return {};
+  if (generation_ == 0) return newest();
   if (!tenant_.lazy() && !failed()) {
     const absl::StatusOr<Point> point = Seal();
     if (point.ok()) return *point;

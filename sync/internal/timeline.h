@@ -145,7 +145,6 @@ class Timeline : public MarkState {
 
   std::mutex mu_;
   uint64_t generations_ = 0;  // Guarded by mu_.
-  Point last_of_retired_;     // Guarded by mu_.
   // Recorded and not known to be complete, oldest first. Guarded by mu_.
   std::deque<std::shared_ptr<const SealedEvent>> events_;
   size_t poll_at_size_ = 0;  // Guarded by mu_.
