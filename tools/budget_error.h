@@ -3,6 +3,7 @@
 #ifndef TIDEGATE_TOOLS_BUDGET_ERROR_H_
 #define TIDEGATE_TOOLS_BUDGET_ERROR_H_
 
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -12,7 +13,10 @@
 namespace tidegate::tools {
 
 inline absl::Status BudgetTooSmall(Bytes budget, Bytes smallest, std::string_view cause) {
-  return absl::ResourceExhaustedError(absl::StrCat("budget ", budget, " is too small: ", cause,
+  // Sizes are printed rounded, so two that are close would read as one.
+  const bool alike = absl::StrCat(budget) == absl::StrCat(smallest);
+  const std::string asked = alike ? absl::StrCat(budget.count(), " B") : absl::StrCat(budget);
+  return absl::ResourceExhaustedError(absl::StrCat("budget ", asked, " is too small: ", cause,
                                                    ". The smallest budget that works is ", smallest,
                                                    " (--budget ", smallest.count(), ")."));
 }

@@ -143,6 +143,7 @@ TEST_F(CommandTest, BadInputIsStatusTwoAndNamesTheFile) {
 
 TEST_F(CommandTest, SmallBudgetIsStatusThreeWithTheSmallestThatWorks) {
   ExpectFailure({"stream", model, "--device=host", "--budget=1MiB"}, 3, "2 MiB (--budget 2097152)");
+  ExpectFailure({"stream", model, "--device=host", "--budget=2097151"}, 3, "budget 2097151 B is");
   ExpectFailure({"replay", trace, "--device=host", "--budget=0"}, 3, "2 MiB (--budget 2097152)");
   ExpectFailure(
       {"replay", folder.Write("huge.csv", "id,lower,upper,size\n0,0,1,1000000000000000\n")}, 3,
