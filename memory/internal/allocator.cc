@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/status.h"
+#include "tidegate/memory/internal/remains.h"
 
 namespace tidegate::internal {
 namespace {
@@ -68,17 +69,7 @@ Allocator::~Allocator() {
     while (has_memory(last->next)) last = last->next;
     held.emplace_back(first->address, last->end());
   });
-  auto give_back = [held = std::move(held), backing = std::move(backing_), budget = budget_] {
-    for (const std::span<std::byte> memory : held) {
-      const Bytes size(memory.size());
-      if (backing->GiveBack(memory.data(), size).ok()) budget.ledger_->Credit(size);
-    }
-  };
-  if (sync_->Query(fence).value_or(false)) {
-    give_back();
-  } else {
-    sync_->ReleaseWhenComplete(fence, std::move(give_back)).IgnoreError();
-  }
+  Remains::Leave(sync_, budget_.ledger_, std::move(backing_), std::move(held), fence);
 }
 
 [[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {

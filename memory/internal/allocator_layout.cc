@@ -29,7 +29,11 @@ absl::Status Allocator::Serve(Request& request) {
                             : "");
   };
   if (RoundUp(request.size, traits.granule) > std::min(ledger_.limit(), traits.capacity)) {
-    return absl::ResourceExhaustedError(ledger_.Explain(describe()));
+    std::string what = describe();
+    if (request.size <= ledger_.limit() && request.size <= traits.capacity) {
+      absl::StrAppend(&what, ", where memory is taken ", traits.granule, " at a time");
+    }
+    return absl::ResourceExhaustedError(ledger_.Explain(what));
   }
   const auto attempt = [&] {
     const std::scoped_lock lock(layout_mu_);
@@ -41,6 +45,8 @@ absl::Status Allocator::Serve(Request& request) {
 absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
   const bool segments = backing_->traits().range.empty();
   const Stream& stream = request.stream;
+  // Whoever filled the device may have given way since the last attempt.
+  request.ceiling = backing_->traits().capacity;
   while (true) {
     if (stream != Stream()) TG_RETURN_IF_ERROR(sync_->Check(stream));
     const Bytes ceiling = request.ceiling;

@@ -107,6 +107,7 @@ absl::Status Ledger::MakeRoom(const Request& request, Patience& patience) {
   // Nobody can evict more than there is, so this ends the loop even if an evictor overstates.
   Bytes evictable = CallbackScope::active() ? Bytes() : used();
   while (true) {
+    const Bytes used_before = used();
     TG_ASSIGN_OR_RETURN(const std::optional<Shortfall> shortfall, request.attempt());
     if (!shortfall) return absl::OkStatus();
 
@@ -119,6 +120,8 @@ absl::Status Ledger::MakeRoom(const Request& request, Patience& patience) {
       coming += holder->Releasable();
     }
     if (released > Bytes()) continue;
+    // Memory that another thread gave back since the attempt is in neither sum.
+    if (used() < used_before) continue;
 
     if (coming < shortfall->eventually) {
       const Bytes evicted = evictable > Bytes() ? Evict(shortfall->eventually - coming) : Bytes();

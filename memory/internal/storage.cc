@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/internal/allocator.h"
 
@@ -124,7 +126,17 @@ void Storage::Forget(const Use& use) {
 
 absl::Status Storage::AllocateOnce(const Use& use) {
   if (address() != nullptr) return absl::OkStatus();
-  const std::scoped_lock lock(allocation_mu_);
+  while (allocating_.test_and_set()) {
+    if (CallbackScope::active()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(Name(), " is being allocated, and a callback or evictor may not wait"));
+    }
+    allocating_.wait(true);
+  }
+  const absl::Cleanup done = [this] {
+    allocating_.clear();
+    allocating_.notify_all();
+  };
   if (address() != nullptr) return absl::OkStatus();
   // On the stream that needs it, which then has no birth to wait for.
   const Stream& stream = use.stream && use.stream->device() == device_ ? *use.stream : home_;
@@ -135,7 +147,6 @@ absl::Status Storage::AllocateOnce(const Use& use) {
 }
 
 absl::Status Storage::AllocateForHost(Bytes alignment) {
-  const std::scoped_lock lock(allocation_mu_);
   TG_ASSIGN_OR_RETURN(const Allocation allocation,
                       allocator_->AllocateForHost(size_, alignment, {.label = label_}));
   Keep(allocation);

@@ -85,9 +85,9 @@ class Storage {
   const Stream home_;
   SyncManager::Release deleter_;
 
-  // Apart from mu_, because allocating can wait and can run evictors.
-  std::mutex allocation_mu_;
-  Allocation allocation_;  // Guarded by allocation_mu_.
+  // Not a mutex, because allocating can wait and can run evictors, which may call back in.
+  std::atomic_flag allocating_;
+  Allocation allocation_;  // Written once, before address_.
   std::atomic<std::byte*> address_ = nullptr;
 
   mutable std::mutex mu_;
