@@ -6,10 +6,8 @@
 #ifndef TIDEGATE_SYNC_STREAM_H_
 #define TIDEGATE_SYNC_STREAM_H_
 
-#include <atomic>
-#include <cstdint>
-
 #include "tidegate/device/handles.h"
+#include "tidegate/sync/internal/tenancy.h"
 #include "tidegate/sync/point.h"
 
 namespace tidegate {
@@ -17,33 +15,7 @@ namespace tidegate {
 class SyncManager;
 
 namespace internal {
-
 class Allocator;
-class Service;
-
-// The part of a timeline that SyncManager::Mark() reads inline.
-struct MarkState {
-  std::atomic<Point> open;
-  // The generation whose marks need only `open`, or 0.
-  std::atomic<uint64_t> lazy_generation = 0;
-};
-
-// One use of one slot.
-struct Tenancy {
-  const Service* service = nullptr;
-  MarkState* state = nullptr;
-  uint64_t generation = 0;
-
-  // The open epoch, or the null point if marking needs more than that. REQUIRES: it is set.
-  Point MarkIfFree() const {
-    // In this order: whoever sees the epoch after a stream's last also sees that it retired.
-    const Point open = state->open.load(std::memory_order_acquire);
-    return state->lazy_generation.load(std::memory_order_relaxed) == generation ? open : Point();
-  }
-
-  friend bool operator==(const Tenancy&, const Tenancy&) = default;
-};
-
 }  // namespace internal
 
 class Stream {

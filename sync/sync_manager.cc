@@ -21,12 +21,11 @@ using internal::Timeline;
 bool Follows(Service& service, const Timeline& timeline, Point point) {
   if (point.stream() == timeline.id()) return point <= timeline.newest();
   // In this order, because the frontier forgets what is complete.
-  return timeline.frontier().Covers(point) || service.table().IsComplete(point);
+  return timeline.frontier.Covers(point) || service.table().IsComplete(point);
 }
 
-// Kept out of Wait(), whose usual path then needs no stack frame.
-[[gnu::noinline]] absl::Status IssueWait(SyncManager& sync, Service& service,
-                                         const internal::Tenancy& tenancy, Point point) {
+absl::Status IssueWait(SyncManager& sync, Service& service, const internal::Tenancy& tenancy,
+                       Point point) {
   TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(tenancy));
   Timeline* const source = service.table().FindIssuer(point);
   if (source == nullptr) return internal::NeverIssued(point);
@@ -91,7 +90,7 @@ SyncStats SyncManager::stats() const {
   uint64_t started = counters.joined_releases_added;
   service_->table().ForEach([&](Timeline& timeline) {
     started += timeline.waiters().releases_added();
-    stats.waits_skipped += timeline.waits_skipped();
+    stats.waits_skipped += timeline.waits_skipped;
   });
   stats.releases_pending = started - ended;
   return stats;
@@ -127,7 +126,7 @@ absl::StatusOr<Point> SyncManager::Record(const Stream& stream) {
   return timeline->Record(stream.tenancy_.generation);
 }
 
-absl::Status SyncManager::Wait(const Stream& stream, Point point) {
+absl::Status SyncManager::WaitSlowly(const Stream& stream, Point point) {
   Timeline* timeline = service_->Find(stream.tenancy_);
   if (timeline != nullptr && Follows(*service_, *timeline, point) &&
       timeline->Usable(stream.tenancy_.generation)) [[likely]] {

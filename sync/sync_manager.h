@@ -86,7 +86,11 @@ class SyncManager {
   // Makes the stream's future work follow `point`. It takes no lock and makes no driver call if
   // that is already so. A device cannot wait for a host timeline, so for such a point the caller
   // does.
-  absl::Status Wait(const Stream& stream, Point point);
+  absl::Status Wait(const Stream& stream, Point point) {
+    if (stream.tenancy_.service == service_.get() && stream.tenancy_.SkipWait(point))
+      return absl::OkStatus();
+    return WaitSlowly(stream, point);
+  }
   absl::Status Wait(const Stream& stream, const Fence& fence);
 
   // What is known without asking the driver. None takes a lock.
@@ -140,6 +144,7 @@ class SyncManager {
   explicit SyncManager(std::unique_ptr<internal::Service> service);
 
   Point MarkSlowly(const Stream& stream);
+  absl::Status WaitSlowly(const Stream& stream, Point point);
 
   std::unique_ptr<internal::Service> service_;
 };

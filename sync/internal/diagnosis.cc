@@ -32,7 +32,7 @@ std::string DescribeStall(const TimelineTable& table, Point point) {
                                   " is stuck at point ", static_cast<uint64_t>(completed) + 1);
   std::vector<std::string> held_up;
   table.ForEach([&](const Timeline& other) {
-    if (other.frontier().Get(root.id()) > completed) held_up.push_back(other.Describe());
+    if (other.frontier.Get(root.id()) > completed) held_up.push_back(other.Describe());
   });
   constexpr size_t kMostNamed = 8;
   if (const size_t count = held_up.size(); count > kMostNamed) {

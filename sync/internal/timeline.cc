@@ -21,7 +21,7 @@ Timeline::Timeline(TimelineTable& table, StreamId id) : table_(table), id_(id) {
 uint64_t Timeline::Open(Tenant tenant) {
   const std::scoped_lock lock(mu_);
   DropFinishedEvents();
-  frontier_.Clear();
+  frontier.Clear();
   // Epochs that a failed record skipped were never handed out, and hold no work.
   const Epoch unused{static_cast<uint64_t>(open.load().epoch()) - 1};
   sealed_ = unused;
@@ -125,9 +125,9 @@ absl::Status Timeline::Follow(uint64_t generation, const SealedEvent& event) {
   ++table_.counters().waits_issued;
   // Only now: whoever reads the frontier takes it that the wait is already in the stream. And the
   // event's snapshot, because its stream may have come to follow more since.
-  frontier_.Merge(event.point);
+  frontier.Merge(event.point);
   for (const Point point : event.snapshot) {
-    if (point.stream() != id_) frontier_.Merge(point);
+    if (point.stream() != id_) frontier.Merge(point);
   }
   table_.SpreadFailures();
   return absl::OkStatus();
@@ -197,7 +197,7 @@ absl::StatusOr<Point> Timeline::Seal() {
   // The epoch advances first, so whoever saw the old one had submitted their work before the event.
   // If the record fails, the next seal covers this epoch too.
   event->point = Advance();
-  event->snapshot = frontier_.TakeSnapshot([this](Point p) { return table_.IsComplete(p); });
+  event->snapshot = frontier.TakeSnapshot([this](Point p) { return table_.IsComplete(p); });
   TG_RETURN_IF_ERROR(Screen(table_.backend().RecordEvent(event->handle, tenant_.handle)));
   // An event that was never recorded queries as complete, so it is published last.
   events_.push_back(event);
@@ -215,7 +215,7 @@ absl::Status Timeline::RefreshLocked(Epoch wanted) {
   if (wanted <= completed()) return absl::OkStatus();
   if (failed()) return failure();
   // Earlier events can finish even while sealing fails.
-  const absl::Status sealed = SealThrough(wanted);
+  absl::Status sealed = SealThrough(wanted);
   if (!failed()) TG_RETURN_IF_ERROR(PollEvents());
   return sealed;
 }

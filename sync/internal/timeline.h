@@ -43,7 +43,7 @@ struct Tenant {
   StreamInfo info;
 };
 
-class Timeline : public MarkState {
+class Timeline : public InlineState {
  public:
   Timeline(TimelineTable& table, StreamId id);
 
@@ -87,7 +87,6 @@ class Timeline : public MarkState {
   absl::StatusOr<std::shared_ptr<const SealedEvent>> EventFor(Epoch epoch);
   // Makes this stream wait for another's event.
   absl::Status Follow(uint64_t generation, const SealedEvent& event);
-  const Frontier& frontier() const { return frontier_; }
 
   // --- Completion
 
@@ -111,10 +110,6 @@ class Timeline : public MarkState {
 
   WaiterQueue& waiters() { return waiters_; }
   OrderedJoins& ordered_joins() { return ordered_joins_; }
-
-  // A load and a store rather than a locked add, which would cost more than the wait it counts.
-  void CountSkippedWait() { waits_skipped_.store(waits_skipped() + 1, std::memory_order_relaxed); }
-  uint64_t waits_skipped() const { return waits_skipped_.load(std::memory_order_relaxed); }
 
  private:
   // These REQUIRE mu_.
@@ -140,8 +135,6 @@ class Timeline : public MarkState {
   std::atomic<bool> failed_ = false;
   std::atomic<Epoch> sealed_{};  // Written under mu_.
   std::atomic<Epoch> completed_{};
-  std::atomic<uint64_t> waits_skipped_ = 0;
-  Frontier frontier_;
 
   std::mutex mu_;
   uint64_t generations_ = 0;  // Guarded by mu_.

@@ -64,7 +64,7 @@ void TimelineTable::SpreadFailures() {
 
 void TimelineTable::FailFollowers(const Timeline& failed) const {
   ForEach([&failed](Timeline& follower) {
-    if (!follower.failed() && follower.frontier().Get(failed.id()) > failed.completed()) {
+    if (!follower.failed() && follower.frontier.Get(failed.id()) > failed.completed()) {
       follower.Fail(failed.failure());
     }
   });
