@@ -226,7 +226,7 @@ absl::StatusOr<std::vector<TensorInfo>> ParseHeader(std::string_view header, Byt
 absl::StatusOr<Index> ParseIndex(std::string_view text) {
   Index index;
   bool has_map = false;
-  const absl::Status status = internal::WalkJson(text, [&](const JsonValue& value) {
+  absl::Status status = internal::WalkJson(text, [&](const JsonValue& value) {
     if (value.path.empty() || value.path[0] != "weight_map") return absl::OkStatus();
     if (value.path.size() == 1) {
       if (std::exchange(has_map, true)) return Invalid("weight_map is given twice");

@@ -18,7 +18,7 @@ class CountingBackend final : public ForwardingBackend {
 
   uint64_t calls() const { return calls_; }
 
- private:
+ protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {
     if (call >= Call::kCreateEvent && call <= Call::kUnmap) {
       calls_.fetch_add(1, std::memory_order_relaxed);
@@ -26,6 +26,7 @@ class CountingBackend final : public ForwardingBackend {
     return forward();
   }
 
+ private:
   std::atomic<uint64_t> calls_ = 0;
 };
 

@@ -94,7 +94,7 @@ absl::StatusOr<std::string> PlainDigits(std::string_view text, char delimiter) {
 
   // Where commas divide cells, the decimal mark is a point. Elsewhere it may be either.
   const std::string_view separators = delimiter == ',' ? ", '" : ",. '";
-  const std::string grouped = Ungroup(text, separators);
+  std::string grouped = Ungroup(text, separators);
   const size_t mark = text.find_last_of(".,");
   const bool zero_fraction = mark != kNone && text.find_first_not_of('0', mark + 1) == kNone &&
                              text.find(text[mark]) == mark;

@@ -173,7 +173,7 @@ absl::Status FindSmallestBudget(const DeviceChoice& device, const Trace& trace,
   TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
   const auto fits = [&](Bytes budget) -> absl::StatusOr<bool> {
     const ReplayOptions trial{.budget = budget, .passes = asked.passes};
-    const absl::Status status = Replayer(trace, trial).Run(device).status();
+    absl::Status status = Replayer(trace, trial).Run(device).status();
     if (status.ok() || absl::IsResourceExhausted(status)) return status.ok();
     return status;
   };
