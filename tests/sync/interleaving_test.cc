@@ -36,7 +36,7 @@ TEST_F(InterleavingTest, WorkSubmittedJustAfterARecordGetsALaterPoint) {
   std::optional<Gate> late_work;
   Point late;
   spy_->OnNext(Call::kRecordEvent, [&](auto forward) {
-    const absl::Status status = forward();
+    absl::Status status = forward();
     late_work.emplace(*spy_, a_.handle());
     late = sync_->Mark(a_);
     return status;
@@ -52,7 +52,7 @@ TEST_F(InterleavingTest, WaitThatRacesWithARecordStaysOutOfItsSnapshot) {
   const Point held = Must(sync_->Record(c_));
   std::jthread rival;
   spy_->OnNext(Call::kRecordEvent, [&](auto forward) {
-    const absl::Status status = forward();
+    absl::Status status = forward();
     rival = Interleave([&] { EXPECT_OK(sync_->Wait(a_, held)); });
     return status;
   });
@@ -71,8 +71,8 @@ TEST_F(InterleavingTest, SnapshotIsTakenBeforeTheRecord) {
   internal::Timeline& timeline = *service.table().Find(Must(service.NewStream("own", 0)).id());
   const Point late(Must(service.NewStream("other", 0)).id(), Epoch{1});
   spy_->OnNext(Call::kRecordEvent, [&](auto forward) {
-    const absl::Status status = forward();
-    const_cast<internal::Frontier&>(timeline.frontier()).Merge(late);
+    absl::Status status = forward();
+    timeline.frontier.Merge(late);
     return status;
   });
   const Point recorded = Must(timeline.Record(timeline.generation()));
@@ -113,7 +113,7 @@ TEST_F(InterleavingTest, WaitIsNotSkippedWhileTheSameWaitIsStillOnItsWay) {
       EXPECT_OK(sync_->Wait(c_, second));
       EXPECT_TRUE(enqueued);
     });
-    const absl::Status status = forward();
+    absl::Status status = forward();
     enqueued = true;
     return status;
   });

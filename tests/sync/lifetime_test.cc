@@ -2,7 +2,8 @@
 
 #include <functional>
 #include <memory>
-#include <vector>
+#include <string>
+#include <thread>
 
 #include "tests/sync/fixture.h"
 
@@ -20,6 +21,29 @@ TEST_F(LifetimeTest, KnownStreamImportsAsTheSameHandle) {
   EXPECT_EQ(spy_->calls(), calls);
   EXPECT_EQ(Must(sync_->ImportStream(eager.handle(), Import::kLazy)), eager);
   EXPECT_ERROR(sync_->ImportStream({lazy.native(), 1}, Import::kLazy), kInvalidArgument, "device");
+}
+
+// Its handles mean another stream on each thread, as CUDA's per-thread handle does.
+class PerThreadBackend final : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+  absl::StatusOr<StreamInfo> DescribeStream(StreamHandle /*stream*/) override {
+    return StreamInfo{.id = static_cast<uint64_t>(ThisThread()), .thread_relative = true};
+  }
+};
+
+TEST_F(LifetimeTest, PerThreadStreamIsEagerAndServesOnlyItsThread) {
+  const auto sync = SyncManager::Create(std::make_shared<PerThreadBackend>(spy_));
+  const Stream mine = Must(sync->ImportStream(a_.handle(), Import::kLazy));
+  const Point point = sync->Mark(mine);
+  EXPECT_EQ(sync->stats().events_recorded, 1);
+  std::thread([&] {
+    EXPECT_ERROR(sync->Record(mine), kFailedPrecondition, "Import it on each thread");
+    EXPECT_NE(Must(sync->ImportStream(a_.handle(), Import::kLazy)), mine);
+    EXPECT_OK(sync->HostWait(point));
+  }).join();
+  EXPECT_OK(sync->Record(mine));
 }
 
 TEST_F(LifetimeTest, RetireDestroysOnlyOwnStreams) {
@@ -140,7 +164,7 @@ TEST_F(LifetimeTest, ShutdownWaitsForWorkAndRunsItsReleases) {
   const Point point = sync_->Mark(a_);
   ASSERT_OK(sync_->ReleaseWhenComplete(point, Count()));
   spy_->OnNext(Call::kQueryEvent, [&](auto forward) {
-    const absl::Status status = forward();
+    absl::Status status = forward();
     gate.Open();
     return status;
   });
