@@ -170,7 +170,7 @@ absl::StatusOr<bool> Allocator::TrySegment(Request& request) {
 }
 
 absl::StatusOr<std::byte*> Allocator::Obtain(Request& request, std::byte* address, Bytes size) {
-  const absl::StatusOr<std::byte*> memory = backing_->Obtain(address, size);
+  absl::StatusOr<std::byte*> memory = backing_->Obtain(address, size);
   if (absl::IsResourceExhausted(memory.status())) {
     // Others hold part of the device. From here on that limits the request as a budget would.
     request.ceiling = stats_.reserved + size - backing_->traits().granule;

@@ -62,7 +62,8 @@ class HostBacking final : public Backing {
   // remainder that nothing fits would be pinned for nothing.
   Bytes PreferredSegment(Bytes size, Bytes held) const override {
     const Bytes target = std::min(std::max(held, 1_MiB), chunk_);
-    return RoundUp(std::max(size, RoundDown(target, size)), traits().granule);
+    const uint64_t requests = std::max<uint64_t>(1, target.count() / size.count());
+    return RoundUp(requests * size, traits().granule);
   }
 
   absl::StatusOr<std::byte*> Obtain(std::byte* /*address*/, Bytes size) override {

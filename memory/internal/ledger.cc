@@ -150,6 +150,7 @@ std::string Ledger::Explain(const std::string& what) {
   std::string text = absl::StrCat(what, ": the budget is ", limit(), ", with ", usage.live,
                                   " live, ", usage.pending, " pending and ", usage.free, " free");
   std::vector<std::pair<Bytes, std::string>> largest;
+  largest.reserve(usage.live_by_label.size());
   for (const auto& [label, size] : usage.live_by_label) largest.emplace_back(size, label);
   std::ranges::sort(largest, std::greater());
   constexpr size_t kMostNamed = 5;

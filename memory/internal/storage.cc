@@ -79,7 +79,7 @@ absl::StatusOr<OpenUse> Storage::Open(const Buffer& buffer, const Use& use) {
   TG_RETURN_IF_ERROR(storage.AllocateOnce(use));
 
   TG_ASSIGN_OR_RETURN(const Fence earlier, storage.Begin(use));
-  const absl::Status waited = use.stream ? sync.Wait(*use.stream, earlier) : sync.HostWait(earlier);
+  absl::Status waited = use.stream ? sync.Wait(*use.stream, earlier) : sync.HostWait(earlier);
   if (!waited.ok()) {
     const std::scoped_lock lock(storage.mu_);
     storage.Forget(use);
