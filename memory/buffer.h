@@ -37,7 +37,8 @@ class Buffer {
   Fence ready() const;
 
   // Opens a view for work on `stream`, which waits for the last write and, to write, for the reads
-  // since. It is an error to conflict with a view that is open on another stream or on the host.
+  // since. It is an error to conflict with a view that is open on another stream or on the host,
+  // where each thread counts as a stream.
   absl::StatusOr<ReadView> Read(const Stream& stream,
                                 std::source_location where = std::source_location::current()) const;
   absl::StatusOr<WriteView> Write(

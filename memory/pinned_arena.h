@@ -36,7 +36,7 @@ class PinnedArena {
   PinnedArena(std::shared_ptr<SyncManager> sync, Budget budget, ArenaOptions options = {});
 
   // Adds one chunk for buffers whose sizes, each rounded up to 64 bytes, are known to sum to
-  // `total`.
+  // `total`. A buffer that is aligned further takes up to its alignment more.
   absl::Status Reserve(Bytes total);
 
   // Memory that the calling thread may use at once. `alignment` is a power of two.

@@ -13,6 +13,7 @@
 #include <optional>
 #include <source_location>
 #include <span>
+#include <thread>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -37,6 +38,8 @@ struct Use {
   std::source_location where;
   // A copy reaches any device's memory; other work needs peer access.
   bool is_copy = false;
+  // Each thread is to the host what a stream is to a device.
+  std::thread::id opener = std::this_thread::get_id();
 };
 
 // What read and write views share.

@@ -16,6 +16,7 @@ class SyncManager;
 
 namespace internal {
 class Allocator;
+class Service;
 }  // namespace internal
 
 class Stream {

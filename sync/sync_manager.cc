@@ -58,7 +58,8 @@ std::shared_ptr<SyncManager> SyncManager::Create(std::shared_ptr<Backend> backen
           destroy};
 }
 
-SyncManager::SyncManager(std::unique_ptr<Service> service) : service_(std::move(service)) {}
+SyncManager::SyncManager(std::unique_ptr<Service> service)
+    : serial_(service->serial()), service_(std::move(service)) {}
 
 SyncManager::~SyncManager() {
   Close();

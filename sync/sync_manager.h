@@ -15,7 +15,7 @@
 #ifndef TIDEGATE_SYNC_SYNC_MANAGER_H_
 #define TIDEGATE_SYNC_SYNC_MANAGER_H_
 
-#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
@@ -61,7 +61,7 @@ class SyncManager {
                                       std::string_view name = "imported");
 
   // Stops using the stream, and destroys it if NewStream() made it. It does not wait: work that is
-  // queued still runs, and its points still complete.
+  // queued still runs, and its points still complete. An imported stream must still exist.
   absl::Status Retire(const Stream& stream);
 
   // OK if work can be submitted to the stream; otherwise, why not.
@@ -73,7 +73,7 @@ class SyncManager {
   // lock and makes no driver call. The event that later stands for it may cover later work too.
   // A retired stream gives its last point.
   Point Mark(const Stream& stream) {
-    if (stream.tenancy_.service == service_.get()) [[likely]] {
+    if (stream.tenancy_.service == serial_) [[likely]] {
       if (const Point open = stream.tenancy_.MarkIfFree(); open != Point()) [[likely]]
         return open;
     }
@@ -87,7 +87,7 @@ class SyncManager {
   // that is already so. A device cannot wait for a host timeline, so for such a point the caller
   // does.
   absl::Status Wait(const Stream& stream, Point point) {
-    if (stream.tenancy_.service == service_.get() && stream.tenancy_.SkipWait(point))
+    if (stream.tenancy_.service == serial_ && stream.tenancy_.SkipWait(point))
       return absl::OkStatus();
     return WaitSlowly(stream, point);
   }
@@ -133,8 +133,9 @@ class SyncManager {
   // Points that were issued must still be completed.
   absl::Status Retire(const HostTimeline& timeline);
 
-  // Retires every stream, waits for their work and runs their callbacks, then stops the thread.
-  // After the timeout it says what is still in flight; that is leaked rather than released early.
+  // Retires all but eager streams, waits for their work and runs their callbacks, then stops the
+  // thread. After the timeout it says what is still in flight; that is leaked rather than released
+  // early.
   absl::Status Shutdown(absl::Duration timeout);
   // Shutdown() for destructors: it takes the options' timeout, and warns instead of failing. Inside
   // a callback, or after Shutdown(), it does nothing.
@@ -146,6 +147,7 @@ class SyncManager {
   Point MarkSlowly(const Stream& stream);
   absl::Status WaitSlowly(const Stream& stream, Point point);
 
+  const uint64_t serial_;
   std::unique_ptr<internal::Service> service_;
 };
 

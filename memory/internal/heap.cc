@@ -46,6 +46,7 @@ bool Heap::SetAsideIfUnordered(Block* block) {
   block->blocker = *blocker;
   block->state = State::kAside;
   aside_fence_.Add(block->others);
+  ever_aside_ += block->size;
   Attach(block);
   return true;
 }

@@ -95,6 +95,7 @@ class Heap {
   // Covers all of their fences.
   const Fence& aside_fence() const { return aside_fence_; }
   Bytes aside() const { return aside_; }
+  Bytes ever_aside() const { return ever_aside_; }
 
   // --- Changing the layout
 
@@ -230,6 +231,7 @@ class Heap {
   std::vector<Lane*> lanes_with_aside_;
   Fence aside_fence_;
   Bytes aside_;
+  Bytes ever_aside_;
   uint64_t aside_serial_ = 0;
 
   // Records are never freed, so a stale Allocation can always be checked.

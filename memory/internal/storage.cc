@@ -12,6 +12,10 @@
 namespace tidegate::internal {
 namespace {
 
+bool SameActor(const Use& a, const Use& b) {
+  return a.stream == b.stream && (a.stream || a.opener == b.opener);
+}
+
 const char* Verb(Access access) { return access == Access::kRead ? "read" : "write"; }
 
 }  // namespace
@@ -92,7 +96,7 @@ absl::StatusOr<OpenUse> Storage::Open(const Buffer& buffer, const Use& use) {
 absl::StatusOr<Fence> Storage::Begin(const Use& use) {
   const std::scoped_lock lock(mu_);
   for (const Use& open : open_) {
-    if (open.stream == use.stream || std::max(open.access, use.access) == Access::kRead) continue;
+    if (SameActor(open, use) || std::max(open.access, use.access) == Access::kRead) continue;
     return absl::FailedPreconditionError(absl::StrCat(
         "cannot ", Verb(use.access), " ", Name(), " while a view to ", Verb(open.access),
         " it is open ", open.stream ? "on another stream" : "on the host", ", from ",
@@ -120,7 +124,7 @@ void Storage::End(const Use& use, const Fence& done) {
 
 void Storage::Forget(const Use& use) {
   open_.erase(std::ranges::find_if(open_, [&use](const Use& open) {
-    return open.stream == use.stream && open.access == use.access;
+    return SameActor(open, use) && open.access == use.access;
   }));
 }
 

@@ -8,9 +8,15 @@
 #include "tidegate/sync/internal/diagnosis.h"
 
 namespace tidegate::internal {
+namespace {
+
+std::atomic<uint64_t> services_created = 0;
+
+}  // namespace
 
 Service::Service(std::shared_ptr<Backend> backend, SyncOptions options)
-    : backend_(std::move(backend)),
+    : serial_(++services_created),
+      backend_(std::move(backend)),
       options_(std::move(options)),
       table_(*backend_),
       poller_(table_, options_.polling) {}
@@ -60,7 +66,7 @@ absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
 absl::StatusOr<Tenancy> Service::Admit(Tenant tenant) {
   if (shut_down()) return absl::FailedPreconditionError("the SyncManager has been shut down");
   TG_ASSIGN_OR_RETURN(Timeline* const timeline, table_.AcquireSlot());
-  return Tenancy{this, timeline, timeline->Open(std::move(tenant))};
+  return Tenancy{serial_, timeline, timeline->Open(std::move(tenant))};
 }
 
 absl::StatusOr<Stream> Service::AdmitStream(Tenant tenant) {
@@ -105,8 +111,9 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
   while (true) {
     // Each time round, because a retirement whose record failed is worth another try.
     table_.ForEach([this](Timeline& timeline) {
-      if (const uint64_t generation = timeline.generation(); generation != 0) {
-        Retire({this, &timeline, generation}).IgnoreError();
+      // An eager stream may be gone, so it cannot be sealed here. Its marks go on recording.
+      if (const uint64_t generation = timeline.generation(); generation != 0 && !timeline.eager()) {
+        Retire({serial_, &timeline, generation}).IgnoreError();
       }
     });
     Timeline* const busy = FindBusy();
@@ -129,7 +136,8 @@ Timeline* Service::FindBusy() {
   table_.ForEach([&busy](Timeline& timeline) {
     const Epoch last = timeline.newest().epoch();
     timeline.TryRefresh(last);
-    const bool finished = timeline.generation() == 0 && last <= timeline.completed();
+    const bool finished =
+        (timeline.generation() == 0 || timeline.eager()) && last <= timeline.completed();
     if (busy == nullptr && !finished && !timeline.failed()) busy = &timeline;
   });
   return busy;

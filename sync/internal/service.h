@@ -25,6 +25,7 @@ class Service {
  public:
   Service(std::shared_ptr<Backend> backend, SyncOptions options);
 
+  uint64_t serial() const { return serial_; }
   Backend& backend() const { return *backend_; }
   const SyncOptions& options() const { return options_; }
   TimelineTable& table() { return table_; }
@@ -32,7 +33,7 @@ class Service {
 
   // Null if the handle is unset or another service's.
   Timeline* Find(const Tenancy& tenancy) const {
-    return tenancy.service == this ? static_cast<Timeline*>(tenancy.state) : nullptr;
+    return tenancy.service == serial_ ? static_cast<Timeline*>(tenancy.state) : nullptr;
   }
   // The timeline if work can be submitted to it, or why not.
   absl::StatusOr<Timeline*> Resolve(const Tenancy& tenancy) const;
@@ -53,6 +54,7 @@ class Service {
   // The first timeline with unfinished work that has not failed, or null.
   Timeline* FindBusy();
 
+  const uint64_t serial_;
   const std::shared_ptr<Backend> backend_;
   const SyncOptions options_;
   std::atomic<bool> shut_down_ = false;  // Written under mu_.

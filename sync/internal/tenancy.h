@@ -11,8 +11,6 @@
 
 namespace tidegate::internal {
 
-class Service;
-
 struct InlineState {
   // A load and a store rather than a locked add, which would cost more than the wait it counts.
   void CountSkippedWait() {
@@ -50,7 +48,8 @@ struct Tenancy {
 
   friend bool operator==(const Tenancy&, const Tenancy&) = default;
 
-  const Service* service = nullptr;
+  // A serial number, because a later service may get the same address. 0 if unset.
+  uint64_t service = 0;
   InlineState* state = nullptr;
   uint64_t generation = 0;
 };

@@ -43,9 +43,11 @@ absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
   if (generation_ != generation) return Check(generation);
   // Marks now queue for the lock, so none can name the epoch after the last.
   lazy_generation = 0;
-  if (tenant_.lazy() && !failed()) {
+  // Another thread's per-thread stream is out of reach.
+  if (tenant_.kind != Tenant::Kind::kHost && !failed() &&
+      !absl::IsFailedPrecondition(CheckIdentity())) {
     if (const absl::StatusOr<Point> last = Seal(); !last.ok() && !failed()) {
-      lazy_generation = generation;
+      lazy_generation = tenant_.lazy() ? generation : 0;
       return last.status();
     }
   }
@@ -59,6 +61,11 @@ bool Timeline::Reusable() {
   const Epoch last = newest().epoch();
   if (last > completed()) TryRefresh(last);
   return !failed() && last <= completed();
+}
+
+bool Timeline::eager() const {
+  const std::scoped_lock lock(info_mu_);
+  return tenant_.kind == Tenant::Kind::kEager;
 }
 
 absl::Status Timeline::Check(uint64_t generation) const {

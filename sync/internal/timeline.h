@@ -53,13 +53,14 @@ class Timeline : public InlineState {
 
   // Returns the tenant's generation. REQUIRES: the slot is new, or Reusable().
   uint64_t Open(Tenant tenant);
-  // Seals a lazy stream's last epoch; after that the stream is never touched again.
+  // Seals a stream's last epoch; after that the stream is never touched again.
   absl::StatusOr<Tenant> Retire(uint64_t generation);
   // The present tenant's generation, or 0.
   uint64_t generation() const { return generation_.load(std::memory_order_acquire); }
   // REQUIRES: it was retired.
   bool Reusable();
 
+  bool eager() const;
   bool Usable(uint64_t generation) const { return this->generation() == generation && !failed(); }
   absl::Status Check(uint64_t generation) const;
 

@@ -93,6 +93,9 @@ TEST_P(MemoryTest, ConflictWithAnOpenViewIsAnErrorThatNamesIt) {
   {
     const WriteView write = Must(host.WriteOnHost());
     EXPECT_ERROR(Copy(blob, host, a_), kFailedPrecondition, "open on the host");
+    std::thread([&] {
+      EXPECT_ERROR(host.ReadOnHost(), kFailedPrecondition, "open on the host");
+    }).join();
   }
   EXPECT_EQ(ValueOf(Download(blob, b_)), 1);
 }

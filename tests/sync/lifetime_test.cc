@@ -46,6 +46,27 @@ TEST_F(LifetimeTest, PerThreadStreamIsEagerAndServesOnlyItsThread) {
   EXPECT_OK(sync->Record(mine));
 }
 
+TEST_F(LifetimeTest, LastPointOfAnEagerStreamCoversWorkAfterItsLastMark) {
+  const Stream retired = Foreign(Import::kEager);
+  const Stream outliving = Foreign(Import::kEager);
+  Gate first = Hold(retired);
+  ASSERT_OK(sync_->Retire(retired));
+  EXPECT_FALSE(Must(sync_->Query(sync_->Mark(retired))));
+  first.Open();
+
+  ASSERT_OK(sync_->Shutdown(absl::InfiniteDuration()));
+  const Gate second = Hold(outliving);
+  EXPECT_FALSE(Must(sync_->Query(sync_->Mark(outliving))));
+}
+
+TEST_F(LifetimeTest, HandleOfADestroyedManagerIsRefused) {
+  const Stream stale = a_;
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    Restart({.polling = Polling::kManual});
+    EXPECT_ERROR(sync_->Record(stale), kInvalidArgument, "another SyncManager");
+  }
+}
+
 TEST_F(LifetimeTest, RetireDestroysOnlyOwnStreams) {
   const Stream foreign = Foreign(Import::kLazy);
   ASSERT_OK(sync_->Retire(foreign));
@@ -92,14 +113,14 @@ TEST_F(LifetimeTest, RetiredHandleIsNeverTakenForItsSlotsNextStream) {
   EXPECT_FALSE(sync_->IsComplete(sync_->Mark(next)));
 }
 
-TEST_F(LifetimeTest, ReusedSlotFollowsNothing) {
+TEST_F(LifetimeTest, NewStreamInheritsNoOrderFromARetiredOne) {
   const Gate gate = Hold(a_);
   const Point point = sync_->Mark(a_);
   const Stream eager = Foreign(Import::kEager);
   ASSERT_OK(sync_->Wait(eager, point));
   ASSERT_OK(sync_->Retire(eager));
   const Stream next = Must(sync_->NewStream("next"));
-  ASSERT_EQ(next.id(), eager.id());
+  EXPECT_NE(next.id(), eager.id());
   EXPECT_FALSE(sync_->IsOrdered(point, next));
 }
 
