@@ -7,8 +7,10 @@
 namespace tidegate {
 
 PinnedArena::PinnedArena(std::shared_ptr<SyncManager> sync, Budget budget, ArenaOptions options) {
+  const absl::StatusOr<DeviceInfo> device = sync->backend().DescribeDevice(0);
+  const bool pin = options.pin.value_or(!device.ok() || !device->host_accessible);
   auto backing =
-      internal::Backing::ForHost(sync->backend(), options.chunk, options.pin, sync->options().warn);
+      internal::Backing::ForHost(sync->backend(), options.chunk, pin, sync->options().warn);
   allocator_ = internal::Allocator::Create(std::move(sync), std::move(budget), std::move(backing));
 }
 

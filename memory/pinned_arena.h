@@ -9,6 +9,7 @@
 #define TIDEGATE_MEMORY_PINNED_ARENA_H_
 
 #include <memory>
+#include <optional>
 #include <source_location>
 
 #include "absl/status/status.h"
@@ -24,8 +25,9 @@ struct ArenaOptions {
   // The most that the arena grows by at a time, unless one buffer is larger. It grows by less while
   // it is small.
   Bytes chunk = 64_MiB;
-  // False keeps all of the memory pageable.
-  bool pin = true;
+  // False keeps all of the memory pageable. Unset pins, unless device 0 has the processor's own
+  // memory, to which pinning makes no copy faster.
+  std::optional<bool> pin;
 };
 
 class PinnedArena {

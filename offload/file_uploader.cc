@@ -34,7 +34,7 @@ absl::StatusOr<std::unique_ptr<FileUploader>> FileUploader::Create(Runtime& runt
     TG_ASSIGN_OR_RETURN(slot.buffer, HostBuffer::Allocate(runtime.arena(), options.buffer_size,
                                                           "file staging", File::kDirectAlignment));
   }
-  TG_ASSIGN_OR_RETURN(uploader->io_, IoQueue::Create(options.buffers - 1));
+  TG_ASSIGN_OR_RETURN(uploader->io_, IoQueue::Create(options.buffers / 2));
   return uploader;
 }
 

@@ -25,8 +25,8 @@ namespace tidegate {
 
 struct UploaderOptions {
   // The most that one read takes: a multiple of File::kDirectAlignment.
-  Bytes buffer_size = 1_MiB;
-  // At least two. The default ring fits the 8 MiB that an ordinary user may lock.
+  Bytes buffer_size = 4_MiB;
+  // At least two. Half of them are with the disk at once.
   size_t buffers = 6;
 };
 

@@ -83,7 +83,7 @@ TEST_P(MemoryTest, ArenaReusesMemoryOnlyAfterCompletion) {
 }
 
 TEST_P(MemoryTest, ArenaTradesSmallChunksForALargeOne) {
-  PinnedArena arena(sync_, Budget(2 * kGranule), {.chunk = kGranule});
+  PinnedArena arena(sync_, Budget(2 * kGranule), {.chunk = kGranule, .pin = true});
   {
     const HostBuffer first = Must(HostBuffer::Allocate(arena, kGranule));
     const HostBuffer second = Must(HostBuffer::Allocate(arena, kGranule));

@@ -65,7 +65,7 @@ MemoryTest::MemoryTest()
                  .warn = [this](std::string_view text) { warnings_.emplace_back(text); }})),
       budget_(Bytes::Unlimited(), clock_),
       pool_(Must(Pool::Create(sync_, budget_))),
-      arena_(sync_, Budget(Bytes::Unlimited(), clock_)),
+      arena_(sync_, Budget(Bytes::Unlimited(), clock_), {.pin = true}),
       a_(Must(sync_->NewStream("a"))),
       b_(Must(sync_->NewStream("b"))) {}
 

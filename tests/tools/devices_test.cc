@@ -66,7 +66,7 @@ class DevicesTest : public testing::TestWithParam<const char*> {
     absl::StatusOr<StreamResult> result =
         StreamCheckpoint(*runtime, checkpoint, {.passes = passes});
     EXPECT_LE(runtime->pool().stats().peak_reserved, budget);
-    EXPECT_LE(runtime->arena().stats().peak_reserved, 8_MiB);
+    EXPECT_LE(runtime->arena().stats().peak_reserved, 25_MiB);
     EXPECT_EQ(runtime->pool().stats().live, 0_B);
     return result;
   }
