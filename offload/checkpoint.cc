@@ -10,12 +10,14 @@
 #include "absl/status/status.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/offload/file.h"
-#include "tidegate/offload/quote.h"
 
 namespace tidegate {
 namespace {
+
+using internal::Quote;
 
 namespace fs = std::filesystem;
 using Tensors = std::vector<TensorInfo>;

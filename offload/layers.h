@@ -2,7 +2,8 @@
 //
 // A layer is everything up to a name's first number, so "encoder.block.3" and "decoder.block.3"
 // differ. The number is a whole part between dots or slashes or, if the name has none such, one
-// set off by "_" or "-" as in "layer_3". It costs one sort, and keeps no state.
+// set off by "_" or "-" as in "layer_3" or, failing that, one that ends a word as in "fc1".
+// It costs one sort, and keeps no state.
 
 #ifndef TIDEGATE_OFFLOAD_LAYERS_H_
 #define TIDEGATE_OFFLOAD_LAYERS_H_

@@ -13,15 +13,16 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/offload/internal/foreign_file.h"
 #include "tidegate/offload/internal/json_walk.h"
-#include "tidegate/offload/quote.h"
 
 namespace tidegate::safetensors {
 namespace {
 
 using internal::JsonValue;
+using internal::Quote;
 using Kind = JsonValue::Kind;
 
 constexpr std::string_view kFetchAgain = "Download or copy it again.";

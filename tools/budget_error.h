@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/device/backend.h"
 
 namespace tidegate::tools {
 
@@ -19,6 +20,14 @@ inline absl::Status BudgetTooSmall(Bytes budget, Bytes smallest, std::string_vie
   return absl::ResourceExhaustedError(absl::StrCat("budget ", asked, " is too small: ", cause,
                                                    ". The smallest budget that works is ", smallest,
                                                    " (--budget ", smallest.count(), ")."));
+}
+
+// For when no budget would help.
+inline absl::Status DeviceTooSmall(std::string_view what, const DeviceInfo& device, Bytes needed,
+                                   std::string_view cause) {
+  return absl::ResourceExhaustedError(absl::StrCat(
+      what, " does not fit ", device.name, ", which has ", device.memory, ": ", cause,
+      ". Use a larger device, with a budget of at least ", RoundUp(needed, device.granule), "."));
 }
 
 }  // namespace tidegate::tools

@@ -11,11 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/quote.h"
 
 namespace tidegate::tools {
 namespace {
+
+using internal::Quote;
 
 constexpr size_t kMaxPasses = 1'000'000;
 

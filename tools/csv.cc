@@ -12,12 +12,13 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/quote.h"
 
 namespace tidegate::tools {
 namespace {
 
+using internal::Quote;
 using std::string_view_literals::operator""sv;
 constexpr size_t kNone = std::string_view::npos;
 

@@ -17,13 +17,15 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/quote.h"
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/terminal.h"
 
 namespace tidegate::tools {
 namespace {
+
+using internal::Quote;
 
 constexpr std::string_view kVersion = "tidegate 0.1.0\n";
 constexpr std::array kCommands = {&kStreamCommand, &kReplayCommand};
@@ -80,11 +82,17 @@ absl::Status BadUsage(std::string_view cause, std::string_view help_command = "t
 // Returns what goes to standard output.
 absl::StatusOr<std::string> Dispatch(std::span<const std::string_view> words) {
   if (words.empty()) return BadUsage("a command is needed, such as stream or replay");
+  const auto asks_for_help = [](std::string_view word) {
+    return word == "--help" || word == "-h" || word == "help";
+  };
+  const bool help = asks_for_help(words.front());
+  if (help && words.size() > 1) words = words.subspan(1);
   const std::string_view name = words.front();
-  if (name == "--help" || name == "-h" || name == "help") return Overview();
+  if (asks_for_help(name)) return Overview();
   if (name == "--version") return std::string(kVersion);
   for (const Command* command : kCommands) {
     if (command->name != name) continue;
+    if (help) return Help(*command);
     const absl::StatusOr<Arguments> arguments = ParseArguments(*command, words.subspan(1));
     if (!arguments.ok())
       return BadUsage(arguments.status().message(), absl::StrCat("tidegate ", name));

@@ -33,17 +33,21 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
   report.lines.insert(
       report.lines.end(),
       {{"trace",
-        absl::StrFormat("%s: %d allocations on %d stream%s", arguments.input, trace.blocks.size(),
-                        trace.streams, trace.streams == 1 ? "" : "s")},
+        absl::StrFormat("%s: %s on %s", arguments.input, Count(trace.blocks.size(), "allocation"),
+                        Count(trace.streams, "stream"))},
        {"memory",
         absl::StrFormat("at most %v live in %v reserved (%.3f; budget %v)", result.peak_live,
                         result.peak_reserved, packing, arguments.budget)},
-       {"speed", absl::StrFormat("%.0f ns to allocate and free%s; %d driver calls in pass %d",
-                                 ns_per_pair, arguments.verify ? ", with the checks" : "",
-                                 result.driver_calls, arguments.passes)}});
+       {"speed", absl::StrFormat("%.0f ns to allocate and free%s; %s in pass %d", ns_per_pair,
+                                 arguments.verify ? ", with the checks" : "",
+                                 Count(result.driver_calls, "driver call"), arguments.passes)}});
   if (trace.failed_allocations > 0) {
     report.lines.emplace_back("skipped",
-                              absl::StrCat(trace.failed_allocations, " \"allocate failure\" rows"));
+                              Count(trace.failed_allocations, "\"allocate failure\" row"));
+  }
+  if (trace.totals_line > 0) {
+    report.lines.emplace_back("skipped",
+                              absl::StrCat("the row of totals on line ", trace.totals_line));
   }
   if (arguments.verify) report.lines.emplace_back("verified", "every block kept its pattern");
 }

@@ -185,10 +185,7 @@ absl::Status FindSmallestBudget(const DeviceChoice& device, const Trace& trace,
   Bytes works;
   for (Bytes step = info.granule; works != fails + info.granule; step = step * 2) {
     if (works == 0_B && fails + info.granule > info.memory) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the trace does not fit ", info.name, ", which has ", info.memory, ": ",
-                       cause, ". Use a larger device, with a budget of at least ",
-                       RoundUp(trace.peak_live, info.granule), "."));
+      return DeviceTooSmall("the trace", info, trace.peak_live, cause);
     }
     const Bytes budget = works == 0_B ? std::min(fails + step, RoundDown(info.memory, info.granule))
                                       : RoundDown((fails + works) / 2, info.granule);

@@ -7,6 +7,10 @@
 
 namespace tidegate::tools {
 
+std::string Count(uint64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
 Report Report::For(const DeviceInfo& device, const std::string& note) {
   Report report;
   report.fields["device"] = device.name;

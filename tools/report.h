@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -13,6 +14,9 @@
 #include "tidegate/device/backend.h"
 
 namespace tidegate::tools {
+
+// "1 layer", "2 layers".
+std::string Count(uint64_t count, std::string_view noun);
 
 struct Report {
   using Table = std::map<std::string, uint32_t>;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -14,6 +15,21 @@
 
 namespace tidegate::tools {
 namespace {
+
+std::string DescribeOverlap(const StreamResult& result, size_t passes, const DeviceInfo& device) {
+  if (result.overlapped) {
+    return absl::StrCat("loads ran beside checksums; one layer at a time would fit in ",
+                        result.smallest_budget);
+  }
+  if (result.layers == 0) return "none: there is nothing to load";
+  if (result.layers == 1 && passes == 1) return "none: there is only one layer to load";
+  if (result.overlap_budget > device.memory) {
+    return absl::StrCat("none: one layer at a time; two need ", result.overlap_budget, ", and ",
+                        device.name, " has ", device.memory);
+  }
+  return absl::StrCat("none: one layer at a time; a budget of ", result.overlap_budget,
+                      " would hold two");
+}
 
 Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtime& runtime,
                 const StreamResult& result) {
@@ -38,19 +54,15 @@ Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtim
   const double speed = seconds > 0 ? static_cast<double>(result.moved.count()) / seconds / 1e9 : 0;
   report.lines.insert(
       report.lines.end(),
-      {{"model", absl::StrFormat("%s: %v, %d tensors in %d layers", arguments.input,
-                                 checkpoint.size(), result.crcs.size(), result.layers)},
+      {{"model",
+        absl::StrFormat("%s: %v, %s in %s", arguments.input, checkpoint.size(),
+                        Count(result.crcs.size(), "tensor"), Count(result.layers, "layer"))},
        {"streamed",
         absl::StrFormat("%v in %.3f s (%.2f GB/s), %s the page cache", result.moved, seconds, speed,
                         result.bypassed_cache ? "bypassing" : "through")},
        {"memory", absl::StrFormat("at most %v on the device (budget %v) and %v of host staging",
                                   device_peak, arguments.budget, host_peak)},
-       {"overlap",
-        result.overlapped
-            ? absl::StrCat("loads ran beside checksums; one layer at a time would fit in ",
-                           result.smallest_budget)
-            : absl::StrCat("none: one layer at a time; a budget of ", result.overlap_budget,
-                           " would hold two")}});
+       {"overlap", DescribeOverlap(result, arguments.passes, runtime.device_info())}});
   return report;
 }
 

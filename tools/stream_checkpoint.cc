@@ -10,20 +10,24 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/clock.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/offload/file_uploader.h"
 #include "tidegate/offload/layer_pipeline.h"
 #include "tidegate/offload/layers.h"
-#include "tidegate/offload/quote.h"
 #include "tidegate/tools/budget_error.h"
 #include "tidegate/tools/kernels/kernels.h"
 
 namespace tidegate::tools {
 namespace {
 
+using internal::Quote;
+
 constexpr Bytes kCrcSize{sizeof(uint32_t)};
 // As if each tensor had an allocation of its own.
 constexpr Bytes kTensorAlignment = 256_B;
+// Queued work takes host memory, so submission stays within two batches of this many tensors.
+constexpr size_t kBatchTensors = 512;
 
 // A layer's one block of device memory: its tensors, then a CRC for each.
 struct Layout {
@@ -144,9 +148,14 @@ class Streamer {
                 {.to_offset = layout.results_offset, .from_offset = layout.crcs_offset});
   }
 
-  absl::Status Unload(size_t step, const Stream& /*stream*/) {
+  absl::Status Unload(size_t step, const Stream& stream) {
     loaded_.erase(step);
-    return absl::OkStatus();
+    batch_tensors_ += LayoutOf(step).offsets.size();
+    if (batch_tensors_ < kBatchTensors) return absl::OkStatus();
+    // Waiting for the batch before this one leaves the streams with work to do.
+    batch_tensors_ = 0;
+    TG_ASSIGN_OR_RETURN(const Point end, runtime_.sync().Record(stream));
+    return runtime_.sync().HostWait(std::exchange(last_batch_, Fence(end)));
   }
 
   Runtime& runtime_;
@@ -157,6 +166,8 @@ class Streamer {
   HostBuffer results_;
   absl::flat_hash_map<size_t, Blob> loaded_;
   size_t announced_ = 0;
+  size_t batch_tensors_ = 0;
+  Fence last_batch_;
   Bytes moved_;
 };
 
@@ -174,12 +185,15 @@ absl::StatusOr<StreamResult> StreamCheckpoint(Runtime& runtime, const Checkpoint
   StreamResult result{.layers = layouts.size(),
                       .smallest_budget = RoundUp(largest.size, granule),
                       .overlap_budget = OverlapBudget(layouts, options.passes, granule)};
-  if (budget < result.smallest_budget) {
-    return BudgetTooSmall(budget, result.smallest_budget,
-                          absl::StrCat("layer ", Quote(largest.layer.name), " needs ", largest.size,
-                                       ", mapped in units of ", granule));
+  const DeviceInfo& device = runtime.device_info();
+  const std::string cause = absl::StrCat("layer ", Quote(largest.layer.name), " needs ",
+                                         largest.size, ", mapped in units of ", granule);
+  if (device.memory < result.smallest_budget) {
+    return DeviceTooSmall("the model", device, result.smallest_budget, cause);
   }
-  result.overlapped = std::min(budget, runtime.device_info().memory) >= result.overlap_budget;
+  if (budget < result.smallest_budget) return BudgetTooSmall(budget, result.smallest_budget, cause);
+  result.overlapped = layouts.size() * options.passes > 1 &&
+                      std::min(budget, device.memory) >= result.overlap_budget;
 
   LayerPipelineOptions pipeline{.one_at_a_time = !result.overlapped};
   const absl::Cleanup retire = [&] {

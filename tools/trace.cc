@@ -1,32 +1,24 @@
 #include "tidegate/tools/trace.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <cerrno>
 #include <string_view>
-#include <system_error>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/quote.h"
 #include "tidegate/tools/csv.h"
 #include "tidegate/tools/trace_table.h"
 
 namespace tidegate::tools {
 namespace {
 
+using internal::Quote;
 using Column = TraceTable::Column;
 using Operation = Trace::Operation;
 using Kind = Operation::Kind;
@@ -57,6 +49,10 @@ class TraceBuilder {
       TG_RETURN_IF_ERROR(
           AtLine(table_.line(), table_.is_rmm_log() ? ReadRmmRow() : ReadLifetime()));
     }
+    allocating_streams_ = streams_.size();
+    for (const auto& [allocation, labels] : uses_) {
+      TG_RETURN_IF_ERROR(AtLine(trace_.blocks[allocation.block].line, AddUses(allocation, labels)));
+    }
     OrderLifetimes();
     FreeLeftovers();
     TG_RETURN_IF_ERROR(FindPeak());
@@ -74,11 +70,14 @@ class TraceBuilder {
   };
 
   // A stream is any label. Numbers are compared by value, and no label means stream 0.
-  absl::StatusOr<uint16_t> StreamNumber(std::string_view label) {
+  std::string StreamKey(std::string_view label) const {
     const absl::StatusOr<int64_t> number =
         label.empty() || label == "(nil)" ? 0 : ParseInteger(label, table_.delimiter());
-    const auto [entry, added] =
-        streams_.emplace(number.ok() ? absl::StrCat(*number) : std::string(label), streams_.size());
+    return number.ok() ? absl::StrCat(*number) : std::string(label);
+  }
+
+  absl::StatusOr<uint16_t> StreamNumber(std::string_view label) {
+    const auto [entry, added] = streams_.emplace(StreamKey(label), streams_.size());
     if (streams_.size() > Trace::kMaxStreams) {
       return Invalid("stream ", Quote(label), " is past the limit of ", Trace::kMaxStreams,
                      " streams");
@@ -108,14 +107,21 @@ class TraceBuilder {
 
   // A spreadsheet's row of totals would otherwise pass for one more block.
   bool IsRowOfTotals() const {
-    const std::string id = absl::AsciiStrToLower(table_.Text(Column::kId));
-    if (!absl::StrContains(id, "total") && !id.starts_with("sum")) return false;
     const absl::StatusOr<int64_t> size = table_.Integer(Column::kSize);
-    return trace_.blocks.size() > 1 && size.ok() && Bytes(*size) == sum_of_sizes_;
+    if (trace_.blocks.empty() || !size.ok() || *size < 0 || Bytes(*size) != sum_of_sizes_)
+      return false;
+    const std::string id = absl::AsciiStrToLower(table_.Text(Column::kId));
+    for (const std::string_view word : absl::StrSplit(id, absl::ByAnyChar(" :()"))) {
+      if (word == "total" || word == "totals" || word == "sum") return table_.AtLastRow();
+    }
+    return false;
   }
 
   absl::Status ReadLifetime() {
-    if (IsRowOfTotals()) return absl::OkStatus();
+    if (IsRowOfTotals()) {
+      trace_.totals_line = table_.line();
+      return absl::OkStatus();
+    }
     TG_ASSIGN_OR_RETURN(const int64_t lower, table_.Integer(Column::kLower));
     TG_ASSIGN_OR_RETURN(const int64_t upper, table_.Integer(Column::kUpper));
     if (upper < lower) return Invalid("upper (", upper, ") is before lower (", lower, ")");
@@ -127,19 +133,51 @@ class TraceBuilder {
     TG_ASSIGN_OR_RETURN(const Operation allocation, NewBlock());
     sum_of_sizes_ += allocation.size;
 
+    if (const std::string_view labels = table_.Text(Column::kUsedOn); !labels.empty()) {
+      uses_.emplace_back(allocation, labels);
+    }
+    const bool instant = lower == upper;
+    timed_.push_back({lower, instant ? Phase::kInstants : Phase::kAllocations, allocation});
+    timed_.push_back({upper, instant ? Phase::kInstants : Phase::kFrees, FreeOf(allocation)});
+    return absl::OkStatus();
+  }
+
+  bool Allocates(std::string_view label) const {
+    const auto stream = streams_.find(StreamKey(label));
+    return stream != streams_.end() && stream->second < allocating_streams_;
+  }
+
+  // A space may divide labels or be part of one. Only the whole stream column can tell which.
+  std::vector<std::string_view> SplitLabels(std::string_view cell) const {
+    if (Allocates(cell)) return {cell};
+    const auto allocates = [this](std::string_view word) { return Allocates(word); };
+    const auto is_number = [this](std::string_view word) {
+      return ParseInteger(word, table_.delimiter()).ok();
+    };
     // In a file of semicolons, "1,0" is a spreadsheet's way to write stream 1.
-    const std::string_view separators = table_.delimiter() == ',' ? " ;|," : " ;|";
-    std::vector<uint16_t>& used_on = trace_.blocks.back().used_on;
-    for (const std::string_view label : absl::StrSplit(
-             table_.Text(Column::kUsedOn), absl::ByAnyChar(separators), absl::SkipEmpty())) {
+    const absl::ByAnyChar separators(table_.delimiter() == ',' ? ";|," : ";|");
+    std::vector<std::string_view> labels;
+    for (std::string_view part : absl::StrSplit(cell, separators, absl::SkipWhitespace())) {
+      part = absl::StripAsciiWhitespace(part);
+      const std::vector<std::string_view> words = absl::StrSplit(part, ' ', absl::SkipEmpty());
+      if (!Allocates(part) &&
+          (std::ranges::all_of(words, is_number) || std::ranges::any_of(words, allocates))) {
+        labels.insert(labels.end(), words.begin(), words.end());
+      } else {
+        labels.push_back(part);
+      }
+    }
+    return labels;
+  }
+
+  absl::Status AddUses(const Operation& allocation, std::string_view labels) {
+    std::vector<uint16_t>& used_on = trace_.blocks[allocation.block].used_on;
+    for (const std::string_view label : SplitLabels(labels)) {
       TG_ASSIGN_OR_RETURN(const uint16_t stream, StreamNumber(label));
       if (stream != allocation.stream && std::ranges::count(used_on, stream) == 0) {
         used_on.push_back(stream);
       }
     }
-    const bool instant = lower == upper;
-    timed_.push_back({lower, instant ? Phase::kInstants : Phase::kAllocations, allocation});
-    timed_.push_back({upper, instant ? Phase::kInstants : Phase::kFrees, FreeOf(allocation)});
     return absl::OkStatus();
   }
 
@@ -227,37 +265,12 @@ class TraceBuilder {
   absl::flat_hash_map<std::string, size_t> id_lines_;
   std::vector<Timed> timed_;
   Bytes sum_of_sizes_;
+  // The used_on cells. Streams that only they name are numbered after those that allocate.
+  std::vector<std::pair<Operation, std::string>> uses_;
+  size_t allocating_streams_ = 0;
   // For RMM's log: the allocation behind each live pointer.
   absl::flat_hash_map<uint64_t, Operation> live_;
 };
-
-absl::Status SystemError() {
-  const int error = errno;
-  return {error == ENOENT ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
-          std::generic_category().message(error)};
-}
-
-absl::StatusOr<std::string> ReadAll(const std::string& path) {
-  // Opening without blocking makes a pipe with no writer an empty file, not a hang.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-  if (descriptor < 0) return SystemError();
-  const absl::Cleanup closer = [descriptor] { close(descriptor); };
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0 || fcntl(descriptor, F_SETFL, 0) != 0) return SystemError();
-  if (!S_ISREG(status.st_mode) && !S_ISFIFO(status.st_mode)) {
-    return Invalid(S_ISDIR(status.st_mode) ? "a folder" : "a device",
-                   ", where a CSV file is needed");
-  }
-  std::string bytes;
-  std::array<char, 65'536> buffer{};
-  while (std::max(Bytes(status.st_size), Bytes(bytes.size())) <= Trace::kMaxFileSize) {
-    const ssize_t count = read(descriptor, buffer.data(), buffer.size());
-    if (count == 0) return bytes;
-    if (count > 0) bytes.append(buffer.data(), count);
-    if (count < 0 && errno != EINTR) return SystemError();
-  }
-  return Invalid("the trace is larger than the limit of ", Trace::kMaxFileSize);
-}
 
 }  // namespace
 
@@ -265,14 +278,6 @@ absl::StatusOr<Trace> ParseTrace(std::string bytes) {
   TG_ASSIGN_OR_RETURN(const std::string text, DecodeText(std::move(bytes)));
   TG_ASSIGN_OR_RETURN(TraceTable table, TraceTable::Open(text));
   return TraceBuilder(std::move(table)).Build();
-}
-
-absl::StatusOr<Trace> ReadTrace(const std::string& path) {
-  absl::StatusOr<std::string> bytes = ReadAll(path);
-  if (!bytes.ok()) return WithContext(bytes.status(), path);
-  absl::StatusOr<Trace> trace = ParseTrace(*std::move(bytes));
-  if (!trace.ok()) return WithContext(trace.status(), path);
-  return trace;
 }
 
 }  // namespace tidegate::tools

@@ -49,6 +49,8 @@ struct Trace {
   Bytes peak_live;
   // RMM's "allocate failure" rows, which are not replayed.
   size_t failed_allocations = 0;
+  // The line of a spreadsheet's row of totals, which is not a block. 0 if there is none.
+  size_t totals_line = 0;
 };
 
 absl::StatusOr<Trace> ParseTrace(std::string bytes);

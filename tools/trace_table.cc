@@ -11,9 +11,6 @@
 namespace tidegate::tools {
 namespace {
 
-// Leaves room above the header for a title, notes, or Excel's "sep=" line.
-constexpr size_t kHeaderSearchBytes = 65'536;
-
 // "Used On", "used_on" and "UsedOn" are one name.
 std::string Simplify(std::string_view name) {
   std::string simple = absl::AsciiStrToLower(name);
@@ -32,9 +29,15 @@ absl::StatusOr<TraceTable> TraceTable::Open(std::string_view text) {
       const absl::StatusOr<bool> found = search.AdoptHeader();
       if (!found.ok()) return WithContext(found.status(), absl::StrCat("line ", search.line()));
       if (!*found) continue;
-      TraceTable table(text, delimiter);
-      while (table.line() < search.line()) TG_RETURN_IF_ERROR(table.reader_.Next().status());
-      TG_RETURN_IF_ERROR(table.AdoptHeader().status());
+      TraceTable table = search;
+      table.reader_ = CsvReader(text, delimiter);
+      while (table.line() < search.line()) {
+        TG_RETURN_IF_ERROR(table.reader_.Next().status());
+        if (!table.HoldsData()) continue;
+        return absl::InvalidArgumentError(absl::StrCat(
+            "line ", table.line(), ": a row of data is above the header, which is on line ",
+            search.line(), ". Move the header to the top."));
+      }
       return table;
     }
   }
@@ -49,6 +52,12 @@ absl::StatusOr<TraceTable> TraceTable::Open(std::string_view text) {
       "line 1: \"", absl::CHexEscape(first),
       "\" is not the header of a trace, and none follows. It needs the columns id,lower,upper,size "
       "or RMM's Thread,Time,Action,Pointer,Size,Stream."));
+}
+
+bool TraceTable::HoldsData() const {
+  if (!Integer(Column::kSize).ok()) return false;
+  return is_rmm_log() ? !Text(Column::kAction).empty() && !Text(Column::kPointer).empty()
+                      : Integer(Column::kLower).ok() && Integer(Column::kUpper).ok();
 }
 
 absl::StatusOr<bool> TraceTable::AdoptHeader() {
@@ -81,6 +90,8 @@ absl::StatusOr<bool> TraceTable::Next() {
                                                    " cells, but the header has ", header_.size()));
   }
 }
+
+bool TraceTable::AtLastRow() const { return !TraceTable(*this).Next().value_or(true); }
 
 std::string_view TraceTable::Text(Column column) const {
   const std::optional<size_t> position = positions_[static_cast<size_t>(column)];

@@ -22,6 +22,9 @@ class TraceTable {
  public:
   enum class Column : uint8_t { kId, kLower, kUpper, kSize, kStream, kUsedOn, kAction, kPointer };
 
+  // Leaves room above the header for a title, notes, or Excel's "sep=" line.
+  static constexpr size_t kHeaderSearchBytes = 65'536;
+
   // `text` must outlive the table. Errors here carry their own line.
   static absl::StatusOr<TraceTable> Open(std::string_view text);
 
@@ -29,6 +32,7 @@ class TraceTable {
 
   // Moves to the next row of data. False at the end.
   absl::StatusOr<bool> Next();
+  bool AtLastRow() const;
   size_t line() const { return reader_.line(); }
 
   // Empty if the row or the file has no such cell.
@@ -43,6 +47,7 @@ class TraceTable {
   TraceTable(std::string_view text, char delimiter) : reader_(text, delimiter) {}
 
   bool Has(Column column) const { return positions_[static_cast<size_t>(column)].has_value(); }
+  bool HoldsData() const;
   // Takes the current row for the header. False if it is not one.
   absl::StatusOr<bool> AdoptHeader();
 

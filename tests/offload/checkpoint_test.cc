@@ -242,7 +242,20 @@ TEST(LayersTest, GroupsByTheFirstNumberInNumericOrder) {
     absl::StrAppend(&found, layer.name, "=", layer.tensors.size(), " ");
   EXPECT_EQ(found,
             "decoder.block.3=1 encoder.block.3=2 h.2=2 h.10=1 h.99999999999999999999999=1 "
-            "layer_9=2 layer_10=1 t5.w=1 wte.b=1 wte.w=1 ");
+            "layer_9=2 layer_10=1 t5=1 wte.b=1 wte.w=1 ");
+}
+
+TEST(LayersTest, FindsNumbersThatEndAWordAndOrdersEveryNumber) {
+  std::vector<TensorInfo> tensors;
+  for (const char* name : {"layer10.w", "layer10.b", "layer2.w", "layer1.w", "layer2.b", "layer1.b",
+                           "res10.0.conv1.w", "res2.0.conv1.w", "res2.0.bn2.w", "fc2.weight",
+                           "fc1.weight", "h.1.fc1.w", "h.01.w", "h.1.ln_1.w"}) {
+    tensors.push_back({.name = name});
+  }
+  std::string found;
+  for (const Layer& layer : FindLayers(tensors))
+    absl::StrAppend(&found, layer.name, "=", layer.tensors.size(), " ");
+  EXPECT_EQ(found, "fc1=1 fc2=1 h.01=1 h.1=2 layer1=2 layer2=2 layer10=2 res2.0=2 res10.0=1 ");
 }
 
 }  // namespace

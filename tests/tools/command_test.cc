@@ -9,7 +9,9 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -120,6 +122,41 @@ TEST_F(CommandTest, PrintsHelpAndVersion) {
   EXPECT_TRUE(absl::StrContains(out, "replay TRACE")) << out;
   EXPECT_EQ(Run({"replay", "--help"}), 0);
   EXPECT_TRUE(absl::StrContains(out, "--verify")) << out;
+  EXPECT_EQ(Run({"help", "stream"}), 0);
+  EXPECT_TRUE(out.starts_with("Usage: tidegate stream MODEL")) << out;
+  ExpectFailure({"help", "steam"}, 2, "is not a command");
+}
+
+TEST_F(CommandTest, SummarySuitsOneLayerAndNone) {
+  ASSERT_EQ(Run({"stream", folder.Write("one.safetensors", Safetensors({{"w", "1"}}))}), 0) << err;
+  EXPECT_TRUE(absl::StrContains(out, "1 tensor in 1 layer\n")) << out;
+  EXPECT_TRUE(absl::StrContains(out, "none: there is only one layer")) << out;
+  ASSERT_EQ(Run({"stream", folder.Write("none.safetensors", Safetensors({}))}), 0) << err;
+  EXPECT_TRUE(absl::StrContains(out, "none: there is nothing to load")) << out;
+}
+
+TEST_F(CommandTest, ReplayWaitsForTheWriterOfANamedPipe) {
+  const std::string path = folder.PathOf("pipe");
+  ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
+  const pid_t child = Start({"replay", path});
+  // This open succeeds only once the reader is there.
+  int writer = -1;
+  while ((writer = open(path.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC)) < 0) {
+    ASSERT_EQ(waitpid(child, nullptr, WNOHANG), 0) << folder.Read("err");
+    std::this_thread::yield();
+  }
+  const std::string text = folder.Read("trace.csv");
+  EXPECT_EQ(write(writer, text.data(), text.size()), std::ssize(text));
+  close(writer);
+  EXPECT_EQ(Finish(child), 0) << err;
+  EXPECT_TRUE(absl::StrContains(out, "2 allocations on 1 stream\n")) << out;
+}
+
+TEST_F(CommandTest, ReplayRefusesAForeignFileByItsStart) {
+  // Both are sparse, and too large to be read to the end.
+  for (const std::string& path : {model, trace}) std::filesystem::resize_file(path, 2ULL << 30U);
+  ExpectFailure({"replay", model}, 2, "is not the header of a trace");
+  ExpectFailure({"replay", trace}, 2, "larger than the limit");
 }
 
 TEST_F(CommandTest, BadUsageIsStatusTwo) {

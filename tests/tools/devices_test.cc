@@ -1,6 +1,8 @@
 // The work of `stream` and `replay`, on the host and over the stand-in CUDA driver. The stand-in
 // runs each kernel's CUDA body on the processor, which tests its arithmetic and its launch.
 
+#include <algorithm>
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -52,6 +54,28 @@ class Vandal : public ForwardingBackend {
   const size_t offset_;
   std::byte* target_ = nullptr;
   int launches_ = 0;
+};
+
+// Has room for one granule, and counts the fills that are queued but have not run.
+class SmallDevice : public ForwardingBackend {
+ public:
+  explicit SmallDevice(std::shared_ptr<Backend> inner) : ForwardingBackend(std::move(inner)) {}
+
+  absl::StatusOr<DeviceInfo> DescribeDevice(int device) override {
+    DeviceInfo info = Must(ForwardingBackend::DescribeDevice(device));
+    info.memory = info.granule;
+    return info;
+  }
+  absl::Status Fill(StreamHandle stream, void* to, std::byte value, Bytes size) override {
+    most_queued_ = std::max(most_queued_, ++queued_);
+    EXPECT_OK(RunOnHost(stream, [this] { --queued_; }));
+    return ForwardingBackend::Fill(stream, to, value, size);
+  }
+  int most_queued() const { return most_queued_; }
+
+ private:
+  std::atomic<int> queued_ = 0;
+  int most_queued_ = 0;
 };
 
 class DevicesTest : public testing::TestWithParam<const char*> {
@@ -119,6 +143,23 @@ TEST_P(DevicesTest, StreamsInTheBudgetThatItAdvisesAndInNoLess) {
   const StreamResult roomy = Must(Stream(checkpoint, tight.overlap_budget, 2));
   EXPECT_TRUE(roomy.overlapped);
   ExpectCrcs(checkpoint, roomy, tensors);
+}
+
+TEST_P(DevicesTest, AdvisesNoBudgetForALayerLargerThanTheDevice) {
+  const Checkpoint checkpoint = Write({{"w", std::string(granule.count() + 1, 'x')}});
+  const DeviceChoice small{.backend = std::make_shared<SmallDevice>(device.backend)};
+  for (const Bytes budget : {1_B, Bytes::Unlimited()}) {
+    EXPECT_ERROR(StreamCheckpoint(*Must(Runtime::Open(small, {.budget = budget})), checkpoint),
+                 kResourceExhausted, "Use a larger device");
+  }
+}
+
+TEST_P(DevicesTest, SubmissionStaysCloseToTheDevice) {
+  const auto backend = std::make_shared<SmallDevice>(device.backend);
+  const std::unique_ptr<Runtime> runtime = Must(Runtime::Open(DeviceChoice{.backend = backend}));
+  ASSERT_OK(StreamCheckpoint(*runtime, Write({{"a", ""}, {"b", ""}}), {.passes = 5000}));
+  EXPECT_GT(backend->most_queued(), 0);
+  EXPECT_LE(backend->most_queued(), 1100);
 }
 
 TEST_P(DevicesTest, StreamsASyntheticCheckpointThatNeverReplacesARealOne) {

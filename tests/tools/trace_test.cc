@@ -42,6 +42,39 @@ TEST(TraceTest, NumbersStreamsDensely) {
   EXPECT_EQ(trace.blocks[1].used_on, (std::vector<uint16_t>{0, 2}));
 }
 
+TEST(TraceTest, KeepsAStreamLabelWithASpaceWhole) {
+  for (const auto& [cell, streams] :
+       std::vector<std::pair<std::string, std::vector<uint16_t>>>{{"copy stream", {1}},
+                                                                  {"copy stream; copy", {1, 2}},
+                                                                  {"side lane", {3}},
+                                                                  {"copy other", {2, 3}},
+                                                                  {"7 8", {3, 4}}}) {
+    const Trace trace = Must(ParseTrace("id,lower,upper,size,stream,used_on\na,0,1,8,main," + cell +
+                                        "\nb,0,1,8,copy stream\nc,0,1,8,copy\n"));
+    EXPECT_EQ(trace.blocks[0].used_on, streams) << cell;
+  }
+}
+
+TEST(TraceTest, TotalsAreAWholeWordInTheLastRow) {
+  for (const auto& [rows, blocks] :
+       std::vector<std::pair<std::string, size_t>>{{"Total,,,100\n", 1},
+                                                   {"Grand total:,,,100\n\n# end\n", 1},
+                                                   {"b,0,1,100\ntotal_loss,0,1,200\n", 3},
+                                                   {"b,0,1,100\nsummary,0,1,200\n", 3},
+                                                   {"b,0,1,100\ntotal,0,1,200\nc,0,1,8\n", 4}}) {
+    const Trace trace = Must(ParseTrace(absl::StrCat(kHeader, "a,0,1,100\n", rows)));
+    EXPECT_EQ(trace.blocks.size(), blocks) << rows;
+    EXPECT_EQ(trace.totals_line, blocks == 1 ? 3 : 0) << rows;
+  }
+}
+
+TEST(TraceTest, RefusesDataAboveTheHeader) {
+  for (const std::string& text : {absl::StrCat("Title\na,0,1,8\n", kHeader),
+                                  absl::StrCat("Title\n1,t,allocate,0x10,8,0\n", kRmmHeader)}) {
+    EXPECT_ERROR(ParseTrace(text), kInvalidArgument, "line 2: a row of data is above the header");
+  }
+}
+
 TEST(TraceTest, ReadsAnRmmLog) {
   const std::string log = absl::StrCat(kRmmHeader,
                                        "7,10:00:00.000001,allocate,0x7f00,256,0x0\n"

@@ -1,7 +1,7 @@
 // Puts text from a user's file into a message. Thread-safe.
 
-#ifndef TIDEGATE_OFFLOAD_QUOTE_H_
-#define TIDEGATE_OFFLOAD_QUOTE_H_
+#ifndef TIDEGATE_BASE_INTERNAL_QUOTE_H_
+#define TIDEGATE_BASE_INTERNAL_QUOTE_H_
 
 #include <cstddef>
 #include <string>
@@ -10,7 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
-namespace tidegate {
+namespace tidegate::internal {
 
 // In double quotes, with control characters escaped, and cut short if it is very long.
 inline std::string Quote(std::string_view text) {
@@ -19,6 +19,6 @@ inline std::string Quote(std::string_view text) {
                       text.size() > kLongest ? "...\"" : "\"");
 }
 
-}  // namespace tidegate
+}  // namespace tidegate::internal
 
-#endif  // TIDEGATE_OFFLOAD_QUOTE_H_
+#endif  // TIDEGATE_BASE_INTERNAL_QUOTE_H_

@@ -1,0 +1,79 @@
+// ReadTrace(): gets the bytes of a file or a pipe for ParseTrace().
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+#include "tidegate/tools/csv.h"
+#include "tidegate/tools/trace.h"
+#include "tidegate/tools/trace_table.h"
+
+namespace tidegate::tools {
+namespace {
+
+// Whole characters of any encoding, and more of them than are searched for a header.
+constexpr size_t kStartBytes = 8 * TraceTable::kHeaderSearchBytes;
+
+absl::Status SystemError() {
+  const int error = errno;
+  return {error == ENOENT ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
+          std::generic_category().message(error)};
+}
+
+absl::Status CheckHeader(std::string start) {
+  TG_ASSIGN_OR_RETURN(const std::string text, DecodeText(std::move(start)));
+  return TraceTable::Open(text).status();
+}
+
+absl::StatusOr<std::string> ReadAll(const std::string& path) {
+  // Opening a device can block, so the kind is checked first. A named pipe waits for its writer.
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return SystemError();
+  if (!S_ISREG(status.st_mode) && !S_ISFIFO(status.st_mode)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        S_ISDIR(status.st_mode) ? "a folder" : "a device", ", where a CSV file is needed"));
+  }
+  const int descriptor = TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
+  if (descriptor < 0) return SystemError();
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+
+  std::string bytes;
+  std::array<char, 65'536> buffer{};
+  for (bool has_header = false;;) {
+    const ssize_t count = TEMP_FAILURE_RETRY(read(descriptor, buffer.data(), buffer.size()));
+    if (count < 0) return SystemError();
+    if (count == 0) return bytes;
+    bytes.append(buffer.data(), count);
+    if (bytes.size() < kStartBytes) continue;
+    // A foreign file is refused by its start, however large it is.
+    if (!std::exchange(has_header, true))
+      TG_RETURN_IF_ERROR(CheckHeader(bytes.substr(0, kStartBytes)));
+    if (std::max(Bytes(status.st_size), Bytes(bytes.size())) > Trace::kMaxFileSize) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the trace is larger than the limit of ", Trace::kMaxFileSize));
+    }
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Trace> ReadTrace(const std::string& path) {
+  absl::StatusOr<std::string> bytes = ReadAll(path);
+  if (!bytes.ok()) return WithContext(bytes.status(), path);
+  absl::StatusOr<Trace> trace = ParseTrace(*std::move(bytes));
+  if (!trace.ok()) return WithContext(trace.status(), path);
+  return trace;
+}
+
+}  // namespace tidegate::tools
