@@ -31,7 +31,7 @@ std::string_view LayerOf(std::string_view name) {
        {std::tuple("./", &IsNumber), std::tuple("./_-", &IsNumber),
         std::tuple("./_-", &EndsInDigit)}) {
     for (const std::string_view part : absl::StrSplit(name, absl::ByAnyChar(separators))) {
-      if (is_numbered(part)) return {name.data(), part.data() + part.size()};
+      if (is_numbered(part)) return name.substr(0, part.data() - name.data() + part.size());
     }
   }
   return name;
