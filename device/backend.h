@@ -77,6 +77,12 @@ class Backend {
   virtual absl::StatusOr<bool> QueryEvent(EventHandle event) = 0;
   // Later work on `stream` follows the event as it is recorded now. It may be on another device.
   virtual absl::Status WaitEvent(StreamHandle stream, EventHandle event) = 0;
+  // Makes later work on `to` follow the work on `from` so far. Unlike those calls it is allowed
+  // while a graph is captured, so `via` may not be queried until it has been recorded again.
+  virtual absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) {
+    const absl::Status recorded = RecordEvent(via, from);
+    return recorded.ok() ? WaitEvent(to, via) : recorded;
+  }
 
   // --- Memory. Running out is kResourceExhausted. Whatever gives memory back REQUIRES that all
   // work on it is complete, and may be slow.

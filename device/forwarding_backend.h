@@ -28,6 +28,7 @@ class ForwardingBackend : public Backend {
     kRecordEvent,
     kQueryEvent,
     kWaitEvent,
+    kLink,
     kAllocate,
     kFree,
     kReserve,
@@ -74,6 +75,9 @@ class ForwardingBackend : public Backend {
   }
   absl::Status WaitEvent(StreamHandle stream, EventHandle event) override {
     return Forward(Call::kWaitEvent, [&] { return inner_->WaitEvent(stream, event); });
+  }
+  absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) override {
+    return Forward(Call::kLink, [&] { return inner_->Link(from, via, to); });
   }
   absl::StatusOr<std::byte*> Allocate(int device, Bytes size) override {
     return Forward(Call::kAllocate, [&] { return inner_->Allocate(device, size); });

@@ -33,12 +33,22 @@ absl::Status Copy(const Buffer& to, const Buffer& from, const Stream& stream,
     return absl::InvalidArgumentError("the source and the target of a copy overlap");
   }
 
-  TG_ASSIGN_OR_RETURN(auto source, Storage::Open(from, {stream, Access::kRead, where, true}));
-  TG_ASSIGN_OR_RETURN(auto target, Storage::Open(to, {stream, Access::kWrite, where, true}));
+  const internal::Use read = {stream, Access::kRead, where, true};
+  const internal::Use write = {stream, Access::kWrite, where, true};
+  TG_ASSIGN_OR_RETURN(auto source, Storage::Open(from, read));
+  TG_ASSIGN_OR_RETURN(auto target, Storage::Open(to, write));
   Storage& storage = *Storage::Of(to);
+  // On both sides of the call, as a view does, so that a checker has the labels and the caller's
+  // line whether the copy is the later or the earlier half of a race.
+  const auto annotate = [&] {
+    Storage::Of(from)->Annotate(read, range.from_offset, size);
+    storage.Annotate(write, range.to_offset, size);
+  };
+  annotate();
   TG_RETURN_IF_ERROR(
       storage.sync().backend().Copy(stream.handle(), storage.address() + range.to_offset.count(),
                                     from.address() + range.from_offset.count(), size));
+  annotate();
   source.Close();  // First, so that the one record covers both.
   return target.CloseAndRecord().status();
 }

@@ -19,6 +19,7 @@ using internal::Service;
 using internal::Timeline;
 
 absl::Status CheckRequest(Service& service, const Fence& fence, bool has_function) {
+  TG_RETURN_IF_ERROR(service.process().Check());
   if (!has_function) return absl::InvalidArgumentError("the callback is null");
   for (const Point point : fence) {
     if (service.table().FindIssuer(point) == nullptr) return internal::NeverIssued(point);
@@ -80,7 +81,7 @@ absl::Status SyncManager::OnComplete(const Fence& fence, Callback callback) {
 
 absl::Status SyncManager::ReleaseWhenComplete(Point point, Release release) {
   Timeline* timeline = service_->table().FindIssuer(point);
-  if (timeline == nullptr || !release) [[unlikely]] {
+  if (timeline == nullptr || !release || !service_->process().valid()) [[unlikely]] {
     absl::Status why = CheckRequest(*service_, point, release != nullptr);
     return Refuse(std::move(release), why.ok() ? internal::NeverIssued(point) : std::move(why));
   }
@@ -126,6 +127,8 @@ absl::Status SyncManager::ReleaseWhenOrdered(const Fence& fence, const Stream& s
   return absl::OkStatus();
 }
 
-void SyncManager::Poll() { service_->poller().Round(); }
+void SyncManager::Poll() {
+  if (service_->process().valid()) service_->poller().Round();
+}
 
 }  // namespace tidegate

@@ -46,6 +46,8 @@ enum class PointState : uint8_t {
   kQueued,
   // Unfinished work on a host timeline, which only the host can wait for.
   kOnHost,
+  // Captured work, which completes only after its GraphCapture is gone.
+  kInGraph,
   // It will never complete.
   kFailed,
   kNeverIssued,

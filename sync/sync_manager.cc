@@ -8,8 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/internal/leak.h"
 #include "tidegate/base/status.h"
 #include "tidegate/sync/internal/diagnosis.h"
+#include "tidegate/sync/internal/graph.h"
 #include "tidegate/sync/internal/service.h"
 
 namespace tidegate {
@@ -24,11 +26,14 @@ bool Follows(Service& service, const Timeline& timeline, Point point) {
   return timeline.frontier.Covers(point) || service.table().IsComplete(point);
 }
 
-absl::Status IssueWait(SyncManager& sync, Service& service, const internal::Tenancy& tenancy,
-                       Point point) {
+absl::Status IssueWait(SyncManager& sync, Service& service, const Stream& stream, Point point) {
+  const internal::Tenancy& tenancy = Service::TenancyOf(stream);
   TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(tenancy));
   Timeline* const source = service.table().FindIssuer(point);
   if (source == nullptr) return internal::NeverIssued(point);
+  if (const auto graph = source->GraphOf(point.epoch())) return graph->Wait(stream, point);
+  // A capturing stream can follow outside work only if that has finished.
+  if (waiting->capturing() && sync.Query(point).value_or(false)) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const auto event, source->EventFor(point.epoch()));
   if (event == nullptr) return sync.HostWait(point);
   TG_RETURN_IF_ERROR(waiting->Follow(tenancy.generation, *event));
@@ -43,6 +48,23 @@ absl::Status IssueWait(SyncManager& sync, Service& service, const internal::Tena
                          }));
   }
   return waiting->Check(tenancy.generation);
+}
+
+// Puts a graph's launches so far in the place of each of its points.
+absl::StatusOr<Fence> WithoutGraphs(Service& service, const Fence& fence) {
+  Fence plain;
+  for (const Point point : fence) {
+    const Timeline* timeline = service.table().FindIssuer(point);
+    const auto graph = timeline != nullptr ? timeline->GraphOf(point.epoch()) : nullptr;
+    if (graph == nullptr) {
+      plain.Add(point);
+      continue;
+    }
+    TG_ASSIGN_OR_RETURN(const Fence launches, graph->Launches());
+    TG_ASSIGN_OR_RETURN(const Fence work, WithoutGraphs(service, launches));
+    plain.Add(work);
+  }
+  return plain;
 }
 
 }  // namespace
@@ -62,6 +84,10 @@ SyncManager::SyncManager(std::unique_ptr<Service> service)
     : serial_(service->serial()), service_(std::move(service)) {}
 
 SyncManager::~SyncManager() {
+  if (!service_->process().valid()) {
+    internal::Leak(std::move(service_));
+    return;
+  }
   Close();
   service_->poller().Drain();
   service_->poller().Abandon(absl::CancelledError("the SyncManager was destroyed first"));
@@ -70,7 +96,8 @@ SyncManager::~SyncManager() {
 absl::Status SyncManager::Shutdown(absl::Duration timeout) { return service_->Shutdown(timeout); }
 
 void SyncManager::Close() {
-  if (service_->shut_down() || internal::CallbackScope::active()) return;
+  if (!service_->process().valid() || service_->shut_down() || internal::CallbackScope::active())
+    return;
   const absl::Status status = Shutdown(options().shutdown_timeout);
   if (!status.ok()) options().warn(status.message());
 }
@@ -80,6 +107,7 @@ Backend& SyncManager::backend() const { return service_->backend(); }
 const SyncOptions& SyncManager::options() const { return service_->options(); }
 
 SyncStats SyncManager::stats() const {
+  if (!service_->process().valid()) return {};
   const internal::Counters& counters = service_->table().counters();
   SyncStats stats = {.events_recorded = counters.events_recorded,
                      .queries = counters.queries,
@@ -116,10 +144,17 @@ absl::Status SyncManager::Check(const Stream& stream) const {
   return service_->Resolve(stream.tenancy_).status();
 }
 
+bool SyncManager::IsCapturing(const Stream& stream) const {
+  const Timeline* timeline = service_->Find(stream.tenancy_);
+  return timeline != nullptr && timeline->capturing() &&
+         timeline->generation() == stream.tenancy_.generation;
+}
+
 Point SyncManager::MarkSlowly(const Stream& stream) {
   Timeline* timeline = service_->Find(stream.tenancy_);
-  return timeline == nullptr ? internal::kInvalidPoint
-                             : timeline->MarkSlowly(stream.tenancy_.generation);
+  return timeline == nullptr || !service_->process().valid()
+             ? internal::kInvalidPoint
+             : timeline->MarkSlowly(stream.tenancy_.generation);
 }
 
 absl::StatusOr<Point> SyncManager::Record(const Stream& stream) {
@@ -134,7 +169,7 @@ absl::Status SyncManager::WaitSlowly(const Stream& stream, Point point) {
     timeline->CountSkippedWait();
     return absl::OkStatus();
   }
-  return IssueWait(*this, *service_, stream.tenancy_, point);
+  return IssueWait(*this, *service_, stream, point);
 }
 
 absl::Status SyncManager::Wait(const Stream& stream, const Fence& fence) {
@@ -171,21 +206,25 @@ bool SyncManager::IsOrdered(const Fence& fence, const Stream& stream) const {
 }
 
 absl::StatusOr<bool> SyncManager::Query(const Fence& fence) {
+  TG_RETURN_IF_ERROR(service_->process().Check());
   for (const Point point : fence) {
     if (IsComplete(point)) continue;
     Timeline* timeline = service_->table().FindIssuer(point);
     if (timeline == nullptr) return internal::NeverIssued(point);
+    if (const auto graph = timeline->GraphOf(point.epoch())) TG_RETURN_IF_ERROR(graph->Refresh());
     TG_RETURN_IF_ERROR(timeline->Refresh(point.epoch()));
   }
   return IsComplete(fence);
 }
 
 absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
+  TG_RETURN_IF_ERROR(service_->process().Check());
   if (IsComplete(fence)) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const Fence work, WithoutGraphs(*service_, fence));
   // The caller polls for itself, so a slow callback on the poller cannot hold it up.
   internal::Patience patience(*options().clock, service_->table().bell(), timeout);
   while (true) {
-    TG_ASSIGN_OR_RETURN(const bool complete, Query(fence));
+    TG_ASSIGN_OR_RETURN(const bool complete, Query(work));
     if (complete) return absl::OkStatus();
     if (internal::CallbackScope::active()) {
       return absl::FailedPreconditionError(
@@ -193,7 +232,7 @@ absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
     }
     if (!patience.Pause()) break;
   }
-  for (const Point point : fence) {
+  for (const Point point : work) {
     if (IsComplete(point)) continue;
     return absl::DeadlineExceededError(
         absl::StrCat("after ", absl::FormatDuration(timeout), ", ",
@@ -216,8 +255,11 @@ absl::StatusOr<Point> SyncManager::Issue(const HostTimeline& timeline) {
 }
 
 absl::Status SyncManager::Complete(Point point) {
+  TG_RETURN_IF_ERROR(service_->process().Check());
   Timeline* timeline = service_->table().FindIssuer(point);
   if (timeline == nullptr) return internal::NeverIssued(point);
+  if (timeline->GraphOf(point.epoch()) != nullptr)
+    return absl::InvalidArgumentError("Complete() takes a point from Issue(), not a graph's");
   TG_RETURN_IF_ERROR(timeline->Finish(point.epoch()));
   service_->table().bell().Ring();
   return absl::OkStatus();

@@ -11,6 +11,9 @@
 //
 // When a stream's progress can no longer be known, it fails, with every stream that waits for it.
 // Calls that involve their unfinished work then return kAborted, and its releases never run.
+//
+// In the child of a fork, and once the process is exiting, every call that can fail does so at
+// once, no callback runs, and the destructor leaks instead of waiting.
 
 #ifndef TIDEGATE_SYNC_SYNC_MANAGER_H_
 #define TIDEGATE_SYNC_SYNC_MANAGER_H_
@@ -56,7 +59,8 @@ class SyncManager {
   absl::StatusOr<Stream> NewStream(std::string_view name, int device = 0);
 
   // A stream that is already known gives the same handle again. CUDA's null, legacy and per-thread
-  // streams are always eager.
+  // streams are always eager. An eager stream may be destroyed without Retire(); its slot is freed
+  // when its handle next turns up.
   absl::StatusOr<Stream> ImportStream(StreamHandle handle, Import mode,
                                       std::string_view name = "imported");
 
@@ -66,6 +70,8 @@ class SyncManager {
 
   // OK if work can be submitted to the stream; otherwise, why not.
   absl::Status Check(const Stream& stream) const;
+  // Whether it is between GraphCapture::Begin() and End().
+  bool IsCapturing(const Stream& stream) const;
 
   // --- Points
 
@@ -142,6 +148,8 @@ class SyncManager {
   void Close();
 
  private:
+  friend class GraphCapture;
+
   explicit SyncManager(std::unique_ptr<internal::Service> service);
 
   Point MarkSlowly(const Stream& stream);

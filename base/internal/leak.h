@@ -3,25 +3,23 @@
 #ifndef TIDEGATE_BASE_INTERNAL_LEAK_H_
 #define TIDEGATE_BASE_INTERNAL_LEAK_H_
 
+#include <atomic>
 #include <memory>
-#include <mutex>
 #include <utility>
-#include <vector>
-
-#include "absl/base/no_destructor.h"
 
 namespace tidegate::internal {
 
-// The object stays reachable, so leak checkers report only the leaks that nobody meant.
+// The object stays reachable, so leak checkers report only the leaks that nobody meant. It takes no
+// lock, so the child of a fork can call it.
 template <typename T>
 void Leak(T object) {
   struct Leaked {
-    std::mutex mu;
-    std::vector<std::unique_ptr<T>> objects;  // Guarded by mu.
+    T object;
+    Leaked* earlier = nullptr;
   };
-  static absl::NoDestructor<Leaked> leaked;
-  const std::scoped_lock lock(leaked->mu);
-  leaked->objects.push_back(std::make_unique<T>(std::move(object)));
+  static std::atomic<Leaked*> newest = nullptr;
+  Leaked* const leaked = std::make_unique<Leaked>(Leaked{std::move(object)}).release();
+  leaked->earlier = newest.exchange(leaked);
 }
 
 }  // namespace tidegate::internal

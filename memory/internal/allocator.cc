@@ -51,6 +51,10 @@ Allocator::Allocator(std::shared_ptr<SyncManager> sync, Budget budget,
 }
 
 Allocator::~Allocator() {
+  if (!process_.valid()) {
+    Leak(std::pair(std::move(backing_), budget_));
+    return;
+  }
   if (stats_.live > Bytes()) {
     sync_->options().warn(absl::StrCat(stats_.live, " of ", backing_->traits().name,
                                        " was never freed and may be in use, so it is leaked"));
@@ -81,7 +85,7 @@ Allocator::~Allocator() {
 
 absl::StatusOr<Allocation> Allocator::Allocate(Bytes size, const Stream& stream,
                                                const AllocateOptions& options) {
-  if (size != Bytes() && size <= kLargestRequest && !annotating_) [[likely]] {
+  if (size != Bytes() && size <= kLargestRequest && !annotating_ && process_.valid()) [[likely]] {
     const std::scoped_lock lock(lock_);
     // Only a stream of this service and device has a lane, and only a usable one marks freely.
     if (Block* free = FindReady(Aligned(size), stream)) [[likely]] {
@@ -111,6 +115,10 @@ absl::StatusOr<Allocation> Allocator::Allocate(Bytes size, const Stream& stream,
   TG_RETURN_IF_ERROR(Place(size, stream, options, allocation));
   // Only now is the block's old fence ordered on the stream, so that this one point covers it.
   allocation.birth_ = sync_->Mark(stream);
+  if (sync_->StateOf(allocation.birth_) == PointState::kInGraph) {
+    const std::scoped_lock lock(lock_);
+    allocation.block_->others.Add(allocation.birth_);
+  }
   Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
   return allocation;
 }
@@ -131,6 +139,7 @@ absl::Status Allocator::Place(Bytes size, const Stream& stream, const AllocateOp
 
 absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignment,
                                                       const AllocateOptions& options) {
+  TG_RETURN_IF_ERROR(process_.Check());
   if (!std::has_single_bit(alignment.count()) || alignment > 1_GiB) {
     return absl::InvalidArgumentError(absl::StrCat("an alignment of ", alignment.count(),
                                                    " bytes is not a power of two up to 1 GiB"));
@@ -147,6 +156,7 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
 }
 
 absl::Status Allocator::ReserveForHost(Bytes size) {
+  TG_RETURN_IF_ERROR(process_.Check());
   if (size == Bytes()) return absl::OkStatus();
   if (size > kLargestRequest) return TooLarge(size);
   const Stream host;
@@ -167,8 +177,10 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
   if (stream.device() != device_) {
     TG_RETURN_IF_ERROR(sync_->backend().EnablePeerAccess(stream.device(), device_));
   }
+  const Point graph_point = sync_->IsCapturing(stream) ? sync_->Mark(stream) : Point();
   const std::scoped_lock lock(lock_);
   if (!IsLive(allocation)) return NotLive();
+  allocation.block_->others.Add(graph_point);
   std::vector<Stream>& users = allocation.block_->users;
   // A slot's earlier tenant is complete, so the list is no longer than there are slots.
   std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
@@ -179,7 +191,7 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
 }
 
 absl::Status Allocator::Free(const Allocation& allocation, std::source_location where) {
-  if (!annotating_) [[likely]] {
+  if (!annotating_ && process_.valid()) [[likely]] {
     const std::scoped_lock lock(lock_);
     if (IsLive(allocation) && allocation.block_->users.empty()) [[likely]] {
       const Point own = allocation.block_->lane->stream.tenancy_.MarkIfFree();
@@ -196,6 +208,7 @@ absl::Status Allocator::Free(const Allocation& allocation, std::source_location 
                                                      std::source_location where) {
   const Block* const block = allocation.block_;
   if (block == nullptr) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(process_.Check());
   absl::InlinedVector<Stream, 3> users;
   {
     const std::scoped_lock lock(lock_);
@@ -214,17 +227,13 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
                              std::source_location where) {
   Block* const block = allocation.block_;
   if (block == nullptr) return absl::OkStatus();
-  // Even unused, the block is not safe for others before its previous users are done.
-  Point own = allocation.birth_;
-  Fence others;
+  TG_RETURN_IF_ERROR(process_.Check());
   for (const Point point : uses) {
     if (sync_->StateOf(point) == PointState::kNeverIssued) return sync_->Query(point).status();
-    if (point.stream() == own.stream()) {
-      own = std::max(own, point);
-    } else {
-      others.Add(point);
-    }
   }
+  // Even unused, the block is not safe for others before its previous users are done.
+  Fence fence = uses;
+  fence.Add(allocation.birth_);
   std::unique_lock lock(lock_);
   if (annotating_ && IsLive(allocation)) {
     const Stream home = block->lane->stream;
@@ -233,7 +242,14 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
     lock.lock();
   }
   if (!IsLive(allocation)) return NotLive();
-  block->others = std::move(others);
+  Point own;
+  for (const Point point : fence) {
+    if (point.stream() == block->lane->stream.id()) {
+      own = point;
+    } else {
+      block->others.Add(point);
+    }
+  }
   block->users.clear();
   TakeBack(allocation, own);
   return absl::OkStatus();
@@ -260,6 +276,7 @@ void Allocator::AddUsage(Usage& usage) {
 }
 
 MemoryStats Allocator::stats() {
+  if (!process_.valid()) return {};
   const std::scoped_lock lock(lock_);
   heap_.ReclaimAside();
   MemoryStats stats = stats_;
@@ -269,12 +286,14 @@ MemoryStats Allocator::stats() {
 }
 
 void Allocator::ResetPeaks() {
+  if (!process_.valid()) return;
   const std::scoped_lock lock(lock_);
   stats_.peak_live = stats_.live;
   stats_.peak_reserved = stats_.reserved;
 }
 
 absl::Status Allocator::CheckInvariants() {
+  TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock layout_lock(layout_mu_);
   const std::scoped_lock lock(lock_);
   return heap_.CheckInvariants(stats_.reserved);

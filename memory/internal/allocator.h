@@ -19,6 +19,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/base/internal/spin_lock.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/budget.h"
@@ -143,6 +144,8 @@ class Allocator final : public Holder {
   const uint64_t mask_;
   const int device_;
   const bool annotating_;
+  // Asked before any lock.
+  const ProcessStamp process_;
 
   SpinLock lock_;
   // All guarded by lock_.

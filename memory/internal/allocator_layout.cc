@@ -259,6 +259,7 @@ Shortfall Allocator::Measure(const Request& request, Bytes to_map) {
 }
 
 absl::StatusOr<Bytes> Allocator::Shrink(Bytes wanted) {
+  TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock lock(layout_mu_);
   TG_RETURN_IF_ERROR(PollEverything());
   return Release(wanted, Extent());

@@ -53,7 +53,8 @@ struct alignas(64) Block {
   uint16_t size_class = 0;
 
   // The work that may still use a block that is not live: a point of its lane's stream, and those
-  // of other streams. Apart, because there are seldom any others.
+  // of other streams. Apart, because there are seldom any others. A live block has only the points
+  // of graphs that captured it.
   Point own;
   Fence others;
 

@@ -21,6 +21,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/memory/budget.h"
 
 namespace tidegate::internal {
@@ -66,6 +67,8 @@ class Ledger {
 
   Ledger(Bytes limit, Clock& clock) : clock_(clock), limit_(limit) {}
 
+  const ProcessStamp& process() const { return process_; }
+
   Bytes limit() const;
   Bytes used() const;
   Bytes peak() const;
@@ -95,6 +98,7 @@ class Ledger {
   std::vector<std::shared_ptr<Holder>> Holders(const Holder* except);
   Bytes Evict(Bytes wanted);
 
+  const ProcessStamp process_;
   Clock& clock_;
   Bell bell_;
   std::atomic<bool> has_waiters_ = false;  // Written under mu_.

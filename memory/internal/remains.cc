@@ -33,7 +33,8 @@ Bytes Remains::Releasable() {
   const std::shared_ptr<SyncManager> sync = sync_.lock();
   if (sync == nullptr) return {};
   for (const Point point : fence_) {
-    if (sync->StateOf(point) == PointState::kFailed) return {};
+    const PointState state = sync->StateOf(point);
+    if (state == PointState::kFailed || state == PointState::kInGraph) return {};
   }
   Usage usage;
   AddUsage(usage);

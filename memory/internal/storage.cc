@@ -38,7 +38,12 @@ Storage::Storage(std::shared_ptr<SyncManager> sync, Foreign foreign, Bytes size,
       host_accessible_(foreign.host_accessible),
       deleter_(std::move(foreign.deleter)),
       address_(foreign.data),
-      last_write_(foreign.ready) {}
+      last_write_(foreign.ready) {
+  if (annotating_ && deleter_ && process_.valid()) {
+    sync_->backend().Annotate(
+        {Annotation::What::kBorrow, foreign.data, size_, std::nullopt, label_});
+  }
+}
 
 absl::StatusOr<std::shared_ptr<Storage>> Storage::Wrap(std::shared_ptr<SyncManager> sync,
                                                        Foreign foreign, Bytes size,
@@ -73,6 +78,7 @@ absl::StatusOr<OpenUse> Storage::Open(const Buffer& buffer, const Use& use) {
   if (buffer.empty()) return OpenUse();
   Storage& storage = *Of(buffer);
   SyncManager& sync = storage.sync();
+  TG_RETURN_IF_ERROR(storage.process_.Check());
   if (use.stream) {
     TG_RETURN_IF_ERROR(sync.Check(*use.stream));
     if (!use.is_copy) TG_RETURN_IF_ERROR(storage.EnableAccess(*use.stream));
@@ -109,6 +115,7 @@ absl::StatusOr<Fence> Storage::Begin(const Use& use) {
 }
 
 void Storage::End(const Use& use, const Fence& done) {
+  if (!process_.valid()) return;
   const std::scoped_lock lock(mu_);
   Forget(use);
   // A write waited for all earlier work on other streams, so its own point covers that.
@@ -172,16 +179,24 @@ absl::Status Storage::EnableAccess(const Stream& stream) const {
 }
 
 Fence Storage::ready() const {
+  if (!process_.valid()) return {};
   const std::scoped_lock lock(mu_);
   return last_write_;
 }
 
 void Storage::Annotate(const Use& use) const {
-  // The backend sees a copy itself, with its exact range.
-  if (!annotating_ || use.is_copy) return;
+  // A copy announces its own exact range.
+  if (!use.is_copy) Annotate(use, Bytes(), size_);
+}
+
+void Storage::Annotate(const Use& use, Bytes offset, Bytes size) const {
+  if (!annotating_ || !process_.valid()) return;
+  // A view may outlive its stream, whose last event has then covered the work.
+  if (use.stream && !sync_->Check(*use.stream).ok()) return;
   sync_->backend().Annotate(
-      {use.access == Access::kRead ? Annotation::What::kRead : Annotation::What::kWrite, address(),
-       size_, use.stream ? std::optional(use.stream->handle()) : std::nullopt, label_, use.where});
+      {use.access == Access::kRead ? Annotation::What::kRead : Annotation::What::kWrite,
+       address() + offset.count(), size,
+       use.stream ? std::optional(use.stream->handle()) : std::nullopt, label_, use.where});
 }
 
 std::string Storage::Name() const {

@@ -13,6 +13,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/buffer.h"
 #include "tidegate/memory/view.h"
@@ -52,6 +53,7 @@ class Storage {
 
   // Tells a checker of the use: when it opens, and again once its work has been submitted.
   void Annotate(const Use& use) const;
+  void Annotate(const Use& use, Bytes offset, Bytes size) const;
 
   // For memory from an arena, which is allocated up front.
   absl::Status AllocateForHost(Bytes alignment);
@@ -73,6 +75,7 @@ class Storage {
   void Forget(const Use& use);
   std::string Name() const;
 
+  const ProcessStamp process_;
   const std::shared_ptr<SyncManager> sync_;
   const Bytes size_;
   const std::string label_;

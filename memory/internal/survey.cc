@@ -30,7 +30,8 @@ Survey::Readiness Survey::ReadinessOf(const Block* block, const Stream& stream) 
         return Readiness::kComplete;
       case PointState::kQueued:
         if (stream == Stream()) return Readiness::kAfterCompletion;
-        return sync_.IsOrdered(point, stream) ? Readiness::kOrdered : Readiness::kAfterWait;
+        if (sync_.IsOrdered(point, stream)) return Readiness::kOrdered;
+        return sync_.IsCapturing(stream) ? Readiness::kAfterCompletion : Readiness::kAfterWait;
       case PointState::kOnHost:
         return Readiness::kAfterCompletion;
       default:

@@ -31,6 +31,7 @@ steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
 
 Poller::Poller(TimelineTable& table, Polling polling) : table_(table), polling_(polling) {
   if (polling == Polling::kManual) return;
+  running_ = true;
   thread_ = std::thread([this] { Loop(); });
   pthread_setname_np(thread_.native_handle(), "tidegate-poller");
 }
@@ -125,6 +126,18 @@ void Poller::Loop() {
     // Also before parking: under a flow of releases, waking it each time would cost the callers.
     wake_.wait_for(lock, PauseAfter(now - last_progress), [this] { return stopping_; });
   }
+  running_ = false;
+  wake_.notify_all();
+}
+
+void Poller::StopThreadForExit() {
+  std::unique_lock lock(mu_);
+  stopping_ = true;
+  wake_.notify_all();
+  if (thread_.get_id() != std::this_thread::get_id()) {
+    wake_.wait_for(lock, std::chrono::seconds(5), [this] { return !running_; });
+  }
+  if (thread_.joinable()) thread_.detach();
 }
 
 void Poller::StopThread() {

@@ -45,6 +45,10 @@ class Poller {
   // Round() still works afterwards. REQUIRES: not inside a callback.
   void StopThread();
 
+  // The same on any thread, for a poller that is then leaked. It gives up on a callback that is
+  // stuck.
+  void StopThreadForExit();
+
   // Leaks the releases that are left, and tells the callbacks why. So too for what those queue.
   void Abandon(const absl::Status& why);
 
@@ -62,6 +66,7 @@ class Poller {
   std::vector<Timeline*> watched_;
   bool parked_ = false;    // Guarded by mu_.
   bool stopping_ = false;  // Guarded by mu_.
+  bool running_ = false;   // Guarded by mu_.
   std::thread thread_;     // Guarded by mu_.
 };
 

@@ -19,9 +19,16 @@ Service::Service(std::shared_ptr<Backend> backend, SyncOptions options)
       backend_(std::move(backend)),
       options_(std::move(options)),
       table_(*backend_),
-      poller_(table_, options_.polling) {}
+      poller_(table_, options_.polling) {
+  Watch(*this);
+}
+
+void Service::OnExpiry() {
+  table_.ForEach([](Timeline& timeline) { timeline.Expire(); });
+}
 
 absl::StatusOr<Timeline*> Service::Resolve(const Tenancy& tenancy) const {
+  TG_RETURN_IF_ERROR(process_.Check());
   Timeline* timeline = Find(tenancy);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
   TG_RETURN_IF_ERROR(timeline->Check(tenancy.generation));
@@ -29,6 +36,7 @@ absl::StatusOr<Timeline*> Service::Resolve(const Tenancy& tenancy) const {
 }
 
 absl::StatusOr<Stream> Service::NewStream(std::string_view name, int device) {
+  TG_RETURN_IF_ERROR(process_.Check());
   TG_ASSIGN_OR_RETURN(const StreamHandle handle, backend_->CreateStream(device, name));
   const auto admit = [&]() -> absl::StatusOr<Stream> {
     TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
@@ -42,10 +50,15 @@ absl::StatusOr<Stream> Service::NewStream(std::string_view name, int device) {
 
 absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
                                              std::string_view name) {
+  TG_RETURN_IF_ERROR(process_.Check());
   {
     const std::scoped_lock lock(mu_);
     const auto known = by_handle_.find(handle.native);
-    if (known != by_handle_.end() && known->second.handle() == handle) return known->second;
+    if (known != by_handle_.end() && known->second.handle() == handle) {
+      // Asking a capturing stream for its identity would break the capture.
+      const Timeline& timeline = *Find(known->second.tenancy_);
+      if (!timeline.eager() || timeline.capturing()) return known->second;
+    }
   }
   TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
   const std::scoped_lock lock(mu_);
@@ -56,11 +69,22 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
 }
 
 absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
+  TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock lock(mu_);
   HostTimeline timeline;
   TG_ASSIGN_OR_RETURN(timeline.tenancy_,
                       Admit({.kind = Tenant::Kind::kHost, .name = std::string(name)}));
   return timeline;
+}
+
+absl::StatusOr<Point> Service::NewGraphPoint(std::string name, std::shared_ptr<Graph> graph) {
+  std::unique_lock lock(mu_);
+  TG_ASSIGN_OR_RETURN(const Tenancy tenancy,
+                      Admit({.name = std::move(name), .graph = std::move(graph)}));
+  lock.unlock();
+  TG_ASSIGN_OR_RETURN(const Point point, Find(tenancy)->Issue(tenancy.generation));
+  Retire(tenancy).IgnoreError();  // Only a shutdown can have been quicker.
+  return point;
 }
 
 absl::StatusOr<Tenancy> Service::Admit(Tenant tenant) {
@@ -70,34 +94,46 @@ absl::StatusOr<Tenancy> Service::Admit(Tenant tenant) {
 }
 
 absl::StatusOr<Stream> Service::AdmitStream(Tenant tenant) {
-  const uint64_t id = tenant.info.id;
-  const bool lazy = tenant.lazy();
+  const StreamInfo info = tenant.info;
+  // The driver has given the handle to a new stream, so the one that had it is gone.
+  if (const auto known = by_handle_.find(tenant.handle.native); known != by_handle_.end()) {
+    Timeline& timeline = *Find(known->second.tenancy_);
+    const absl::StatusOr<Tenant> gone = timeline.RetireDestroyed(known->second.tenancy_.generation);
+    if (gone.ok()) Forget(timeline, *gone);
+  }
   Stream stream;
   stream.handle_ = tenant.handle;
   TG_ASSIGN_OR_RETURN(stream.tenancy_, Admit(std::move(tenant)));
   stream.id_ = Find(stream.tenancy_)->id();
-  by_id_[id] = stream;
-  if (lazy) by_handle_[stream.native()] = stream;
+  by_id_[info.id] = stream;
+  if (!info.thread_relative) by_handle_[stream.native()] = stream;
   return stream;
 }
 
+void Service::Forget(Timeline& timeline, const Tenant& tenant) {
+  if (tenant.kind != Tenant::Kind::kHost) by_id_.erase(tenant.info.id);
+  const auto known = by_handle_.find(tenant.handle.native);
+  if (known != by_handle_.end() && known->second.id() == timeline.id()) by_handle_.erase(known);
+  table_.ReturnSlot(timeline);
+}
+
 absl::Status Service::Retire(const Tenancy& tenancy) {
+  TG_RETURN_IF_ERROR(process_.Check());
   Timeline* timeline = Find(tenancy);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
   TG_ASSIGN_OR_RETURN(const Tenant tenant, timeline->Retire(tenancy.generation));
-  if (tenant.kind != Tenant::Kind::kHost) {
-    const std::scoped_lock lock(mu_);
-    by_id_.erase(tenant.info.id);
-    if (tenant.lazy()) by_handle_.erase(tenant.handle.native);
-  }
   const bool failed = timeline->failed();
-  table_.ReturnSlot(*timeline);
+  {
+    const std::scoped_lock lock(mu_);
+    Forget(*timeline, tenant);
+  }
   if (tenant.kind != Tenant::Kind::kOwn) return absl::OkStatus();
   const absl::Status destroyed = backend_->DestroyStream(tenant.handle);
   return failed ? absl::OkStatus() : destroyed;
 }
 
 absl::Status Service::Shutdown(absl::Duration timeout) {
+  TG_RETURN_IF_ERROR(process_.Check());
   if (CallbackScope::active()) {
     return absl::FailedPreconditionError("Shutdown() would block inside a callback");
   }
@@ -138,6 +174,8 @@ Timeline* Service::FindBusy() {
     timeline.TryRefresh(last);
     const bool finished =
         (timeline.generation() == 0 || timeline.eager()) && last <= timeline.completed();
+    // Its memory is its GraphCapture's to release, and its launches are on streams.
+    if (timeline.unfinished_state() == PointState::kInGraph) return;
     if (busy == nullptr && !finished && !timeline.failed()) busy = &timeline;
   });
   return busy;

@@ -7,12 +7,14 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/sync/internal/poller.h"
 #include "tidegate/sync/internal/timeline_table.h"
@@ -21,9 +23,15 @@
 
 namespace tidegate::internal {
 
-class Service {
+class Service final : private ProcessWatcher {
  public:
   Service(std::shared_ptr<Backend> backend, SyncOptions options);
+  Service(const Service&) = delete;
+  Service& operator=(const Service&) = delete;
+  ~Service() { Unwatch(*this); }
+
+  // Whatever takes a lock asks this first.
+  const ProcessStamp& process() const { return process_; }
 
   uint64_t serial() const { return serial_; }
   Backend& backend() const { return *backend_; }
@@ -31,6 +39,7 @@ class Service {
   TimelineTable& table() { return table_; }
   Poller& poller() { return poller_; }
 
+  static const Tenancy& TenancyOf(const Stream& stream) { return stream.tenancy_; }
   // Null if the handle is unset or another service's.
   Timeline* Find(const Tenancy& tenancy) const {
     return tenancy.service == serial_ ? static_cast<Timeline*>(tenancy.state) : nullptr;
@@ -41,19 +50,26 @@ class Service {
   absl::StatusOr<Stream> NewStream(std::string_view name, int device);
   absl::StatusOr<Stream> ImportStream(StreamHandle handle, Import mode, std::string_view name);
   absl::StatusOr<HostTimeline> NewHostTimeline(std::string_view name);
+  // A point that only `graph` completes.
+  absl::StatusOr<Point> NewGraphPoint(std::string name, std::shared_ptr<Graph> graph);
   absl::Status Retire(const Tenancy& tenancy);
 
   absl::Status Shutdown(absl::Duration timeout);
   bool shut_down() const { return shut_down_.load(std::memory_order_relaxed); }
 
  private:
+  void OnExpiry() override;
+  void OnExit() override { poller_.StopThreadForExit(); }
+
   // These REQUIRE mu_.
   absl::StatusOr<Tenancy> Admit(Tenant tenant);
   absl::StatusOr<Stream> AdmitStream(Tenant tenant);
+  void Forget(Timeline& timeline, const Tenant& tenant);
 
   // The first timeline with unfinished work that has not failed, or null.
   Timeline* FindBusy();
 
+  const ProcessStamp process_;
   const uint64_t serial_;
   const std::shared_ptr<Backend> backend_;
   const SyncOptions options_;
@@ -62,7 +78,8 @@ class Service {
 
   std::mutex mu_;
   absl::flat_hash_map<uint64_t, Stream> by_id_;  // Guarded by mu_.
-  // Own and lazy streams only, whose handles cannot be reused behind our back. Guarded by mu_.
+  // All but thread-relative streams. An eager one's handle can be reused behind our back. Guarded
+  // by mu_.
   absl::flat_hash_map<void*, Stream> by_handle_;
 
   // Last, because its thread uses the rest.

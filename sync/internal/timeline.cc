@@ -30,31 +30,86 @@ uint64_t Timeline::Open(Tenant tenant) {
   const uint64_t generation = ++generations_;
   unfinished_state_ =
       tenant.kind == Tenant::Kind::kHost ? PointState::kOnHost : PointState::kQueued;
-  open_is_issued_ = tenant.lazy();
-  lazy_generation = tenant.lazy() ? generation : 0;
+  if (tenant.graph != nullptr) unfinished_state_ = PointState::kInGraph;
   generation_ = generation;
-  const std::scoped_lock info_lock(info_mu_);
-  tenant_ = std::move(tenant);
+  {
+    const std::scoped_lock info_lock(info_mu_);
+    tenant_ = std::move(tenant);
+  }
+  ResumeMarks();
   return generation;
 }
 
 absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
   const std::scoped_lock lock(mu_);
   if (generation_ != generation) return Check(generation);
+  TG_RETURN_IF_ERROR(CheckNotCapturing("be retired"));
+  TG_RETURN_IF_ERROR(StopMarks());
+  generation_ = 0;
+  return tenant_;
+}
+
+absl::StatusOr<Tenant> Timeline::RetireDestroyed(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  if (generation_ != generation) return Check(generation);
+  if (tenant_.lazy() || capturing())
+    Fail(absl::FailedPreconditionError("it was destroyed without Retire()"));
+  generation_ = 0;
+  return tenant_;
+}
+
+absl::Status Timeline::StopMarks() {
   // Marks now queue for the lock, so none can name the epoch after the last.
   lazy_generation = 0;
   // Another thread's per-thread stream is out of reach.
   if (tenant_.kind != Tenant::Kind::kHost && !failed() &&
       !absl::IsFailedPrecondition(CheckIdentity())) {
     if (const absl::StatusOr<Point> last = Seal(); !last.ok() && !failed()) {
-      lazy_generation = tenant_.lazy() ? generation : 0;
+      ResumeMarks();
       return last.status();
     }
   }
   // No event covers the last work of a failed stream, so its last point must never complete.
   open_is_issued_ = failed();
-  generation_ = 0;
-  return tenant_;
+  return absl::OkStatus();
+}
+
+void Timeline::ResumeMarks() {
+  open_is_issued_ = tenant_.lazy() || failed();
+  lazy_generation = tenant_.lazy() ? generation() : 0;
+  if (failed()) lazy_generation = 0;  // After the store, because Fail() does not take the lock.
+}
+
+absl::Status Timeline::BeginCapture(uint64_t generation, Point graph_point) {
+  const std::scoped_lock lock(mu_);
+  TG_RETURN_IF_ERROR(Check(generation));
+  TG_RETURN_IF_ERROR(CheckNotCapturing("join a second capture"));
+  TG_RETURN_IF_ERROR(CheckIdentity());
+  TG_RETURN_IF_ERROR(StopMarks());
+  TG_RETURN_IF_ERROR(Check(generation));
+  graph_point_ = graph_point;
+  return absl::OkStatus();
+}
+
+Point Timeline::EndCapture() {
+  const std::scoped_lock lock(mu_);
+  graph_point_ = Point();
+  ResumeMarks();
+  return MarkLocked();
+}
+
+std::shared_ptr<Graph> Timeline::GraphOf(Epoch epoch) const {
+  if (unfinished_state() == PointState::kQueued) return nullptr;
+  const std::scoped_lock lock(info_mu_);
+  // Under the lock: if the slot has a new tenant, the epoch is complete.
+  return epoch > completed() ? tenant_.graph : nullptr;
+}
+
+absl::Status Timeline::CheckNotCapturing(std::string_view action) const {
+  if (!capturing()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat(Describe(), " is capturing a graph, so it cannot ", action,
+                   ". Do that before GraphCapture::Begin() or after End()."));
 }
 
 bool Timeline::Reusable() {
@@ -80,6 +135,10 @@ Point Timeline::MarkSlowly(uint64_t generation) {
   // The slot has had another tenant since, so all of this one's work is complete.
   if (generation != generations_) return {};
   if (generation_ == 0) return newest();
+  return capturing() ? graph_point_.load() : MarkLocked();
+}
+
+Point Timeline::MarkLocked() {
   if (!tenant_.lazy() && !failed()) {
     const absl::StatusOr<Point> point = Seal();
     if (point.ok()) return *point;
@@ -93,6 +152,7 @@ Point Timeline::MarkSlowly(uint64_t generation) {
 absl::StatusOr<Point> Timeline::Record(uint64_t generation) {
   const std::scoped_lock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
+  if (capturing()) return graph_point_.load();
   return Seal();
 }
 
@@ -127,6 +187,7 @@ absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoc
 absl::Status Timeline::Follow(uint64_t generation, const SealedEvent& event) {
   const std::scoped_lock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
+  TG_RETURN_IF_ERROR(CheckNotCapturing("wait for unfinished work outside the capture"));
   TG_RETURN_IF_ERROR(CheckIdentity());
   TG_RETURN_IF_ERROR(Screen(table_.backend().WaitEvent(tenant_.handle, event.handle)));
   ++table_.counters().waits_issued;
@@ -169,6 +230,7 @@ absl::Status Timeline::failure() const {
 
 std::string Timeline::Describe() const {
   const std::scoped_lock lock(info_mu_);
+  if (tenant_.graph != nullptr) return absl::StrCat("the graph captured on ", tenant_.name);
   return absl::StrCat(tenant_.kind == Tenant::Kind::kHost ? "host timeline" : "stream", " \"",
                       tenant_.name, "\"");
 }

@@ -16,6 +16,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -30,6 +31,7 @@
 
 namespace tidegate::internal {
 
+class Graph;
 class TimelineTable;
 
 struct Tenant {
@@ -41,6 +43,8 @@ struct Tenant {
   std::string name;
   StreamHandle handle;
   StreamInfo info;
+  // Set for a host timeline whose one point stands for captured work.
+  std::shared_ptr<Graph> graph;
 };
 
 class Timeline : public InlineState {
@@ -55,6 +59,13 @@ class Timeline : public InlineState {
   uint64_t Open(Tenant tenant);
   // Seals a stream's last epoch; after that the stream is never touched again.
   absl::StatusOr<Tenant> Retire(uint64_t generation);
+  // The same for a stream that no longer exists.
+  absl::StatusOr<Tenant> RetireDestroyed(uint64_t generation);
+  // Turns every handle away from the fast paths, for good. It takes no lock.
+  void Expire() {
+    lazy_generation = 0;
+    generation_ = 0;
+  }
   // The present tenant's generation, or 0.
   uint64_t generation() const { return generation_.load(std::memory_order_acquire); }
   // REQUIRES: it was retired.
@@ -80,6 +91,19 @@ class Timeline : public InlineState {
     return lazy ? open.load(std::memory_order_acquire)
                 : Point(id_, sealed_.load(std::memory_order_acquire));
   }
+
+  // --- Graphs
+
+  // Seals. Until EndCapture() marks give `graph_point`, and the stream is not touched.
+  absl::Status BeginCapture(uint64_t generation, Point graph_point);
+  // Returns a point that covers all of the stream's work that was not captured.
+  Point EndCapture();
+  bool capturing() const { return graph_point_.load(std::memory_order_acquire) != Point(); }
+
+  // The graph for which the unfinished `epoch` stands, or null.
+  std::shared_ptr<Graph> GraphOf(Epoch epoch) const;
+  // The graph was released, so its point will complete as host work does.
+  void LeaveGraph() { unfinished_state_ = PointState::kOnHost; }
 
   // --- Waiting
 
@@ -115,6 +139,11 @@ class Timeline : public InlineState {
  private:
   // These REQUIRE mu_.
   absl::Status CheckIdentity();
+  absl::Status CheckNotCapturing(std::string_view action) const;
+  // Seals the open epoch, and hands out no more marks without the lock.
+  absl::Status StopMarks();
+  void ResumeMarks();
+  Point MarkLocked();
   absl::StatusOr<Point> Seal();
   absl::Status SealThrough(Epoch wanted);
   absl::Status RefreshLocked(Epoch wanted);
@@ -133,6 +162,7 @@ class Timeline : public InlineState {
   std::atomic<uint64_t> generation_ = 0;                            // Written under mu_.
   std::atomic<bool> open_is_issued_ = false;                        // Written under mu_.
   std::atomic<PointState> unfinished_state_ = PointState::kQueued;  // Written under mu_.
+  std::atomic<Point> graph_point_;                                  // Written under mu_.
   std::atomic<bool> failed_ = false;
   std::atomic<Epoch> sealed_{};  // Written under mu_.
   std::atomic<Epoch> completed_{};

@@ -1,6 +1,7 @@
 // When freed memory may be used again. Each test holds a stream and asks what is ordered after it,
 // so a mistake fails on every run, not only when the timing exposes it.
 
+#include "tidegate/sync/graph_capture.h"
 #include "tidegate/tests/memory/fixture.h"
 
 namespace tidegate::test {
@@ -245,6 +246,24 @@ TEST_P(MemoryTest, HeirOfARetiredStreamDoesNotGetABlockInUse) {
   const Allocation next = Allocate(kGranule, heir);
   EXPECT_NE(next.data(), old.data());
   Free(next);
+}
+
+TEST_P(MemoryTest, MemoryThatACaptureUsedStaysUntilTheGraphIsReleased) {
+  const Allocation older = Allocate(kGranule, a_);
+  GraphCapture capture = Must(GraphCapture::Begin(sync_, {&a_, 1}));
+  ASSERT_OK(pool_.Use(older, a_));
+  const Allocation newer = Allocate(kGranule, a_);
+  Filled(kGranule, 1, a_);
+  ASSERT_OK(capture.End());
+  Free(older);
+  Free(newer);
+  Finish(a_);
+  Limit(3 * kGranule);
+  EXPECT_EQ(pool_.stats().pending, 3 * kGranule);
+  EXPECT_ERROR(pool_.Allocate(kGranule, a_), kResourceExhausted, "192 KiB pending");
+
+  capture = {};
+  Free(Allocate(3 * kGranule, a_));
 }
 
 }  // namespace

@@ -124,6 +124,36 @@ TEST_F(LifetimeTest, NewStreamInheritsNoOrderFromARetiredOne) {
   EXPECT_FALSE(sync_->IsOrdered(point, next));
 }
 
+// Calls a stream by a new identity each time it is told that the old one was destroyed.
+class ReusingBackend final : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+  absl::StatusOr<StreamInfo> DescribeStream(StreamHandle stream) override {
+    TG_ASSIGN_OR_RETURN(StreamInfo info, ForwardingBackend::DescribeStream(stream));
+    info.id += destroyed << 32;
+    return info;
+  }
+
+  uint64_t destroyed = 0;
+};
+
+TEST_F(LifetimeTest, StreamThatGetsADestroyedOnesHandleInheritsItsSlotButNoOrder) {
+  const auto backend = std::make_shared<ReusingBackend>(spy_);
+  const auto sync = SyncManager::Create(backend, {.polling = Polling::kManual});
+  const Stream held = Must(sync->NewStream("held"));
+  const Gate gate = Hold(held);
+  const Point point = sync->Mark(held);
+  const Stream first = Must(sync->ImportStream(a_.handle(), Import::kEager));
+  ASSERT_OK(sync->Wait(first, point));
+
+  ++backend->destroyed;
+  const Stream second = Must(sync->ImportStream(a_.handle(), Import::kEager));
+  EXPECT_EQ(second.id(), first.id());
+  EXPECT_FALSE(sync->IsOrdered(point, second));
+  EXPECT_ERROR(sync->Check(first), kFailedPrecondition, "retired");
+}
+
 TEST_F(LifetimeTest, RetiredHostTimelineStillTakesCompletions) {
   const HostTimeline reads = Must(sync_->NewHostTimeline("reads"));
   const Point point = Must(sync_->Issue(reads));

@@ -1,0 +1,70 @@
+// Keeps the service out of a CUDA graph's capture, and the graph's memory alive for its lifetime.
+//
+//   TG_ASSIGN_OR_RETURN(GraphCapture capture, GraphCapture::Begin(sync, {&stream, 1}));
+//   cudaStreamBeginCapture(...);  ...allocate, open views, launch...  cudaStreamEndCapture(...);
+//   TG_RETURN_IF_ERROR(capture.End());
+//   TG_RETURN_IF_ERROR(capture.Use(stream));
+//   cudaGraphLaunch(graph, stream);  // As often as wanted, while `capture` lives.
+//
+// Until End(), marks of the streams are the graph's points, and no event is recorded for them. The
+// streams can wait for each other, which is how one joins the capture. A wait between them and
+// unfinished work outside is kFailedPrecondition: make it before Begin(). So is a host wait.
+//
+// After End(), waiting for one of the graph's points waits for its launches so far. The point is
+// complete only once this object is gone and those have finished, so no memory that the capture
+// used is reused before that. Launches wait for no other use of that memory by themselves: open a
+// view around them where they should.
+//
+// One thread at a time may use it.
+
+#ifndef TIDEGATE_SYNC_GRAPH_CAPTURE_H_
+#define TIDEGATE_SYNC_GRAPH_CAPTURE_H_
+
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate {
+
+namespace internal {
+class Graph;
+}
+
+class GraphCapture {
+ public:
+  // Call it before the capture begins, with every stream that will join it.
+  static absl::StatusOr<GraphCapture> Begin(std::shared_ptr<SyncManager> sync,
+                                            std::span<const Stream> streams);
+
+  GraphCapture() = default;
+  GraphCapture(GraphCapture&&) noexcept = default;
+  GraphCapture& operator=(GraphCapture other) noexcept {
+    std::swap(sync_, other.sync_);
+    std::swap(graph_, other.graph_);
+    return *this;
+  }
+  // Releases the graph's memory after the launches so far. It does not wait.
+  ~GraphCapture();
+
+  // Call it after the capture has ended, whether or not that succeeded.
+  absl::Status End();
+
+  // Call it before the first launch on `stream`. It makes the stream follow the work from before
+  // the capture, and the graph's points cover it. An eager stream must outlive this or be retired.
+  absl::Status Use(const Stream& stream);
+
+ private:
+  // An error unless it holds a graph of this process.
+  absl::Status Check() const;
+
+  std::shared_ptr<SyncManager> sync_;
+  std::shared_ptr<internal::Graph> graph_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_SYNC_GRAPH_CAPTURE_H_

@@ -1,0 +1,119 @@
+#include "tidegate/sync/internal/graph.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tidegate/base/status.h"
+#include "tidegate/sync/internal/service.h"
+#include "tidegate/sync/sync_manager.h"
+
+namespace tidegate::internal {
+namespace {
+
+absl::Status StillCapturing() {
+  return absl::FailedPreconditionError(
+      "the work is being captured into a graph, so only streams in that capture can wait for it. "
+      "Name every such stream in GraphCapture::Begin(), or call End() first.");
+}
+
+}  // namespace
+
+absl::Status Graph::Announce(const Stream& stream) {
+  TG_RETURN_IF_ERROR(sync_.Check(stream));
+  Timeline& timeline = *service_.table().Find(stream.id());
+  const std::scoped_lock lock(mu_);
+  if (std::ranges::count(members_, stream, &Member::stream) > 0) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const Point point,
+                      service_.NewGraphPoint(timeline.Describe(), shared_from_this()));
+  const absl::Status begun = timeline.BeginCapture(Service::TenancyOf(stream).generation, point);
+  // Its point must be completed either way.
+  members_.push_back({begun.ok() ? stream : Stream(), point});
+  return begun;
+}
+
+void Graph::End() {
+  const std::scoped_lock lock(mu_);
+  if (phase_ != Phase::kCapturing) return;
+  phase_ = Phase::kEnded;
+  for (const auto& [stream, point] : members_) {
+    if (stream != Stream()) work_.Add(service_.table().Find(stream.id())->EndCapture());
+  }
+}
+
+absl::Status Graph::Use(const Stream& stream) {
+  std::unique_lock lock(mu_);
+  if (phase_ == Phase::kCapturing) {
+    return absl::FailedPreconditionError("the graph is still being captured. Call End() first.");
+  }
+  const Fence before = work_;
+  lock.unlock();
+  TG_RETURN_IF_ERROR(sync_.Wait(stream, before));
+  lock.lock();
+  // A slot's earlier tenant is complete.
+  std::erase_if(launchers_, [&](const Stream& earlier) { return earlier.id() == stream.id(); });
+  launchers_.push_back(stream);
+  return absl::OkStatus();
+}
+
+void Graph::Release() {
+  End();
+  const Fence launches = *Launches();
+  {
+    const std::scoped_lock lock(mu_);
+    phase_ = Phase::kReleased;
+    work_ = launches;
+    launchers_.clear();
+    for (const Member& member : members_)
+      service_.table().Find(member.point.stream())->LeaveGraph();
+  }
+  // It is refused only during exit.
+  sync_
+      .OnComplete(launches,
+                  [graph = shared_from_this()](const absl::Status& end) { graph->Finish(end); })
+      .IgnoreError();
+}
+
+absl::Status Graph::Wait(const Stream& stream, Point point) {
+  std::unique_lock lock(mu_);
+  if (phase_ != Phase::kCapturing) {
+    lock.unlock();
+    return sync_.Wait(stream, *Launches());
+  }
+  if (std::ranges::count(members_, stream, &Member::stream) == 0) return StillCapturing();
+  const Stream& source = std::ranges::find(members_, point, &Member::point)->stream;
+  if (source == stream) return absl::OkStatus();
+  // The event only becomes an edge of the graph. It is never published, and no frontier moves.
+  TG_ASSIGN_OR_RETURN(const auto event, service_.table().events().Acquire(source.device()));
+  return service_.backend().Link(source.handle(), event->handle, stream.handle());
+}
+
+absl::StatusOr<Fence> Graph::Launches() {
+  const std::scoped_lock lock(mu_);
+  if (phase_ == Phase::kCapturing) return StillCapturing();
+  Fence launches = work_;
+  for (const Stream& launcher : launchers_) launches.Add(sync_.Mark(launcher));
+  return launches;
+}
+
+absl::Status Graph::Refresh() {
+  std::unique_lock lock(mu_);
+  if (phase_ != Phase::kReleased) return absl::OkStatus();
+  const Fence launches = work_;
+  lock.unlock();
+  TG_ASSIGN_OR_RETURN(const bool finished, sync_.Query(launches));
+  if (finished) Finish(absl::OkStatus());
+  return absl::OkStatus();
+}
+
+void Graph::Finish(const absl::Status& status) {
+  const std::scoped_lock lock(mu_);
+  if (std::exchange(phase_, Phase::kFinished) == Phase::kFinished) return;
+  for (const Member& member : members_) {
+    Timeline& timeline = *service_.table().Find(member.point.stream());
+    const absl::Status finished = status.ok() ? timeline.Finish(member.point.epoch()) : status;
+    if (!finished.ok()) timeline.Fail(finished);
+  }
+  service_.table().bell().Ring();
+}
+
+}  // namespace tidegate::internal

@@ -1,0 +1,64 @@
+// A captured graph, and the points that stand for its work.
+//
+// Each stream in the capture gets one point, on a host timeline of its own. Nothing completes those
+// until the graph is released, so memory with one in its fence stays put without the pool's help.
+// Thread-safe.
+
+#ifndef TIDEGATE_SYNC_INTERNAL_GRAPH_H_
+#define TIDEGATE_SYNC_INTERNAL_GRAPH_H_
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/sync/fence.h"
+#include "tidegate/sync/stream.h"
+
+namespace tidegate::internal {
+
+class Graph : public std::enable_shared_from_this<Graph> {
+ public:
+  Graph(SyncManager& sync, Service& service) : sync_(sync), service_(service) {}
+
+  absl::Status Announce(const Stream& stream);
+  // Ending again does nothing.
+  void End();
+  absl::Status Use(const Stream& stream);
+  void Release();
+
+  // Makes `stream` follow one of the graph's points.
+  absl::Status Wait(const Stream& stream, Point point);
+  // The work that the graph's points stand for at present. An error during the capture.
+  absl::StatusOr<Fence> Launches();
+  // Completes the points if the graph is released and its launches have finished.
+  absl::Status Refresh();
+
+ private:
+  enum class Phase : uint8_t { kCapturing, kEnded, kReleased, kFinished };
+
+  struct Member {
+    Stream stream;
+    Point point;
+  };
+
+  void Finish(const absl::Status& status);
+
+  SyncManager& sync_;
+  Service& service_;
+
+  // Taken before any stream's lock.
+  std::mutex mu_;
+  // All guarded by mu_.
+  Phase phase_ = Phase::kCapturing;
+  std::vector<Member> members_;
+  // The members' work up to the end of the capture; once released, the launches too.
+  Fence work_;
+  std::vector<Stream> launchers_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_SYNC_INTERNAL_GRAPH_H_
