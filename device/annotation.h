@@ -19,7 +19,10 @@ struct Annotation {
     kAllocate,
     // Their owner will submit no more work on them. What it has submitted may still be queued.
     kFree,
-    // They leave the library's care, so all work on them must be complete.
+    // Someone else's bytes come into the library's care until a release. Loans may overlap.
+    kBorrow,
+    // They leave the library's care, so all work on them must be complete, unless an allocation or
+    // another loan still holds them.
     kRelease,
     // The work just submitted to the stream, or the calling thread, reads or writes them.
     kRead,

@@ -1,10 +1,25 @@
 #include "tidegate/runtime/runtime.h"
 
+#include <cstdlib>
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/quote.h"
 
 namespace tidegate {
+namespace {
+
+// A misspelt value is refused, since a run that checked nothing would pass for a clean one.
+absl::StatusOr<bool> EnvironmentAsksForChecks() {
+  const char* const variable = std::getenv("TIDEGATE_CHECK");
+  const std::string_view value = variable == nullptr ? "" : variable;
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  return absl::InvalidArgumentError(
+      absl::StrCat("TIDEGATE_CHECK is ", internal::Quote(value), ". Set it to 1 or 0."));
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(std::string_view device,
                                                        const RuntimeOptions& options) {
@@ -15,17 +30,23 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(std::string_view device,
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
                                                        const RuntimeOptions& options) {
   if (device.backend == nullptr) return absl::InvalidArgumentError("the backend is null");
+  TG_ASSIGN_OR_RETURN(const bool check_all, EnvironmentAsksForChecks());
+  std::shared_ptr<Checker> checker;
+  if (options.check || check_all) {
+    device.backend = checker = Checker::Create(device.backend, options.checker);
+  }
   TG_ASSIGN_OR_RETURN(DeviceInfo info, device.backend->DescribeDevice(device.device));
   std::shared_ptr<SyncManager> sync = SyncManager::Create(device.backend, options.sync);
   TG_ASSIGN_OR_RETURN(
       Pool pool, Pool::Create(sync, Budget(options.budget, *options.sync.clock), device.device));
-  return absl::WrapUnique(
-      new Runtime(std::move(device), std::move(info), std::move(sync), std::move(pool), options));
+  return absl::WrapUnique(new Runtime(std::move(device), checker.get(), std::move(info),
+                                      std::move(sync), std::move(pool), options));
 }
 
-Runtime::Runtime(DeviceChoice choice, DeviceInfo info, std::shared_ptr<SyncManager> sync, Pool pool,
-                 const RuntimeOptions& options)
+Runtime::Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
+                 std::shared_ptr<SyncManager> sync, Pool pool, const RuntimeOptions& options)
     : choice_(std::move(choice)),
+      checker_(checker),
       info_(std::move(info)),
       sync_(std::move(sync)),
       budget_per_device_(options.budget),

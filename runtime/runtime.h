@@ -19,6 +19,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/backend.h"
+#include "tidegate/device/check/checker.h"
 #include "tidegate/memory/blob.h"
 #include "tidegate/memory/copy.h"
 #include "tidegate/memory/host_buffer.h"
@@ -38,6 +39,9 @@ struct RuntimeOptions {
   std::optional<Bytes> granule;
   ArenaOptions arena;
   SyncOptions sync;
+  // Wraps the backend in the race checker, as TIDEGATE_CHECK=1 in the environment does too.
+  bool check = false;
+  CheckOptions checker;
 };
 
 class Runtime {
@@ -57,7 +61,10 @@ class Runtime {
   const DeviceInfo& device_info() const { return info_; }
   const std::string& device_note() const { return choice_.note; }
 
+  // Submit work through this one: the checker does not see calls to the backend that it wraps.
   Backend& backend() const { return *choice_.backend; }
+  // Null unless checking is on.
+  const Checker* checker() const { return checker_; }
   SyncManager& sync() const { return *sync_; }
   const std::shared_ptr<SyncManager>& shared_sync() const { return sync_; }
   Pool& pool() { return pool_; }
@@ -74,10 +81,12 @@ class Runtime {
   absl::StatusOr<HostBuffer> NewHostBuffer(Bytes size, std::string label = {});
 
  private:
-  Runtime(DeviceChoice choice, DeviceInfo info, std::shared_ptr<SyncManager> sync, Pool pool,
-          const RuntimeOptions& options);
+  Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
+          std::shared_ptr<SyncManager> sync, Pool pool, const RuntimeOptions& options);
 
   const DeviceChoice choice_;
+  // Owned by choice_.
+  const Checker* const checker_;
   const DeviceInfo info_;
   const std::shared_ptr<SyncManager> sync_;
   const Bytes budget_per_device_;

@@ -61,6 +61,8 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"--passes", "N", "Do it all N times (default: 1)", false, SetPasses},
     {"--verify", "", "Write and check a pattern in every block, on its streams", false,
      SwitchOn<&Arguments::verify>},
+    {"--check", "", "Look for races between streams, and fail if there is one", true,
+     SwitchOn<&Arguments::check>},
     {"--json", "", "Print one JSON object instead of the summary", true,
      SwitchOn<&Arguments::json>},
     {"--help", "", "Print this help", true, SwitchOn<&Arguments::help>},

@@ -19,6 +19,7 @@ struct Arguments {
   std::string device = "auto";
   Bytes budget = Bytes::Unlimited();
   size_t passes = 1;
+  bool check = false;
   bool json = false;
   bool verify = false;
   bool help = false;

@@ -50,6 +50,7 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
                               absl::StrCat("the row of totals on line ", trace.totals_line));
   }
   if (arguments.verify) report.lines.emplace_back("verified", "every block kept its pattern");
+  report.AddCheck(result.checked);
 }
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
@@ -62,6 +63,7 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
                                   {.budget = arguments.budget,
                                    .passes = arguments.passes,
                                    .verify = arguments.verify,
+                                   .check = arguments.check,
                                    .progress = [&](double done) { bar.Update(done); }}));
   Report report = Report::For(info, device.note);
   Describe(arguments, trace, result, report);

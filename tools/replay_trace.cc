@@ -12,6 +12,7 @@
 #include "tidegate/tools/budget_error.h"
 #include "tidegate/tools/counting_backend.h"
 #include "tidegate/tools/kernels/kernels.h"
+#include "tidegate/tools/race_error.h"
 
 namespace tidegate::tools {
 namespace {
@@ -31,7 +32,7 @@ class Replayer {
     if (!runtime_) return;
     for (const Block& block : blocks_) runtime_->pool().Free(block.memory).IgnoreError();
     if (damaged_ != nullptr && Drain().ok()) {
-      backend_->Free(runtime_->device(), damaged_, kTagSize).IgnoreError();
+      runtime_->backend().Free(runtime_->device(), damaged_, kTagSize).IgnoreError();
     }
   }
 
@@ -47,6 +48,8 @@ class Replayer {
     }
     TG_RETURN_IF_ERROR(Drain());
     if (damaged_ != nullptr) TG_RETURN_IF_ERROR(ReportDamage());
+    TG_RETURN_IF_ERROR(FailOnRaces(*runtime_));
+    result.checked = runtime_->checker() != nullptr;
     const MemoryStats stats = runtime_->pool().stats();
     result.peak_live = stats.peak_live;
     result.peak_reserved = stats.peak_reserved;
@@ -67,17 +70,19 @@ class Replayer {
 
   absl::Status SetUp(DeviceChoice device) {
     device.backend = backend_ = std::make_shared<CountingBackend>(device.backend);
-    TG_ASSIGN_OR_RETURN(runtime_, Runtime::Open(std::move(device), {.budget = options_.budget}));
+    TG_ASSIGN_OR_RETURN(runtime_, Runtime::Open(std::move(device), {.budget = options_.budget,
+                                                                    .check = options_.check}));
     while (streams_.size() < trace_.streams) {
       TG_ASSIGN_OR_RETURN(const Stream stream,
                           runtime_->NewStream(absl::StrCat("trace ", streams_.size())));
       streams_.push_back(stream);
     }
     if (!options_.verify || streams_.empty()) return absl::OkStatus();
-    TG_RETURN_IF_ERROR(LoadKernels(*backend_, runtime_->device()));
+    TG_RETURN_IF_ERROR(LoadKernels(runtime_->backend(), runtime_->device()));
     // The verdict stays outside the pool that is on trial, and leaves its figures alone.
-    TG_ASSIGN_OR_RETURN(damaged_, backend_->Allocate(runtime_->device(), kTagSize));
-    TG_RETURN_IF_ERROR(backend_->Fill(streams_[0].handle(), damaged_, std::byte{0}, kTagSize));
+    TG_ASSIGN_OR_RETURN(damaged_, runtime_->backend().Allocate(runtime_->device(), kTagSize));
+    TG_RETURN_IF_ERROR(
+        runtime_->backend().Fill(streams_[0].handle(), damaged_, std::byte{0}, kTagSize));
     return Drain();
   }
 
@@ -105,7 +110,8 @@ class Replayer {
     block.home = operation.stream;
     if (!options_.verify) return absl::OkStatus();
     TG_RETURN_IF_ERROR(
-        WritePattern(*backend_, stream.handle(), block.bytes(), operation.block + 1));
+        WritePattern(runtime_->backend(), stream.handle(), block.bytes(), operation.block + 1));
+    DeclareWrite(runtime_->backend(), stream.handle(), block.memory.data(), operation.size);
     // Recorded, because waiting for a lazy mark would order later work too and hide a fault.
     if (streams_.size() > 1) {
       TG_ASSIGN_OR_RETURN(block.written, runtime_->sync().Record(stream));
@@ -130,8 +136,12 @@ class Replayer {
       TG_RETURN_IF_ERROR(runtime_->pool().Use(block.memory, stream));
       TG_RETURN_IF_ERROR(runtime_->sync().Wait(stream, block.written));
     }
+    // Even with no kernel to run, since the block's next owner must follow this stream.
+    if (runtime_->checker() != nullptr) {
+      DeclareRead(runtime_->backend(), stream.handle(), block.memory.data(), block.memory.size());
+    }
     if (!options_.verify) return absl::OkStatus();
-    return CheckPattern(*backend_, stream.handle(), block.bytes(), index + 1,
+    return CheckPattern(runtime_->backend(), stream.handle(), block.bytes(), index + 1,
                         reinterpret_cast<uint32_t*>(damaged_));
   }
 

@@ -22,6 +22,8 @@ struct ReplayOptions {
   size_t passes = 1;
   // Writes a pattern in every block, and checks it on each of the block's streams before the free.
   bool verify = false;
+  // As in RuntimeOptions.
+  bool check = false;
   // Called on the calling thread, with the part of the work that is done, from 0 to 1.
   std::function<void(double done)> progress;
 };
@@ -32,10 +34,12 @@ struct ReplayResult {
   // These two are for the last pass.
   absl::Duration time;
   uint64_t driver_calls = 0;
+  // Whether the race checker was on.
+  bool checked = false;
 };
 
-// A damaged pattern is kDataLoss. A budget that is too small is kResourceExhausted, with the
-// smallest that would do, which it finds by replaying the trace at other budgets.
+// A damaged pattern or a race is kDataLoss. A budget that is too small is kResourceExhausted, with
+// the smallest that would do, which it finds by replaying the trace at other budgets.
 absl::StatusOr<ReplayResult> ReplayTrace(const DeviceChoice& device, const Trace& trace,
                                          const ReplayOptions& options = {});
 

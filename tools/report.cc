@@ -19,6 +19,11 @@ Report Report::For(const DeviceInfo& device, const std::string& note) {
   return report;
 }
 
+void Report::AddCheck(bool checked) {
+  fields["checked"] = checked;
+  if (checked) lines.emplace_back("checked", "no races");
+}
+
 std::string Report::ToJson() const {
   nlohmann::json object;
   for (const auto& [key, field] : fields) {

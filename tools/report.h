@@ -24,6 +24,9 @@ struct Report {
   // Starts with the device. `note` says why "auto" chose it.
   static Report For(const DeviceInfo& device, const std::string& note);
 
+  // Says whether the race checker was on. A run in which it found one has no report.
+  void AddCheck(bool checked);
+
   // One object on one line, in ASCII.
   std::string ToJson() const;
   // Safe to show on a terminal, whatever the lines hold.

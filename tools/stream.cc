@@ -10,6 +10,7 @@
 #include "tidegate/offload/checkpoint.h"
 #include "tidegate/runtime/runtime.h"
 #include "tidegate/tools/command.h"
+#include "tidegate/tools/race_error.h"
 #include "tidegate/tools/stream_checkpoint.h"
 #include "tidegate/tools/terminal.h"
 
@@ -63,13 +64,15 @@ Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtim
        {"memory", absl::StrFormat("at most %v on the device (budget %v) and %v of host staging",
                                   device_peak, arguments.budget, host_peak)},
        {"overlap", DescribeOverlap(result, arguments.passes, runtime.device_info())}});
+  report.AddCheck(runtime.checker() != nullptr);
   return report;
 }
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   TG_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.input));
-  TG_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime,
-                      Runtime::Open(arguments.device, {.budget = arguments.budget}));
+  TG_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Runtime> runtime,
+      Runtime::Open(arguments.device, {.budget = arguments.budget, .check = arguments.check}));
   ProgressBar bar("streaming");
   const double total =
       static_cast<double>(checkpoint.size().count()) * static_cast<double>(arguments.passes);
@@ -79,6 +82,7 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   TG_ASSIGN_OR_RETURN(
       const StreamResult result,
       StreamCheckpoint(*runtime, checkpoint, {.passes = arguments.passes, .progress = progress}));
+  TG_RETURN_IF_ERROR(FailOnRaces(*runtime));
   return Describe(arguments, checkpoint, *runtime, result);
 }
 

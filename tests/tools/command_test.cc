@@ -99,6 +99,20 @@ TEST_F(CommandTest, ReplayPrintsItsFigures) {
   EXPECT_GT(json["driver_calls"], 0);
 }
 
+TEST_F(CommandTest, EverySubcommandRunsUnderTheChecker) {
+  const std::string streams = folder.Write(
+      "streams.csv", "id,lower,upper,size,stream,used_on\n0,0,1,999,a,b\n1,1,2,999,a,b\n");
+  for (Words words :
+       {Words{"stream", model}, {"replay", streams}, {"replay", streams, "--verify"}}) {
+    words.insert(words.end(), {"--json", "--passes=20", "--budget=2m"});
+    ASSERT_EQ(Run(words), 0) << err;
+    EXPECT_EQ(nlohmann::json::parse(out)["checked"], false);
+    words.emplace_back("--check");
+    ASSERT_EQ(Run(words), 0) << err;
+    EXPECT_EQ(nlohmann::json::parse(out)["checked"], true);
+  }
+}
+
 TEST_F(CommandTest, EmptyInputsGiveZeros) {
   ASSERT_EQ(
       Run({"replay", folder.Write("none.csv", "id,lower,upper,size\n"), "--verify", "--json"}), 0)
