@@ -70,7 +70,8 @@ install_toolchain() {
   if versions_changed; then
     # Bazel does not see the compiler or the libraries change, and would keep their old output.
     bazel clean --expunge 9>&-
-    rm -rf "$DISK_CACHE"
+    if [[ -d $SANITIZED ]]; then chmod -R u+w "$SANITIZED"; fi
+    rm -rf "$DISK_CACHE" "$SANITIZED"
   fi
 
   echo "dev: installing the toolchain (about 3 GB) in $TOOLCHAIN with $installer"
