@@ -3,10 +3,12 @@
 #ifndef TIDEGATE_SYNC_INTERNAL_JOIN_H_
 #define TIDEGATE_SYNC_INTERNAL_JOIN_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -27,7 +29,13 @@ class Join {
   // twice: once as ordered and once as complete.
   void Arrive(Point point, const absl::Status& status);
 
+  // Counts from 1 in the order of creation.
+  uint64_t serial() const { return serial_; }
+
  private:
+  static inline std::atomic<uint64_t> created_ = 0;
+
+  const uint64_t serial_ = ++created_;
   std::mutex mu_;
   Fence missing_;      // Guarded by mu_.
   Callback callback_;  // Guarded by mu_.
@@ -37,7 +45,9 @@ class Join {
 class OrderedJoins {
  public:
   struct Entry {
-    friend auto operator<=>(const Entry&, const Entry&) = default;
+    // Not by the join's address, or the order of releases would differ from run to run.
+    auto key() const { return std::tuple(generation, point, join ? join->serial() : 0); }
+    friend bool operator<(const Entry& a, const Entry& b) { return a.key() < b.key(); }
 
     // The tenant whose waits count.
     uint64_t generation = 0;

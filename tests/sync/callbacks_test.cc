@@ -102,6 +102,22 @@ TEST_F(CallbackTest, OrderedReleaseWaitsUntilEveryPointIsOrdered) {
   EXPECT_EQ(sync_->stats().releases_pending, 0);
 }
 
+TEST_F(CallbackTest, OrderedReleasesOnOnePointRunInTheOrderGiven) {
+  const Gate gate = Hold(a_);
+  // The second round reuses the first one's heap memory, which comes back in another order.
+  for (int round = 0; round < 2; ++round) {
+    const Point point = sync_->Mark(round == 0 ? c_ : a_);
+    ran_ = 0;
+    for (int i = 0; i < 32; ++i) {
+      ASSERT_OK(sync_->ReleaseWhenOrdered(point, b_, [this, i] { EXPECT_EQ(ran_++, i); }));
+    }
+    ASSERT_OK(sync_->Wait(b_, point));
+    if (round == 0) Settle(c_);
+    sync_->Poll();
+    EXPECT_EQ(ran_, 32);
+  }
+}
+
 TEST_F(CallbackTest, OrderedReleaseIsNotFreedByAWaitForAnEarlierPoint) {
   Gate gate = Hold(a_);
   const Point earlier = Must(sync_->Record(a_));
