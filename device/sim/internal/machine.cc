@@ -217,7 +217,8 @@ absl::Status SimMachine::CheckDevice(int device) const {
 }
 
 absl::Status SimMachine::CheckCanMap(int device) const {
-  if (options_.can_map) return CheckDevice(device);
+  TG_RETURN_IF_ERROR(CheckDevice(device));
+  if (options_.can_map) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "this simulator was opened with can_map = false: use Allocate()");
 }
