@@ -65,7 +65,10 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
         break;
       case What::kRelease:
         // Memory that is lent twice, or lent from a pool, outlives this loan.
-        if (cell.loans > 0 && (--cell.loans > 0 || cell.owner != nullptr)) break;
+        if (cell.loans > 0) {
+          --cell.loans;
+          if (cell.loans > 0 || cell.owner != nullptr) break;
+        }
         CheckUses(cell, annotation, kHost, race);
         cell = {.end = cell.end};
         break;

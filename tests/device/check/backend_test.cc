@@ -45,7 +45,7 @@ class Inert final : public ForwardingBackend {
   bool complete = true;
   absl::Status result;
 
- private:
+ protected:
   absl::Status Around(Call /*call*/, absl::FunctionRef<absl::Status()> /*forward*/) override {
     return result;
   }

@@ -199,6 +199,7 @@ TEST_F(CheckedRuntimeTest, ThreadsThatShareStreamsAndATightBudgetDoNotRace) {
   ASSERT_OK(backend.DestroyStream(handle));
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): no runtime is alive while the environment changes.
 TEST(CheckSwitchTest, TheEnvironmentTurnsItOn) {
   setenv("TIDEGATE_CHECK", "1", 1);
   EXPECT_NE(Must(Runtime::Open("host"))->checker(), nullptr);
@@ -208,10 +209,11 @@ TEST(CheckSwitchTest, TheEnvironmentTurnsItOn) {
   EXPECT_FALSE(Must(Runtime::Open("host"))->backend().wants_annotations());
   unsetenv("TIDEGATE_CHECK");
 }
+// NOLINTEND(concurrency-mt-unsafe)
 
 // The exit status and the output.
 std::pair<int, std::string> RunProgram(const char* command) {
-  FILE* const pipe = popen(command, "r");  // NOLINT(cert-env33-c): a fixed command.
+  FILE* const pipe = popen(command, "r");  // NOLINT(bugprone-command-processor): a fixed command.
   std::string output(4096, '\0');
   output.resize(std::fread(output.data(), 1, output.size(), pipe));
   const int status = pclose(pipe);
