@@ -59,10 +59,11 @@ class SimBackend final : public ForwardingBackend {
 
   Holdings holdings() const;
 
+ protected:
+  absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override;
+
  private:
   explicit SimBackend(const std::shared_ptr<internal::SimMachine>& machine);
-
-  absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override;
 
   mutable std::mutex mu_;
   // All guarded by mu_.

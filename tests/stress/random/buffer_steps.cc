@@ -91,8 +91,9 @@ absl::StatusOr<Interpreter::OpenedView> Interpreter::Open(const Step& step, bool
   const bool forbidden = Forbidden(item, stream, write);
   OpenedView view = {.model = item.model, .stream = stream};
   const auto keep = [&](auto& target, auto opened) {
-    if (opened.ok()) target = *std::move(opened);
-    return Expect(forbidden, opened.status());
+    TG_RETURN_IF_ERROR(Expect(forbidden, opened.status()));
+    target = *std::move(opened);
+    return absl::OkStatus();
   };
   TG_RETURN_IF_ERROR(write ? keep(view.writer, item.buffer().Write(stream))
                            : keep(view.reader, item.buffer().Read(stream)));

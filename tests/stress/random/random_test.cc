@@ -43,11 +43,12 @@ class Skipper final : public ForwardingBackend {
   Skipper(std::shared_ptr<Backend> inner, Call skipped)
       : ForwardingBackend(std::move(inner)), skipped_(skipped) {}
 
- private:
+ protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {
     return call == skipped_ ? absl::OkStatus() : forward();
   }
 
+ private:
   const Call skipped_;
 };
 

@@ -92,7 +92,7 @@ absl::StatusOr<Stream> Interpreter::StreamOf(const Step& step) {
 absl::Status Interpreter::Retire(const Step& step) {
   std::optional<Lane>& lane = lanes_[step.stream];
   if (!lane) return absl::OkStatus();
-  const absl::Status retired = sync_->Retire(lane->stream);
+  absl::Status retired = sync_->Retire(lane->stream);
   if (!absl::IsFailedPrecondition(sync_->Check(lane->stream))) return retired;
   const Lane old = *std::exchange(lane, std::nullopt);
   return old.imported && retired.ok() ? backend_->DestroyStream(old.stream.handle()) : retired;
