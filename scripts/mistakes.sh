@@ -42,7 +42,8 @@ outcome_in_copy() {
     >"$log" 2>&1 || status=$?
   if ((status == 0)) && grep -q '^\[       OK \]' "$log"; then
     echo passed
-  elif ((status == 1)) && grep -q ': Failure$' "$log" && grep -q '^\[  FAILED  \]' "$log"; then
+  elif ((status != 0 && status != 124)) && grep -q ': Failure$' "$log"; then
+    # The mistake may go on to crash the program, once an assertion has failed.
     echo failed
   else
     echo "ended with status $status and no verdict"
@@ -84,6 +85,7 @@ make_mistakes() {
   # The disk cache gives the copy all that the checkout has already compiled.
   # shellcheck disable=SC2034 # bazel() reads OUTPUT_BASE.
   local ROOT=$scratch/source OUTPUT_BASE=$scratch/output log=$scratch/log missed=0
+  echo "building a copy of the source"
   for_each_mistake pass_without_mistake
   echo "with no mistake made, every named test passes"
   for_each_mistake fail_with_mistake
