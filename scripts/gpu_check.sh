@@ -6,6 +6,7 @@ declare -A GPU_CHECK_FILES=(
   [bin/bench]=//bench:bench
   [bin/conformance]=//tests/device:cuda_driver_test
   [bin/make_checkpoint]=//examples:make_checkpoint
+  [bin/runtime]=//tests/cuda:runtime_test
   [bin/tidegate]=//tools:tidegate
   [stand-in/libcuda.so.1]=//tests/fake_cuda:libcuda.so.1
 )

@@ -4,11 +4,12 @@ set -uo pipefail
 
 usage() {
   cat <<'END'
-Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [stream] [replay] [bench]
+Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [runtime] [stream] [replay] [bench]
 
 Runs the named checks on cuda:0, or all of them. With no GPU it fails.
 
   conformance         The backend's test suite
+  runtime             Graph capture, foreign streams, fork and exit, through the whole library
   stream              Streams a generated checkpoint, and compares every CRC with the host's
   replay              Checks a pattern in every block of a trace that crosses streams
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
@@ -25,7 +26,7 @@ wrapper=()
 checks=()
 for argument; do
   case $argument in
-    conformance | stream | replay | bench) checks+=("$argument") ;;
+    conformance | runtime | stream | replay | bench) checks+=("$argument") ;;
     --stand-in)
       export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
       where="the stand-in driver, not a GPU"
@@ -36,7 +37,7 @@ for argument; do
     *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
   esac
 done
-((${#checks[@]} > 0)) || checks=(conformance stream replay bench)
+((${#checks[@]} > 0)) || checks=(conformance runtime stream replay bench)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -55,12 +56,20 @@ checksums() {
   tr -d ' \n' | grep -o '"tensors":{[^}]\+}' | cut -d '{' -f 2 | tr ',}' '\n' | sort
 }
 
-check_conformance() {
-  on_gpu conformance || return
+run_suite() {
+  on_gpu "$1" || return
   # A suite that skips everything still exits with 0.
   grep -q '^\[  PASSED  \] [1-9]' "$scratch/output" && return
-  echo "run: every conformance test was skipped" >&2
+  echo "run: every $1 test was skipped" >&2
   return 1
+}
+
+check_conformance() {
+  run_suite conformance
+}
+
+check_runtime() {
+  TIDEGATE_TEST_DRIVER=libcuda.so.1 run_suite runtime
 }
 
 check_stream() {

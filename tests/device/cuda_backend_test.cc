@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "gtest/gtest.h"
+#include "tidegate/tests/cuda/host_program.h"
 #include "tidegate/tests/device/conformance.h"
 #include "tidegate/tests/fake_cuda/fake_cuda.h"
 #include "tidegate/tests/support/status_matchers.h"
@@ -100,11 +101,18 @@ TEST_F(CudaTest, DefaultStreamsAreRelativeToTheThreadAndTheDevice) {
 TEST_F(CudaTest, NothingBreaksTheCaptureOfAGraph) {
   Open();
   const StreamHandle capturing = NewStream();
-  FakeCuda().SetCapturing(capturing.native, true);
+  const HostProgram cu(FakeCudaPath());
+  cu.BeginCapture(capturing.native);
   const EventHandle event = NewEvent();
   EXPECT_ERROR(backend_->DescribeStream(capturing), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->RecordEvent(event, capturing), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->WaitEvent(capturing, event), kFailedPrecondition, "capturing");
+  EXPECT_ERROR(backend_->RunOnHost(capturing, [] {}), kFailedPrecondition, "capturing");
+  EXPECT_ERROR(backend_->DestroyStream(capturing), kFailedPrecondition, "capturing");
+  EXPECT_ERROR(backend_->Copy(capturing, NewMemory(0), NewMemory(1), kSize), kFailedPrecondition,
+               "capturing");
+  EXPECT_ERROR(backend_->Copy(capturing, NewPinned().data(), NewPinned().data(), kSize),
+               kFailedPrecondition, "copy between host addresses");
 
   // The stand-in aborts if any of these is made in the default capture mode.
   const StreamHandle other = NewStream(1);
@@ -114,7 +122,7 @@ TEST_F(CudaTest, NothingBreaksTheCaptureOfAGraph) {
   ASSERT_OK(backend_->EnablePeerAccess(0, 1));
   ASSERT_OK(LaunchAffine(other, memory, 0, 1));
   EXPECT_EQ(Read(other, memory), All(1));
-  FakeCuda().SetCapturing(capturing.native, false);
+  cu.GraphExecDestroy(cu.EndCapture(capturing.native));
 }
 
 TEST_F(CudaTest, AStickyErrorFailsItsDeviceForGoodAndNoOther) {

@@ -1,9 +1,8 @@
-// Fork and exit, and proof that the stand-in catches the misuse that other tests count on it for.
+// Fork and exit, as the CUDA backend sees them.
 
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
@@ -11,7 +10,6 @@
 #include "gtest/gtest.h"
 #include "tidegate/tests/device/conformance.h"
 #include "tidegate/tests/fake_cuda/fake_cuda.h"
-#include "tidegate/tests/support/gate.h"
 #include "tidegate/tests/support/status_matchers.h"
 
 namespace tidegate::test {
@@ -23,20 +21,6 @@ class CudaDeathTest : public BackendFixture {
     // The child starts afresh, since CUDA does not survive a plain fork.
     GTEST_FLAG_SET(death_test_style, "threadsafe");
     backend_ = Must(OpenFakeCuda());
-  }
-
-  void FreeUnderQueuedWork() {
-    const StreamHandle stream = NewStream();
-    std::byte* memory = NewMemory();
-    const Gate gate(*backend_, stream);
-    ASSERT_OK(backend_->Fill(stream, memory, std::byte{1}, kSize));
-    ASSERT_OK(backend_->Free(0, memory, kSize));
-  }
-
-  void CallFromAHostFunction() {
-    const StreamHandle stream = NewStream();
-    ASSERT_OK(backend_->RunOnHost(stream, [this] { NewEvent(); }));
-    Finish(stream);
   }
 };
 
@@ -69,22 +53,6 @@ TEST(CudaExitDeathTest, AStaticDestructorMakesNoDriverCall) {
     std::exit(2);  // NOLINT(concurrency-mt-unsafe)
   };
   EXPECT_EXIT(run(), testing::ExitedWithCode(0), "");
-}
-
-TEST_F(CudaDeathTest, TheProcessorCannotReadDeviceMemory) {
-  EXPECT_DEATH([[maybe_unused]] auto byte = *static_cast<volatile std::byte*>(NewMemory()), "");
-}
-
-TEST_F(CudaDeathTest, TheStandInCatchesMisuse) {
-  const StreamHandle stream = NewStream();
-  const StreamHandle destroyed = Must(backend_->CreateStream(0, "destroyed"));
-  ASSERT_OK(backend_->DestroyStream(destroyed));
-  EXPECT_DEATH(Finish(destroyed), "the stream was destroyed");
-  EXPECT_DEATH(Read(stream, NewRange(2_MiB)), "not allocated, mapped or registered");
-  EXPECT_DEATH(Read(stream, NewMemory() + 1), "not allocated, mapped or registered");
-  EXPECT_DEATH(LaunchAffine(stream, NewMapped(1), 0, 0).IgnoreError(), "no access");
-  EXPECT_DEATH(FreeUnderQueuedWork(), "queued work still uses the memory");
-  EXPECT_DEATH(CallFromAHostFunction(), "a host function may not call CUDA");
 }
 
 }  // namespace

@@ -89,6 +89,7 @@ CUresult DevicePrimaryCtxRelease(CUdevice device) {
   if (context.references == 1) DrainStreams(device);
   if (--context.references > 0) return CUDA_SUCCESS;
   ResetStreams(device);
+  ResetEvents(device);
   ResetMemory(device);
   ResetModules(device);
   context = {};
@@ -147,7 +148,7 @@ int CurrentDevice() {
   return DeviceOf(this_thread.stack[this_thread.depth - 1]);
 }
 
-bool ThreadIsRelaxed() { return this_thread.mode == CU_STREAM_CAPTURE_MODE_RELAXED; }
+CUstreamCaptureMode ThreadCaptureMode() { return this_thread.mode; }
 
 bool ThreadIsUntouched() {
   return this_thread.depth == 0 && this_thread.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;

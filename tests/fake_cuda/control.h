@@ -30,6 +30,7 @@ struct Usage {
   int streams = 0;
   int events = 0;
   int modules = 0;
+  int graphs = 0;
   uint64_t device_bytes = 0;
   uint64_t pinned_bytes = 0;
 
@@ -55,10 +56,6 @@ class Control {
   // As after a kernel's fault: queued work is dropped, and every call in the device's context
   // returns `error` until the context's last reference is released.
   virtual void FailDevice(int device, int error) = 0;
-
-  // Makes a CUstream report a capture in global mode, and aborts on any call that would break one.
-  // No graph is built: work on such a stream aborts too.
-  virtual void SetCapturing(void* stream, bool capturing) = 0;
 
  protected:
   ~Control() = default;

@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstring>
+#include <utility>
 #include <vector>
 
+#include "tidegate/tests/fake_cuda/capture.h"
 #include "tidegate/tests/fake_cuda/driver.h"
 #include "tidegate/tests/fake_cuda/memory.h"
 #include "tidegate/tests/fake_cuda/streams.h"
@@ -15,15 +17,21 @@ using Kind = Place::Kind;
 
 void Transfer(const Place& to, const Place& from, size_t size, CUstream stream) {
   Require(to.bytes + size <= from.bytes || from.bytes + size <= to.bytes, "the ranges overlap");
-  if (from.kind == Kind::kPageable && to.on_device()) {
+  Operation copy{.work = [to = to.bytes, from = from.bytes, size] { std::memcpy(to, from, size); },
+                 .memory = to.blocks};
+  copy.memory.insert(copy.memory.end(), from.blocks.begin(), from.blocks.end());
+  // A graph keeps only the addresses, so nothing is staged and nobody blocks.
+  const bool captured = IsCapturing(*UseStream(stream));
+  if (!captured && from.kind == Kind::kPageable && to.on_device()) {
     // The driver stages pageable memory before it returns.
-    Enqueue(stream, [to, staged = std::vector(from.bytes, from.bytes + size)] {
-      std::memcpy(to.bytes, staged.data(), staged.size());
-    });
-    return;
+    copy.work = [to = to.bytes, staged = std::vector(from.bytes, from.bytes + size)] {
+      std::memcpy(to, staged.data(), staged.size());
+    };
   }
-  Enqueue(stream, [=] { std::memcpy(to.bytes, from.bytes, size); });
-  if (to.kind == Kind::kPageable || (!to.on_device() && !from.on_device())) Synchronize(stream);
+  Enqueue(stream, std::move(copy));
+  if (!captured && (to.kind == Kind::kPageable || (!to.on_device() && !from.on_device()))) {
+    Synchronize(stream);
+  }
 }
 
 CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
@@ -46,6 +54,7 @@ CUresult MemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
   Require(target.on_device() && target.device == DeviceOf(to_context) && source.on_device() &&
               source.device == DeviceOf(from_context),
           "the memory is not in the context that is named");
+  Require(!IsCapturing(*UseStream(stream)), "a peer copy cannot be captured");
   Transfer(target, source, size, stream);
   return CUDA_SUCCESS;
 }
@@ -54,7 +63,8 @@ FAKE_CUDA_EXPORT(MemcpyPeerAsync, 4000, kContext);
 CUresult MemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
   const Place target = Locate(to, size);
   Require(target.on_device() && target.accessible, "the range is not memory of this device");
-  Enqueue(stream, [=] { std::memset(target.bytes, value, size); });
+  Enqueue(stream, {.work = [=, bytes = target.bytes] { std::memset(bytes, value, size); },
+                   .memory = target.blocks});
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(MemsetD8Async, 3020, kContext);

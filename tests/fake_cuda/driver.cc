@@ -12,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "tidegate/tests/fake_cuda/capture.h"
 #include "tidegate/tests/fake_cuda/control.h"
 #include "tidegate/tests/fake_cuda/kernels.h"
 #include "tidegate/tests/fake_cuda/memory.h"
@@ -65,6 +66,8 @@ class DriverControl final : public Control {
     for (const Context& context : driver_.contexts)
       usage.contexts += context.references > 0 ? 1 : 0;
     CountStreams(usage);
+    CountEvents(usage);
+    CountGraphs(usage);
     CountMemory(usage);
     CountModules(usage);
     return usage;
@@ -84,11 +87,6 @@ class DriverControl final : public Control {
     driver_.contexts[device].failure = static_cast<CUresult>(error);
   }
 
-  void SetCapturing(void* stream, bool capturing) override {
-    const auto lock = Lock("SetCapturing");
-    fake_cuda::SetCapturing(static_cast<CUstream>(stream), capturing);
-  }
-
  private:
   Driver& driver_ = Shared<Driver>();
 };
@@ -102,6 +100,11 @@ CUresult Init(unsigned int flags) {
                      Shared<Driver>().forked = true;
                      Shared<Driver>().mutex.unlock();
                    });
+    // As the real driver's teardown does, this comes before the destructors of older statics.
+    std::atexit([] {
+      const std::scoped_lock lock(Shared<Driver>().mutex);
+      Shared<Driver>().exited = true;
+    });
   }
   return Shared<Driver>().options.devices == 0 ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
@@ -125,6 +128,7 @@ CUresult GetErrorName(CUresult error, const char** name) {
     FAKE_CUDA_NAME(CUDA_ERROR_NO_DEVICE);
     FAKE_CUDA_NAME(CUDA_ERROR_NOT_FOUND);
     FAKE_CUDA_NAME(CUDA_ERROR_OUT_OF_MEMORY);
+    FAKE_CUDA_NAME(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
 #undef FAKE_CUDA_NAME
     default:
       *name = nullptr;
@@ -169,9 +173,10 @@ CUresult BeginCall(std::string_view name) {
   Function& function = Named(name);
   ++function.calls;
   Require(!driver.forked, "CUDA does not survive fork");
+  Require(!driver.exited, "the driver is gone once the process exits");
   Require(!on_stream_thread, "a host function may not call CUDA");
   Require(function.needs < Needs::kInit || driver.initialized, "cuInit must come first");
-  Require(function.needs < Needs::kRelaxed || ThreadIsRelaxed() || !AnyStreamIsCapturing(),
+  Require(function.needs < Needs::kRelaxed || !CaptureForbidsUnsafeCalls(),
           "this breaks a graph capture unless the thread is in relaxed mode");
   if (function.needs >= Needs::kContext) {
     const CUresult failure = driver.contexts[CurrentDevice()].failure;

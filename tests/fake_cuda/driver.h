@@ -36,7 +36,7 @@ enum class Needs : uint8_t {
   kInit,
   // A current context. If that has failed, the call returns its error.
   kContext,
-  // No capture under way, unless the thread is in relaxed mode.
+  // No capture under way that the thread's capture mode has to respect.
   kRelaxed,
 };
 
@@ -54,6 +54,7 @@ struct Driver {
   Options options;
   bool initialized = false;
   bool forked = false;
+  bool exited = false;
   std::array<Context, kMostDevices> contexts;
   std::map<std::string_view, Function> functions;
 };
@@ -79,7 +80,7 @@ int CurrentDevice();
 int DeviceOf(CUcontext context);
 CUcontext ContextOf(int device);
 void RequireDevice(int device);
-bool ThreadIsRelaxed();
+CUstreamCaptureMode ThreadCaptureMode();
 bool ThreadIsUntouched();
 
 // Handles are opaque numbers, so that following one faults.

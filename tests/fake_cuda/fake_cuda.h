@@ -3,7 +3,8 @@
 // The stand-in is a libcuda.so.1 that shares no code with the backend. Its streams are threads, its
 // device addresses fault on the processor, and it aborts with a message on whatever the real driver
 // would reject as misuse or leaves undefined. As on a GPU, a copy to pageable memory blocks the
-// caller, and releasing a context waits for its streams. A process has one stand-in.
+// caller, and releasing a context waits for its streams. A graph runs in the worst order that its
+// edges allow. A process has one stand-in.
 //
 // Any other program uses it by having its folder in LD_LIBRARY_PATH. In a bundle, it is in a
 // folder named stand-in, beside or above the test.

@@ -3,16 +3,61 @@
 #ifndef TIDEGATE_TESTS_FAKE_CUDA_STREAMS_H_
 #define TIDEGATE_TESTS_FAKE_CUDA_STREAMS_H_
 
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
 #include <functional>
+#include <memory>
+#include <vector>
 
 #include "tidegate/tests/fake_cuda/control.h"
 #include "tidegate/tests/fake_cuda/driver.h"
+#include "tidegate/tests/fake_cuda/memory.h"
 
 namespace tidegate::fake_cuda {
 
-// `work` runs later, without the mutex. It is destroyed with the mutex held, before any event shows
-// it as complete. The stream must belong to the current context.
-void Enqueue(CUstream handle, std::function<void()> work);
+struct Stream;
+
+// The first `count` operations of a stream. With no stream it is complete.
+struct Position {
+  std::shared_ptr<Stream> stream;
+  uint64_t count = 0;
+};
+
+struct Operation {
+  std::vector<Position> after;
+  // Runs without the mutex.
+  std::function<void()> work;
+  // Let go of before any event shows the work as complete.
+  std::vector<std::shared_ptr<Block>> memory;
+  // A host function's argument.
+  void* data = nullptr;
+};
+
+struct Stream {
+  // The legacy stream and the blocking streams of one context wait for each other. Per-thread
+  // streams are blocking.
+  enum class Kind : uint8_t { kNonBlocking, kBlocking, kLegacy };
+
+  Kind kind = Kind::kNonBlocking;
+  int device = 0;
+  uint64_t id = 0;
+  std::deque<Operation> queue;
+  uint64_t submitted = 0;
+  uint64_t completed = 0;
+  bool destroyed = false;
+  std::condition_variable_any changed;
+};
+
+std::shared_ptr<Stream> FindStream(CUstream handle);
+// Aborts unless the stream is in the current context and may be used now.
+std::shared_ptr<Stream> UseStream(CUstream handle);
+
+// Queues the operation, or captures it if the stream is capturing.
+void Enqueue(CUstream handle, Operation operation);
+// Where all that is submitted to the stream so far ends. Aborts if it is capturing.
+Position End(CUstream handle);
+bool IsComplete(const Position& position);
 
 // These two let go of the mutex while they wait.
 void Synchronize(CUstream handle);
@@ -21,8 +66,9 @@ void DrainStreams(int device);
 void ResetStreams(int device);
 void CountStreams(Usage& usage);
 
-void SetCapturing(CUstream handle, bool capturing);
-bool AnyStreamIsCapturing();
+// events.cc
+void ResetEvents(int device);
+void CountEvents(Usage& usage);
 
 }  // namespace tidegate::fake_cuda
 

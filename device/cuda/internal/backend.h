@@ -45,6 +45,7 @@ class CudaBackend final : public Backend {
   absl::Status RecordEvent(EventHandle event, StreamHandle stream) override;
   absl::StatusOr<bool> QueryEvent(EventHandle event) override;
   absl::Status WaitEvent(StreamHandle stream, EventHandle event) override;
+  absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) override;
 
   absl::StatusOr<std::byte*> Allocate(int device, Bytes size) override;
   absl::Status Free(int device, std::byte* address, Bytes size) override;

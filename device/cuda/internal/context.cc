@@ -38,6 +38,15 @@ absl::StatusOr<CUcontext> CudaContext::Get() {
   return context_.load(std::memory_order_relaxed);
 }
 
+absl::Status CudaContext::CheckNotCapturing(CUstream stream, std::string_view action) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  TG_RETURN_IF_ERROR(Call(driver_.StreamIsCapturing, stream, &capture));
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat(name_, ": cannot ", action,
+                   " a stream that is capturing a graph. Do it outside the capture"));
+}
+
 absl::Status CudaContext::Fail(std::string_view reason) {
   std::call_once(fail_once_, [&] {
     failure_ = absl::StrCat(name_, " has failed: ", reason);

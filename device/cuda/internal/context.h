@@ -59,6 +59,10 @@ class CudaContext {
     return result == CUDA_SUCCESS ? absl::OkStatus() : Report(call, result);
   }
 
+  // An error that says "cannot `action` a stream that is capturing", if the stream is.
+  // REQUIRES: the context is current.
+  absl::Status CheckNotCapturing(CUstream stream, std::string_view action);
+
   // Fails the device for good, and returns the first such failure.
   absl::Status Fail(std::string_view reason);
 

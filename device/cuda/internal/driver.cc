@@ -1,32 +1,30 @@
 #include "tidegate/device/cuda/internal/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/errors.h"
 
 namespace tidegate::internal {
 namespace {
 
-// These are facts about the process, so every backend in it shares them.
-std::atomic<bool> forked = false;
-std::atomic<bool> exiting = false;
+// The process that started the driver, if any has. Even a new backend cannot use CUDA in its child.
+std::atomic<const ProcessStamp*> driver_process = nullptr;
 
-// Exit handlers run in reverse order, so after cuInit ours comes before the driver's teardown.
-void WatchProcess() {
+void NoteDriverStarted() {
   static std::once_flag once;
   std::call_once(once, [] {
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
-    std::atexit([] { exiting = true; });
+    static const ProcessStamp kProcess;
+    ExpireBeforeEarlierExitHandlers();
+    driver_process.store(&kProcess, std::memory_order_release);
   });
 }
 
@@ -70,7 +68,7 @@ absl::Status Load(const std::string& library, CudaDriver& driver) {
   }
   TG_RETURN_IF_ERROR(WithContext(ResolveAll(lookup, driver), library));
   TG_RETURN_IF_ERROR(CallCuda(driver, driver.Init, 0));
-  WatchProcess();
+  NoteDriverStarted();
   TG_RETURN_IF_ERROR(CallCuda(driver, driver.DriverGetVersion, &driver.version));
   TG_RETURN_IF_ERROR(CallCuda(driver, driver.DeviceGetCount, &driver.device_count));
   if (driver.device_count == 0) return absl::NotFoundError("the driver reports no device");
@@ -88,14 +86,9 @@ absl::StatusOr<CudaDriver> LoadCudaDriver(const std::string& library) {
 }
 
 absl::Status CheckProcessMayUseCuda() {
-  if (forked.load(std::memory_order_relaxed)) [[unlikely]] {
-    return absl::FailedPreconditionError(
-        "CUDA does not survive fork(). Start the child with exec, or fork before opening CUDA");
-  }
-  if (exiting.load(std::memory_order_relaxed)) [[unlikely]] {
-    return absl::AbortedError("the process is exiting, and the CUDA driver may be gone");
-  }
-  return absl::OkStatus();
+  const ProcessStamp* process = driver_process.load(std::memory_order_acquire);
+  if (process == nullptr || process->valid()) return absl::OkStatus();
+  return WithContext(process->Check(), "cannot call the CUDA driver");
 }
 
 }  // namespace tidegate::internal

@@ -4,7 +4,6 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/backend.h"
@@ -22,12 +21,8 @@ template <typename Work>
 absl::Status UnlessCapturing(CudaContext& context, StreamHandle stream, std::string_view action,
                              Work work) {
   return context.Enter([&] {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    TG_RETURN_IF_ERROR(context.Call(context.driver().StreamIsCapturing, Native(stream), &capture));
-    if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return work();
-    return absl::FailedPreconditionError(
-        absl::StrCat(context.name(), ": cannot ", action,
-                     " a stream that is capturing a graph. Do it before the capture begins"));
+    TG_RETURN_IF_ERROR(context.CheckNotCapturing(Native(stream), action));
+    return work();
   });
 }
 
@@ -44,7 +39,11 @@ absl::Status CudaBackend::DestroyStream(StreamHandle stream) {
   if (IsDefaultStream(Native(stream))) {
     return absl::InvalidArgumentError("CUDA's default streams cannot be destroyed");
   }
-  return CallRelaxed(stream.device, driver_.StreamDestroy, Native(stream));
+  TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
+  return context->EnterRelaxed([&] {
+    TG_RETURN_IF_ERROR(context->CheckNotCapturing(Native(stream), "destroy"));
+    return context->Call(driver_.StreamDestroy, Native(stream));
+  });
 }
 
 absl::StatusOr<StreamInfo> CudaBackend::DescribeStream(StreamHandle stream) {
@@ -105,6 +104,22 @@ absl::Status CudaBackend::WaitEvent(StreamHandle stream, EventHandle event) {
     return context->Call(driver_.StreamWaitEvent, Native(stream), Native(event),
                          CU_EVENT_WAIT_DEFAULT);
   });
+}
+
+absl::Status CudaBackend::Link(StreamHandle from, EventHandle via, StreamHandle to) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  TG_RETURN_IF_ERROR(Call(from.device, driver_.StreamIsCapturing, Native(from), &capture));
+  // This also keeps a capturing `to` from waiting on a stream that has not joined yet.
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return Backend::Link(from, via, to);
+  if (via.device != from.device) {
+    return absl::InvalidArgumentError("the event must be on the device of the stream it follows");
+  }
+  if (Native(to) == nullptr || Native(to) == CU_STREAM_LEGACY) {
+    return absl::FailedPreconditionError(
+        "CUDA's legacy stream cannot join the capture of a graph. Use another stream");
+  }
+  TG_RETURN_IF_ERROR(Call(from.device, driver_.EventRecord, Native(via), Native(from)));
+  return Call(to.device, driver_.StreamWaitEvent, Native(to), Native(via), CU_EVENT_WAIT_DEFAULT);
 }
 
 }  // namespace tidegate::internal

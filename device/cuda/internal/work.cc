@@ -50,6 +50,8 @@ absl::Status CudaBackend::Copy(StreamHandle stream, void* to, const void* from, 
     TG_ASSIGN_OR_RETURN(const std::optional<int> target, Locate(*context, to));
     TG_ASSIGN_OR_RETURN(const std::optional<int> source, Locate(*context, from));
     if (!target && !source) {
+      TG_RETURN_IF_ERROR(
+          context->CheckNotCapturing(Native(stream), "copy between host addresses on"));
       // The driver would wait for the stream, even with both sides pinned.
       return RunOnHost(stream, [=] { std::memcpy(to, from, size.count()); });
     }
@@ -57,6 +59,8 @@ absl::Status CudaBackend::Copy(StreamHandle stream, void* to, const void* from, 
       return context->Call(driver_.MemcpyAsync, ToDevicePointer(to), ToDevicePointer(from),
                            size.count(), Native(stream));
     }
+    TG_RETURN_IF_ERROR(
+        context->CheckNotCapturing(Native(stream), "copy another device's memory on"));
     // Only the peer form reaches another device's mapped memory without peer access.
     TG_ASSIGN_OR_RETURN(CudaContext* const writer, FindContext(*target));
     TG_ASSIGN_OR_RETURN(CudaContext* const reader, FindContext(*source));
@@ -79,8 +83,12 @@ absl::Status CudaBackend::Fill(StreamHandle stream, void* to, std::byte value, B
 absl::Status CudaBackend::RunOnHost(StreamHandle stream, HostFunction function) {
   if (!function) return absl::InvalidArgumentError("cannot run an empty host function");
   auto owned = std::make_unique<HostFunction>(std::move(function));
-  TG_RETURN_IF_ERROR(
-      Call(stream.device, driver_.LaunchHostFunc, Native(stream), RunAndDelete, owned.get()));
+  TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
+  TG_RETURN_IF_ERROR(context->Enter([&] {
+    // The function runs once, and a graph would run it at every launch.
+    TG_RETURN_IF_ERROR(context->CheckNotCapturing(Native(stream), "run a host function on"));
+    return context->Call(driver_.LaunchHostFunc, Native(stream), RunAndDelete, owned.get());
+  }));
   // If the device fails first it leaks, like everything else that is then in flight.
   std::ignore = owned.release();
   return absl::OkStatus();

@@ -1,0 +1,115 @@
+#include "tidegate/tests/fake_cuda/capture.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "tidegate/tests/fake_cuda/driver.h"
+#include "tidegate/tests/fake_cuda/streams.h"
+
+namespace tidegate::fake_cuda {
+
+struct Capture {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::thread::id thread;
+  // Null once the capture has ended.
+  const Stream* origin = nullptr;
+  std::vector<Node> nodes;
+};
+
+namespace {
+
+using Members = std::map<const Stream*, CapturedPosition>;
+
+// The streams that are capturing. None of them can be destroyed.
+Members& members() { return Shared<Members>(); }
+
+CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+  const std::shared_ptr<Stream> stream = UseStream(handle);
+  Require(stream->kind != Stream::Kind::kLegacy, "the legacy stream cannot be captured");
+  Require(!IsCapturing(*stream), "the stream is already capturing");
+  members()[stream.get()].capture = std::make_shared<Capture>(
+      Capture{.mode = mode, .thread = std::this_thread::get_id(), .origin = stream.get()});
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(StreamBeginCapture, 10010, kContext);
+
+CUresult StreamEndCapture(CUstream handle, CUgraph* graph) {
+  const std::shared_ptr<Stream> stream = UseStream(handle);
+  Require(IsCapturing(*stream), "the stream is not capturing");
+  const CapturedPosition end = members()[stream.get()];
+  Capture& capture = *end.capture;
+  Require(capture.origin == stream.get(), "a capture ends on the stream where it began");
+  Require(capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+              capture.thread == std::this_thread::get_id(),
+          "only a relaxed capture may end on another thread");
+  Require(end.after.size() == capture.nodes.size(), "a stream was not joined back");
+  capture.origin = nullptr;
+  std::erase_if(members(), [&](const auto& entry) { return entry.second.capture == end.capture; });
+  *graph = AddGraph(std::move(capture.nodes));
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(StreamEndCapture, 10000, kContext);
+
+CUresult StreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+  if ((handle == nullptr || handle == CU_STREAM_LEGACY) &&
+      BlockingStreamIsCapturing(CurrentDevice())) {
+    return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  }
+  *status = IsCapturing(*FindStream(handle)) ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                             : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(StreamIsCapturing, 10000, kContext);
+
+}  // namespace
+
+std::optional<CapturedPosition> CapturedEnd(const Stream& stream) {
+  const auto found = members().find(&stream);
+  if (found == members().end()) return std::nullopt;
+  return found->second;
+}
+
+bool BlockingStreamIsCapturing(int device) {
+  return std::ranges::any_of(members(), [&](const auto& entry) {
+    return entry.first->device == device && entry.first->kind == Stream::Kind::kBlocking;
+  });
+}
+
+void CaptureOperation(const Stream& stream, const Operation& operation) {
+  Require(operation.after.empty(), "a capturing stream may not wait on uncaptured work");
+  CapturedPosition& end = members()[&stream];
+  std::vector<Node>& nodes = end.capture->nodes;
+  nodes.push_back({.after = end.after,
+                   .work = operation.work,
+                   .memory = {operation.memory.begin(), operation.memory.end()}});
+  end.after.insert(nodes.size() - 1);
+}
+
+void CaptureWait(const Stream& stream, const CapturedPosition& position) {
+  Require(position.capture->origin != nullptr, "the event belongs to a capture that has ended");
+  Require(stream.kind != Stream::Kind::kLegacy, "the legacy stream cannot be captured");
+  const auto [member, joined] = members().try_emplace(&stream, position);
+  Require(member->second.capture == position.capture, "two captures cannot be merged");
+  member->second.after.insert(position.after.begin(), position.after.end());
+  // An empty node, so that even a stream with no work has to be joined back.
+  if (joined) CaptureOperation(stream, {});
+}
+
+bool CaptureForbidsUnsafeCalls() {
+  const CUstreamCaptureMode mode = ThreadCaptureMode();
+  if (mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  return std::ranges::any_of(members(), [&](const auto& entry) {
+    const Capture& capture = *entry.second.capture;
+    if (capture.thread == std::this_thread::get_id()) {
+      return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    }
+    return mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+  });
+}
+
+}  // namespace tidegate::fake_cuda

@@ -1,0 +1,56 @@
+// Stream capture. Where the real driver would invalidate a capture, the stand-in aborts.
+// REQUIRES: the driver's mutex is held.
+
+#ifndef TIDEGATE_TESTS_FAKE_CUDA_CAPTURE_H_
+#define TIDEGATE_TESTS_FAKE_CUDA_CAPTURE_H_
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "tidegate/tests/fake_cuda/control.h"
+#include "tidegate/tests/fake_cuda/driver.h"
+#include "tidegate/tests/fake_cuda/memory.h"
+#include "tidegate/tests/fake_cuda/streams.h"
+
+namespace tidegate::fake_cuda {
+
+struct Capture;
+
+struct Node {
+  // All the nodes that it follows, directly or not, by index.
+  std::set<size_t> after;
+  std::function<void()> work;
+  // A graph does not keep its memory alive.
+  std::vector<std::weak_ptr<Block>> memory;
+};
+
+// What a capturing stream's next node will follow. An event recorded on the stream holds a copy.
+struct CapturedPosition {
+  std::shared_ptr<Capture> capture;
+  std::set<size_t> after;
+};
+
+// Nothing unless the stream is capturing.
+std::optional<CapturedPosition> CapturedEnd(const Stream& stream);
+inline bool IsCapturing(const Stream& stream) { return CapturedEnd(stream).has_value(); }
+bool BlockingStreamIsCapturing(int device);
+
+// REQUIRES: the stream is capturing.
+void CaptureOperation(const Stream& stream, const Operation& operation);
+// Pulls the stream into the capture if it is not part of it yet.
+void CaptureWait(const Stream& stream, const CapturedPosition& position);
+
+// Whether some capture keeps the calling thread from allocating, freeing and querying.
+bool CaptureForbidsUnsafeCalls();
+
+// graphs.cc
+CUgraph AddGraph(std::vector<Node> nodes);
+void CountGraphs(Usage& usage);
+
+}  // namespace tidegate::fake_cuda
+
+#endif  // TIDEGATE_TESTS_FAKE_CUDA_CAPTURE_H_
