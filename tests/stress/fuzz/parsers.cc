@@ -159,8 +159,8 @@ std::span<const Parser> Parsers() {
        {"id,lower,upper,size,stream,used_on\na,0,2,1024,0,1\nb,1,1,0x40,1,\"0,2\"\nTotal,,,1088\n",
         "sep=;\r\n# note\r\nID;Lower;Upper;Size\r\n1;0;3;1,024E+03\r\n2;1;2;\"1 024\"\r\n",
         Utf16("id\tlower\tupper\tsize\n0\t0\t1\t8\n"),
-        ("Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0x0\n"
-         "1,1,allocate failure,(nil),9,0x0\n1,2,free,0x10,64,0x2\n1,3,allocate,0x10,8,0x0\n")}},
+        "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0x0\n"
+        "1,1,allocate failure,(nil),9,0x0\n1,2,free,0x10,64,0x2\n1,3,allocate,0x10,8,0x0\n"}},
       {"size", ParseSize, {"96MiB", "1.5 GB", "2g", "4096", "8191.99TiB"}},
       {"device_name", ParseDeviceName, {"host", "AUTO", "cuda", "cuda:0"}},
       {"layer_names", ParseLayerNames, {"h.0.ln_1.w\nh.10.fc1\nh.01/b\nlayer_3-x\nfc2.w\nhead"}},
