@@ -21,7 +21,7 @@
 #include "tidegate/base/clock.h"
 #include "tidegate/base/status.h"
 #include "tidegate/offload/checkpoint.h"
-#include "tidegate/offload/file.h"
+#include "tidegate/offload/internal/file.h"
 #include "tidegate/runtime/runtime.h"
 #include "tidegate/tools/kernels/kernels.h"
 #include "tidegate/tools/stream_checkpoint.h"
@@ -29,6 +29,8 @@
 
 namespace tidegate {
 namespace {
+
+using internal::File;
 
 std::string Environment(const char* name, const char* otherwise) {
   const char* value = std::getenv(name);

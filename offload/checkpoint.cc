@@ -12,10 +12,14 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/file.h"
+#include "tidegate/offload/internal/file.h"
+#include "tidegate/offload/internal/safetensors.h"
 
 namespace tidegate {
 namespace {
+
+namespace safetensors = internal::safetensors;
+using internal::File;
 
 using internal::Quote;
 

@@ -1,7 +1,8 @@
 // What a safetensors checkpoint holds, and where each tensor's bytes are.
 //
 // Opening reads and checks the headers only, and leaves no file open. The result never changes,
-// so any thread may read it. The limits on what is accepted are in safetensors.h.
+// so any thread may read it. It accepts up to 1,000,000 tensors of up to 32 dimensions, in
+// headers of up to 100 MB.
 
 #ifndef TIDEGATE_OFFLOAD_CHECKPOINT_H_
 #define TIDEGATE_OFFLOAD_CHECKPOINT_H_
@@ -14,7 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
-#include "tidegate/offload/safetensors.h"
+#include "tidegate/offload/tensor_info.h"
 
 namespace tidegate {
 

@@ -111,7 +111,7 @@ absl::Status FileUploader::StartRead(Slot& slot) {
 
   slot.begin = Bytes(range.offset) % File::kDirectAlignment;
   slot.end = std::min(slot.begin + range.length, view.size());
-  IoQueue::Read read{
+  IoQueue::Request read{
       .file = slot.file,
       .offset = range.offset - slot.begin.count(),
       .buffer = view.bytes().first(RoundUp(slot.end, File::kDirectAlignment).count()),
@@ -131,11 +131,11 @@ absl::Status FileUploader::StartRead(Slot& slot) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const File>> FileUploader::OpenCached(
+absl::StatusOr<std::shared_ptr<File>> FileUploader::OpenCached(
     const std::shared_ptr<const FileInfo>& info) {
   if (const auto open = open_files_.find(info); open != open_files_.end()) return open->second;
   if (open_files_.size() == kMaxOpenFiles) open_files_.clear();
-  TG_ASSIGN_OR_RETURN(std::shared_ptr<const File> file, File::Reopen(*info));
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<File> file, File::Reopen(*info));
   return open_files_[info] = std::move(file);
 }
 

@@ -17,11 +17,14 @@
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/host_buffer.h"
-#include "tidegate/offload/file.h"
-#include "tidegate/offload/io_queue.h"
+#include "tidegate/offload/internal/file.h"
+#include "tidegate/offload/internal/io_queue.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate {
+
+using internal::File;
+using internal::IoQueue;
 
 struct UploaderOptions {
   // The most that one read takes: a multiple of File::kDirectAlignment.
@@ -57,7 +60,7 @@ class FileUploader {
  private:
   struct Slot {
     HostBuffer buffer;
-    std::shared_ptr<const File> file;
+    std::shared_ptr<File> file;
     // The part of the buffer that is wanted and not yet copied.
     Bytes begin;
     Bytes end;
@@ -69,8 +72,7 @@ class FileUploader {
   absl::Status CopyOut(const Buffer& to, Bytes offset, Bytes size, const Stream& stream);
   absl::Status ReadAhead();
   absl::Status StartRead(Slot& slot);
-  absl::StatusOr<std::shared_ptr<const File>> OpenCached(
-      const std::shared_ptr<const FileInfo>& info);
+  absl::StatusOr<std::shared_ptr<File>> OpenCached(const std::shared_ptr<const FileInfo>& info);
 
   const std::shared_ptr<SyncManager> sync_;
   const HostTimeline timeline_;
@@ -81,7 +83,7 @@ class FileUploader {
   std::deque<FileRange> unread_;
   // Expected and not yet uploaded, whether read or not.
   Bytes expected_;
-  absl::flat_hash_map<std::shared_ptr<const FileInfo>, std::shared_ptr<const File>> open_files_;
+  absl::flat_hash_map<std::shared_ptr<const FileInfo>, std::shared_ptr<File>> open_files_;
   absl::Status failure_;
   bool bypassed_cache_ = true;
   // Last, so that its reads end before the ring does.

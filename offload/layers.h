@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "tidegate/offload/safetensors.h"
+#include "tidegate/offload/tensor_info.h"
 
 namespace tidegate {
 

@@ -14,8 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/dtype.h"
-#include "tidegate/offload/file.h"
-#include "tidegate/offload/safetensors.h"
+#include "tidegate/offload/file_range.h"
 
 namespace tidegate::tools {
 namespace {
@@ -67,10 +66,12 @@ void WriteWeights(std::ostream& out, Bytes size) {
 }
 
 absl::Status CheckReplaceable(const std::string& path) {
-  const absl::StatusOr<std::shared_ptr<File>> file = File::Open(path);
-  if (!file.ok()) return absl::IsNotFound(file.status()) ? absl::OkStatus() : file.status();
-  TG_ASSIGN_OR_RETURN(const std::string start, (*file)->ReadText(safetensors::kLengthSize.count(),
-                                                                 Bytes(kHeaderStart.size())));
+  const absl::Status found = FileRange::Open(path, 0, 0_B).status();
+  if (!found.ok()) return absl::IsNotFound(found) ? absl::OkStatus() : found;
+  std::string start(kHeaderStart.size(), '\0');
+  std::ifstream(path, std::ios::binary)
+      .seekg(sizeof(uint64_t))
+      .read(start.data(), static_cast<std::streamsize>(start.size()));
   if (start == kHeaderStart) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       path, ": this may be a real model, so it is left alone. Choose another folder."));

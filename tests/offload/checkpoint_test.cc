@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
+#include "tidegate/offload/internal/safetensors.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/support/status_matchers.h"
@@ -152,7 +153,7 @@ TEST_F(CheckpointTest, RefusesWhatIsPastItsLimits) {
   ExpectRefused(WithHeader("{" + std::string(8'000'001, '\n') + "!"), "line breaks");
   ExpectRefused(Safetensors({{std::string(5000, 'n'), "1"}}), "name is longer");
   std::string shape = "[1";
-  for (size_t rank = 1; rank < safetensors::kMaxRank; ++rank) shape += ",1";
+  for (size_t rank = 1; rank < internal::safetensors::kMaxRank; ++rank) shape += ",1";
   EXPECT_OK(Open(Safetensors({{"t", "1", "U8", shape + "]"}})));
   ExpectRefused(Safetensors({{"t", "1", "U8", shape + ",1]"}}), "more than 32");
 }

@@ -11,13 +11,15 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/dtype.h"
+#include "tidegate/offload/internal/safetensors.h"
 #include "tidegate/offload/layers.h"
-#include "tidegate/offload/safetensors.h"
 #include "tidegate/runtime/device_choice.h"
 #include "tidegate/tools/trace.h"
 
 namespace tidegate::test {
 namespace {
+
+namespace safetensors = internal::safetensors;
 
 void Require(bool holds, std::string_view promise) {
   if (holds) return;

@@ -11,14 +11,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
+#include "tidegate/offload/internal/safetensors.h"
 #include "tidegate/offload/layers.h"
-#include "tidegate/offload/safetensors.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/support/status_matchers.h"
 #include "tidegate/tools/trace.h"
 
 namespace tidegate::test {
 namespace {
+
+namespace safetensors = internal::safetensors;
 
 class ParsersTest : public testing::Test {
  protected:

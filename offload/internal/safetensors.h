@@ -4,8 +4,8 @@
 // with no gaps. The parsers trust nothing, take time and memory in proportion to their input, and
 // keep no state. Every error is kInvalidArgument. Checkpoint applies them to files.
 
-#ifndef TIDEGATE_OFFLOAD_SAFETENSORS_H_
-#define TIDEGATE_OFFLOAD_SAFETENSORS_H_
+#ifndef TIDEGATE_OFFLOAD_INTERNAL_SAFETENSORS_H_
+#define TIDEGATE_OFFLOAD_INTERNAL_SAFETENSORS_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -16,21 +16,9 @@
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
-#include "tidegate/memory/dtype.h"
-#include "tidegate/offload/file.h"
+#include "tidegate/offload/tensor_info.h"
 
-namespace tidegate {
-
-struct TensorInfo {
-  std::string name;
-  Dtype dtype = Dtype::kU8;
-  // Empty for a scalar.
-  std::vector<int64_t> shape;
-  // The offset counts from the start of the file. The parser leaves `file` unset.
-  FileRange data;
-};
-
-namespace safetensors {
+namespace tidegate::internal::safetensors {
 
 inline constexpr Bytes kLengthSize = 8_B;
 
@@ -45,13 +33,13 @@ inline constexpr size_t kMaxNameLength = 4096;
 absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size);
 
 // The tensors, in the order of their bytes, which are checked to fill the rest of the file exactly.
+// Their `data.file` is left unset.
 absl::StatusOr<std::vector<TensorInfo>> ParseHeader(std::string_view header, Bytes file_size);
 
 // From each tensor's name to its shard, a relative path that stays inside the index's folder.
 using Index = std::map<std::string, std::string>;
 absl::StatusOr<Index> ParseIndex(std::string_view text);
 
-}  // namespace safetensors
-}  // namespace tidegate
+}  // namespace tidegate::internal::safetensors
 
-#endif  // TIDEGATE_OFFLOAD_SAFETENSORS_H_
+#endif  // TIDEGATE_OFFLOAD_INTERNAL_SAFETENSORS_H_

@@ -1,4 +1,4 @@
-#include "tidegate/offload/safetensors.h"
+#include "tidegate/offload/internal/safetensors.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -18,7 +18,7 @@
 #include "tidegate/offload/internal/foreign_file.h"
 #include "tidegate/offload/internal/json_walk.h"
 
-namespace tidegate::safetensors {
+namespace tidegate::internal::safetensors {
 namespace {
 
 using internal::JsonValue;
@@ -262,4 +262,4 @@ absl::StatusOr<Index> ParseIndex(std::string_view text) {
   return index;
 }
 
-}  // namespace tidegate::safetensors
+}  // namespace tidegate::internal::safetensors

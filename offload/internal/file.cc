@@ -1,4 +1,4 @@
-#include "tidegate/offload/file.h"
+#include "tidegate/offload/internal/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,10 +12,10 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 
-namespace tidegate {
+namespace tidegate::internal {
 namespace {
 
-// O_NONBLOCK means nothing to a regular file, but keeps open() from waiting on a pipe.
+// O_NONBLOCK keeps open() from waiting on a pipe.
 constexpr int kOpenFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
 
 absl::Status OpenError(const std::string& path, int error) {
@@ -62,11 +62,15 @@ absl::StatusOr<std::shared_ptr<File>> File::Open(const std::string& path) {
   if (descriptor < 0) return OpenError(path, errno);
   auto file = std::make_shared<File>(Private{}, descriptor);
   TG_ASSIGN_OR_RETURN(file->info_, Describe(descriptor, path));
+  file->size_ = file->info_.size.count();
+  // With O_NONBLOCK, io_uring may refuse a read that has to wait for the disk.
+  fcntl(descriptor, F_SETFL, 0);
 
   file->direct_ = open(path.c_str(), kOpenFlags | O_DIRECT);
   if (file->direct_ >= 0) {
     const absl::StatusOr<FileInfo> again = Describe(file->direct_, path);
-    file->direct_works_ = again.ok() && *again == file->info_;
+    file->direct_works_ =
+        again.ok() && *again == file->info_ && fcntl(file->direct_, F_SETFL, O_DIRECT) == 0;
   }
   return file;
 }
@@ -83,33 +87,44 @@ File::~File() {
 }
 
 absl::Status File::Read(uint64_t offset, std::span<std::byte> buffer) const {
-  while (!buffer.empty() && offset < info_.size.count()) {
-    const uint64_t bits = offset | reinterpret_cast<uintptr_t>(buffer.data()) | buffer.size();
-    const bool direct = direct_works_ && bits % kDirectAlignment.count() == 0;
-    const ssize_t count = pread(direct ? direct_ : buffered_, buffer.data(), buffer.size(),
-                                static_cast<off_t>(offset));
+  while (!buffer.empty() && offset < size_) {
+    const int descriptor = DescriptorFor(offset, buffer);
+    const ssize_t count =
+        pread(descriptor, buffer.data(), buffer.size(), static_cast<off_t>(offset));
     const int error = errno;
     if (count > 0) {
       offset += count;
       buffer = buffer.subspan(count);
     } else if (count == 0) {
       return Changed(info_.path);
-    } else if (direct && (error == EINVAL || error == EFAULT || error == EOPNOTSUPP)) {
-      // Some file systems accept the flag and then refuse the read, or this kind of memory.
-      direct_works_ = false;
-    } else if (error != EINTR) {
+    } else if (!ShouldRetry(descriptor, error)) {
       return absl::DataLossError(absl::StrCat(info_.path, ": cannot read at byte ", offset, ": ",
                                               std::generic_category().message(error)));
     }
   }
-  return CheckUnchanged();
+  return spill_ ? absl::OkStatus() : CheckUnchanged();
 }
 
 absl::StatusOr<std::string> File::ReadText(uint64_t offset, Bytes length) const {
-  const Bytes left = info_.size - std::min(info_.size, Bytes(offset));
+  const Bytes size(size_.load());
+  const Bytes left = size - std::min(size, Bytes(offset));
   std::string text(std::min(length, left).count(), '\0');
   TG_RETURN_IF_ERROR(Read(offset, std::as_writable_bytes(std::span(text))));
   return text;
+}
+
+int File::DescriptorFor(uint64_t offset, std::span<const std::byte> buffer) const {
+  const uint64_t bits = offset | reinterpret_cast<uintptr_t>(buffer.data()) | buffer.size();
+  return direct_works_ && bits % kDirectAlignment.count() == 0 ? direct_ : buffered_;
+}
+
+bool File::ShouldRetry(int descriptor, int error) const {
+  // Some file systems accept the flag and then refuse the transfer, or this kind of memory.
+  if (descriptor == direct_ && (error == EINVAL || error == EFAULT || error == EOPNOTSUPP)) {
+    direct_works_ = false;
+    return true;
+  }
+  return error == EINTR;
 }
 
 absl::Status File::CheckUnchanged() const {
@@ -117,4 +132,4 @@ absl::Status File::CheckUnchanged() const {
   return now == info_ ? absl::OkStatus() : Changed(info_.path);
 }
 
-}  // namespace tidegate
+}  // namespace tidegate::internal

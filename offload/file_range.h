@@ -1,0 +1,44 @@
+// Names bytes in a file, so that they can be read when they are needed.
+//
+// A range holds no descriptor, so a checkpoint may have any number of shards. It remembers the
+// file's version: reading it after the file has changed is an error. Values, cheap to copy.
+
+#ifndef TIDEGATE_OFFLOAD_FILE_RANGE_H_
+#define TIDEGATE_OFFLOAD_FILE_RANGE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+
+namespace tidegate {
+
+// One version of one file.
+struct FileInfo {
+  std::string path;
+  Bytes size;
+  uint64_t inode = 0;
+  int64_t modified_ns = 0;
+
+  friend bool operator==(const FileInfo&, const FileInfo&) = default;
+};
+
+struct FileRange {
+  // In the file as it is now. kNotFound or kInvalidArgument, naming the path, unless that is a
+  // regular file which may be read and has these bytes. Other ranges may share the result's `file`.
+  static absl::StatusOr<FileRange> Open(const std::string& path, uint64_t offset, Bytes length);
+
+  // kInvalidArgument unless the range has a file and lies inside it. Makes no system call.
+  absl::Status Check() const;
+
+  std::shared_ptr<const FileInfo> file;
+  uint64_t offset = 0;
+  Bytes length;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_OFFLOAD_FILE_RANGE_H_
