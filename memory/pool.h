@@ -38,7 +38,8 @@ class Pool {
 
   // Call it before submitting work on the allocation to another stream. It makes that stream wait
   // for the memory's previous users, and makes Free() cover it. It does not order this allocation's
-  // own reads and writes: a Blob does that.
+  // own reads and writes: a Blob does that. In a graph's capture call it for its own stream too,
+  // so that the memory stays with the graph.
   absl::Status Use(const Allocation& allocation, const Stream& stream);
 
   // Covers all work submitted so far to its own stream and to those given to Use(). It marks those

@@ -58,6 +58,8 @@ Runtime::~Runtime() { sync_->Close(); }
 
 absl::StatusOr<Pool> Runtime::pool(int device) {
   if (device == pool_.device()) return pool_;
+  TG_RETURN_IF_ERROR(
+      sync_->HostWait(Fence()));  // It fails after a fork, when the lock may be held.
   const std::scoped_lock lock(mu_);
   for (const Pool& pool : other_pools_) {
     if (pool.device() == device) return pool;

@@ -7,15 +7,18 @@
 //   cudaGraphLaunch(graph, stream);  // As often as wanted, while `capture` lives.
 //
 // Until End(), marks of the streams are the graph's points, and no event is recorded for them. The
-// streams can wait for each other, which is how one joins the capture. A wait between them and
-// unfinished work outside is kFailedPrecondition: make it before Begin(). So is a host wait.
+// streams can wait for each other; after cudaStreamBeginCapture(), that is how a second one joins.
+// A wait between them and unfinished work outside is kFailedPrecondition: make it before Begin().
+// So is a host wait.
+//
+// The graph keeps the memory that is allocated or freed in between, the buffers whose views open or
+// close then, and what is given to Pool::Use() then. It cannot know of any other.
 //
 // After End(), waiting for one of the graph's points waits for its launches so far. The point is
-// complete only once this object is gone and those have finished, so no memory that the capture
-// used is reused before that. Launches wait for no other use of that memory by themselves: open a
-// view around them where they should.
+// complete only once this object is gone and those have finished. Launches wait for no other use of
+// the graph's memory by themselves: open a view around them where they should.
 //
-// One thread at a time may use it.
+// One thread at a time may use it. With a per-thread stream, only that thread may use its memory.
 
 #ifndef TIDEGATE_SYNC_GRAPH_CAPTURE_H_
 #define TIDEGATE_SYNC_GRAPH_CAPTURE_H_

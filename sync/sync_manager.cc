@@ -56,12 +56,7 @@ absl::StatusOr<Fence> WithoutGraphs(Service& service, const Fence& fence) {
   for (const Point point : fence) {
     const Timeline* timeline = service.table().FindIssuer(point);
     const auto graph = timeline != nullptr ? timeline->GraphOf(point.epoch()) : nullptr;
-    if (graph == nullptr) {
-      plain.Add(point);
-      continue;
-    }
-    TG_ASSIGN_OR_RETURN(const Fence launches, graph->Launches());
-    TG_ASSIGN_OR_RETURN(const Fence work, WithoutGraphs(service, launches));
+    TG_ASSIGN_OR_RETURN(const Fence work, graph != nullptr ? graph->Launches() : Fence(point));
     plain.Add(work);
   }
   return plain;
@@ -84,11 +79,12 @@ SyncManager::SyncManager(std::unique_ptr<Service> service)
     : serial_(service->serial()), service_(std::move(service)) {}
 
 SyncManager::~SyncManager() {
-  if (!service_->process().valid()) {
+  Close();
+  // A callback that is stuck keeps its thread, and so all that the thread uses.
+  if (!service_->process().valid() || !service_->poller().StopThread(absl::ZeroDuration())) {
     internal::Leak(std::move(service_));
     return;
   }
-  Close();
   service_->poller().Drain();
   service_->poller().Abandon(absl::CancelledError("the SyncManager was destroyed first"));
 }
@@ -262,6 +258,12 @@ absl::Status SyncManager::Complete(Point point) {
     return absl::InvalidArgumentError("Complete() takes a point from Issue(), not a graph's");
   TG_RETURN_IF_ERROR(timeline->Finish(point.epoch()));
   service_->table().bell().Ring();
+  return absl::OkStatus();
+}
+
+absl::Status SyncManager::Fail(const HostTimeline& timeline, const absl::Status& cause) {
+  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.tenancy_));
+  resolved->Fail(cause);
   return absl::OkStatus();
 }
 

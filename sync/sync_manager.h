@@ -13,7 +13,9 @@
 // Calls that involve their unfinished work then return kAborted, and its releases never run.
 //
 // In the child of a fork, and once the process is exiting, every call that can fail does so at
-// once, no callback runs, and the destructor leaks instead of waiting.
+// once, no callback runs, and the destructor leaks instead of waiting. Statics that were
+// constructed after the first service are destroyed before that point, so callbacks must not use
+// them.
 
 #ifndef TIDEGATE_SYNC_SYNC_MANAGER_H_
 #define TIDEGATE_SYNC_SYNC_MANAGER_H_
@@ -136,6 +138,8 @@ class SyncManager {
   // for all that were issued before it, in any order.
   absl::StatusOr<Point> Issue(const HostTimeline& timeline);
   absl::Status Complete(Point point);
+  // For work whose end cannot be known. The timeline fails as a stream would.
+  absl::Status Fail(const HostTimeline& timeline, const absl::Status& cause);
   // Points that were issued must still be completed.
   absl::Status Retire(const HostTimeline& timeline);
 

@@ -12,6 +12,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
+#include "tidegate/base/internal/process.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/check/internal/explain.h"
 #include "tidegate/device/check/internal/order.h"
@@ -142,6 +143,7 @@ class CheckerImpl final : public Checker {
   bool wants_annotations() const override { return true; }
 
   void Annotate(const Annotation& annotation) override {
+    if (!process_.valid()) return;
     Checker::Annotate(annotation);
     if (annotation.size == 0_B) return;
     // The stream of a free may be gone by now, and plays no part.
@@ -156,6 +158,8 @@ class CheckerImpl final : public Checker {
   }
 
  private:
+  const internal::ProcessStamp process_;
+
   using Name = internal::check::StreamTable::Name;
 
   template <typename Function>

@@ -235,7 +235,9 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   Fence fence = uses;
   fence.Add(allocation.birth_);
   std::unique_lock lock(lock_);
-  if (annotating_ && IsLive(allocation)) {
+  // Work on a host timeline has yet to make its calls, so to a checker the owner is not done.
+  const auto on_host = [this](Point point) { return sync_->StateOf(point) == PointState::kOnHost; };
+  if (annotating_ && IsLive(allocation) && std::ranges::none_of(fence, on_host)) {
     const Stream home = block->lane->stream;
     lock.unlock();
     Annotate(Annotation::What::kFree, allocation, home, block->label, where);

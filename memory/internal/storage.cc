@@ -95,6 +95,12 @@ absl::StatusOr<OpenUse> Storage::Open(const Buffer& buffer, const Use& use) {
     storage.Forget(use);
     return waited;
   }
+  if (use.stream && sync.IsCapturing(*use.stream)) {
+    // The view may well close after the capture has ended.
+    const std::scoped_lock lock(storage.mu_);
+    (use.access == Access::kWrite ? storage.last_write_ : storage.reads_)
+        .Add(sync.Mark(*use.stream));
+  }
   storage.Annotate(use);
   return OpenUse(Of(buffer), use, {storage.address(), storage.size().count()});
 }

@@ -77,7 +77,12 @@ absl::Status Graph::Wait(const Stream& stream, Point point) {
   std::unique_lock lock(mu_);
   if (phase_ != Phase::kCapturing) {
     lock.unlock();
-    return sync_.Wait(stream, *Launches());
+    // A capture cannot wait for outside work, but its graph's launches can.
+    const Point captured = service_.table().Find(stream.id())->graph_point();
+    const auto later = service_.table().Find(captured.stream())->GraphOf(captured.epoch());
+    if (later == nullptr) return sync_.Wait(stream, *Launches());
+    later->Require(*Launches());
+    return absl::OkStatus();
   }
   if (std::ranges::count(members_, stream, &Member::stream) == 0) return StillCapturing();
   const Stream& source = std::ranges::find(members_, point, &Member::point)->stream;
@@ -91,7 +96,11 @@ absl::StatusOr<Fence> Graph::Launches() {
   const std::scoped_lock lock(mu_);
   if (phase_ == Phase::kCapturing) return StillCapturing();
   Fence launches = work_;
-  for (const Stream& launcher : launchers_) launches.Add(sync_.Mark(launcher));
+  for (const Stream& launcher : launchers_) {
+    launches.Add(service_.table()
+                     .Find(launcher.id())
+                     ->MarkUncaptured(Service::TenancyOf(launcher).generation));
+  }
   return launches;
 }
 
@@ -103,6 +112,11 @@ absl::Status Graph::Refresh() {
   TG_ASSIGN_OR_RETURN(const bool finished, sync_.Query(launches));
   if (finished) Finish(absl::OkStatus());
   return absl::OkStatus();
+}
+
+void Graph::Require(const Fence& work) {
+  const std::scoped_lock lock(mu_);
+  work_.Add(work);
 }
 
 void Graph::Finish(const absl::Status& status) {

@@ -44,6 +44,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
     Point point;
   };
 
+  // Makes the launches follow `work`.
+  void Require(const Fence& work);
   void Finish(const absl::Status& status);
 
   SyncManager& sync_;
@@ -54,7 +56,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // All guarded by mu_.
   Phase phase_ = Phase::kCapturing;
   std::vector<Member> members_;
-  // The members' work up to the end of the capture; once released, the launches too.
+  // What the launches follow; once released, the launches too.
   Fence work_;
   std::vector<Stream> launchers_;
 };

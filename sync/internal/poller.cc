@@ -130,25 +130,17 @@ void Poller::Loop() {
   wake_.notify_all();
 }
 
-void Poller::StopThreadForExit() {
+bool Poller::StopThread(absl::Duration timeout) {
   std::unique_lock lock(mu_);
   stopping_ = true;
   wake_.notify_all();
-  if (thread_.get_id() != std::this_thread::get_id()) {
-    wake_.wait_for(lock, std::chrono::seconds(5), [this] { return !running_; });
-  }
-  if (thread_.joinable()) thread_.detach();
-}
-
-void Poller::StopThread() {
-  std::thread thread;
-  {
-    const std::scoped_lock lock(mu_);
-    stopping_ = true;
-    wake_.notify_one();
-    thread = std::move(thread_);
-  }
-  if (thread.joinable()) thread.join();
+  if (thread_.get_id() == std::this_thread::get_id()) return false;
+  // A thread that is merely ending its round is not stuck, however short the timeout.
+  const absl::Duration wait = std::clamp(timeout, absl::Milliseconds(250), absl::Hours(24 * 365));
+  if (!wake_.wait_for(lock, absl::ToChronoMilliseconds(wait), [this] { return !running_; }))
+    return false;
+  if (thread_.joinable()) thread_.join();
+  return true;
 }
 
 void Poller::Abandon(const absl::Status& why) {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "tidegate/sync/internal/timeline_table.h"
 #include "tidegate/sync/internal/waiter_queue.h"
 #include "tidegate/sync/options.h"
@@ -24,7 +25,7 @@ class Poller {
   Poller(TimelineTable& table, Polling polling);
   Poller(const Poller&) = delete;
   Poller& operator=(const Poller&) = delete;
-  ~Poller() { StopThread(); }
+  ~Poller() { StopThread(absl::InfiniteDuration()); }
 
   // Takes a Release or a Callback, as an rvalue.
   template <typename Waiter>
@@ -42,12 +43,9 @@ class Poller {
   // many rounds, and then returns false.
   bool Drain();
 
-  // Round() still works afterwards. REQUIRES: not inside a callback.
-  void StopThread();
-
-  // The same on any thread, for a poller that is then leaked. It gives up on a callback that is
-  // stuck.
-  void StopThreadForExit();
+  // Returns false if a callback still runs after the timeout, or is the caller. Round() works
+  // either way.
+  bool StopThread(absl::Duration timeout);
 
   // Leaks the releases that are left, and tells the callbacks why. So too for what those queue.
   void Abandon(const absl::Status& why);

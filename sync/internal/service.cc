@@ -141,9 +141,12 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
     const std::scoped_lock lock(mu_);
     shut_down_ = true;
   }
-  poller_.StopThread();
-
   Patience patience(*options_.clock, table_.bell(), timeout);
+  if (!poller_.StopThread(timeout)) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("shutdown gave up after ", absl::FormatDuration(timeout),
+                     ", and leaks the memory that is still in use: a callback has not returned"));
+  }
   while (true) {
     // Each time round, because a retirement whose record failed is worth another try.
     table_.ForEach([this](Timeline& timeline) {

@@ -59,7 +59,7 @@ class Service final : private ProcessWatcher {
 
  private:
   void OnExpiry() override;
-  void OnExit() override { poller_.StopThreadForExit(); }
+  void OnExit() override { poller_.StopThread(absl::Seconds(5)); }
 
   // These REQUIRE mu_.
   absl::StatusOr<Tenancy> Admit(Tenant tenant);

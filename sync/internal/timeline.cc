@@ -138,6 +138,12 @@ Point Timeline::MarkSlowly(uint64_t generation) {
   return capturing() ? graph_point_.load() : MarkLocked();
 }
 
+Point Timeline::MarkUncaptured(uint64_t generation) {
+  const std::scoped_lock lock(mu_);
+  if (generation != generations_) return {};
+  return generation_ == 0 || capturing() ? newest() : MarkLocked();
+}
+
 Point Timeline::MarkLocked() {
   if (!tenant_.lazy() && !failed()) {
     const absl::StatusOr<Point> point = Seal();

@@ -78,6 +78,8 @@ class Timeline : public InlineState {
   // --- Points
 
   Point MarkSlowly(uint64_t generation);
+  // The same, except that it leaves out work that is being captured.
+  Point MarkUncaptured(uint64_t generation);
   absl::StatusOr<Point> Record(uint64_t generation);
 
   // For a host timeline.
@@ -98,7 +100,8 @@ class Timeline : public InlineState {
   absl::Status BeginCapture(uint64_t generation, Point graph_point);
   // Returns a point that covers all of the stream's work that was not captured.
   Point EndCapture();
-  bool capturing() const { return graph_point_.load(std::memory_order_acquire) != Point(); }
+  Point graph_point() const { return graph_point_.load(std::memory_order_acquire); }
+  bool capturing() const { return graph_point() != Point(); }
 
   // The graph for which the unfinished `epoch` stands, or null.
   std::shared_ptr<Graph> GraphOf(Epoch epoch) const;

@@ -250,11 +250,14 @@ TEST_P(MemoryTest, HeirOfARetiredStreamDoesNotGetABlockInUse) {
 
 TEST_P(MemoryTest, MemoryThatACaptureUsedStaysUntilTheGraphIsReleased) {
   const Allocation older = Allocate(kGranule, a_);
+  Blob weights = Filled(kGranule, 1, a_);
   GraphCapture capture = Must(GraphCapture::Begin(sync_, {&a_, 1}));
   ASSERT_OK(pool_.Use(older, a_));
   const Allocation newer = Allocate(kGranule, a_);
-  Filled(kGranule, 1, a_);
-  ASSERT_OK(capture.End());
+  {
+    const ReadView outlasting = Must(std::exchange(weights, {}).Read());
+    ASSERT_OK(capture.End());
+  }
   Free(older);
   Free(newer);
   Finish(a_);

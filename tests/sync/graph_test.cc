@@ -94,6 +94,49 @@ TEST_F(GraphTest, WhatWouldBreakTheCaptureIsRefused) {
   EXPECT_OK(sync_->HostWait(a_));
 }
 
+TEST_F(GraphTest, GraphThatIsReleasedDuringTheNextCaptureDoesNotWaitForThat) {
+  GraphCapture capture = Begin({a_});
+  const Point first = sync_->Mark(a_);
+  ASSERT_OK(capture.End());
+  ASSERT_OK(capture.Use(a_));
+  capture = Begin({a_});
+  EXPECT_TRUE(Must(sync_->Query(first)));
+}
+
+TEST_F(GraphTest, CaptureThatUsesAnotherGraphsResultIsLaunchedAfterIt) {
+  GraphCapture first = Begin({a_});
+  const Point result = sync_->Mark(a_);
+  ASSERT_OK(first.End());
+  ASSERT_OK(first.Use(b_));
+  const Gate launch = Hold(b_);
+  const Point launched = sync_->Mark(b_);
+
+  GraphCapture second = Begin({a_});
+  ASSERT_OK(sync_->Wait(a_, result));
+  EXPECT_EQ(spy_->calls(Call::kWaitEvent), 1);
+  ASSERT_OK(second.End());
+  ASSERT_OK(second.Use(c_));
+  EXPECT_TRUE(sync_->IsOrdered(launched, c_));
+}
+
+TEST_F(GraphTest, EachCallThatFailsLeavesTheStreamsUsable) {
+  for (const Call call : {Call::kCreateEvent, Call::kRecordEvent, Call::kLink, Call::kWaitEvent}) {
+    Restart({.polling = Polling::kManual});
+    Gate gate = Hold(a_);
+    const auto program = [this]() -> absl::Status {
+      TG_ASSIGN_OR_RETURN(GraphCapture capture, GraphCapture::Begin(sync_, std::vector{a_, b_}));
+      TG_RETURN_IF_ERROR(sync_->Wait(b_, sync_->Mark(a_)));
+      TG_RETURN_IF_ERROR(capture.End());
+      return capture.Use(c_);
+    };
+    spy_->FailNext(call, absl::InternalError("injected"));
+    EXPECT_ERROR(program(), kInternal, "injected");
+    EXPECT_OK(program());
+    gate.Open();
+    EXPECT_OK(sync_->Shutdown(absl::InfiniteDuration()));
+  }
+}
+
 TEST_F(GraphTest, FailedLaunchLeaksWhatTheGraphHeld) {
   GraphCapture capture = Begin({a_});
   ASSERT_OK(sync_->ReleaseWhenComplete(sync_->Mark(a_), Count()));

@@ -154,6 +154,29 @@ TEST_F(LifetimeTest, StreamThatGetsADestroyedOnesHandleInheritsItsSlotButNoOrder
   EXPECT_ERROR(sync->Check(first), kFailedPrecondition, "retired");
 }
 
+TEST_F(LifetimeTest, ShutdownKeepsItsDeadlineBehindAStuckCallback) {
+  Restart({});
+  std::atomic<int> stage = 0;
+  ASSERT_OK(sync_->ReleaseWhenComplete(Point(), [&stage] {
+    stage = 1;
+    Await([&stage] { return stage == 2; });
+  }));
+  Await([&stage] { return stage == 1; });
+  EXPECT_ERROR(sync_->Shutdown(absl::ZeroDuration()), kDeadlineExceeded, "has not returned");
+  stage = 2;
+  EXPECT_OK(sync_->Shutdown(absl::InfiniteDuration()));
+}
+
+TEST_F(LifetimeTest, FailedHostTimelineNeverReleases) {
+  const HostTimeline reads = Must(sync_->NewHostTimeline("reads"));
+  const Point point = Must(sync_->Issue(reads));
+  ASSERT_OK(sync_->ReleaseWhenComplete(point, Count()));
+  ASSERT_OK(sync_->Fail(reads, absl::InternalError("lost track")));
+  EXPECT_ERROR(sync_->HostWait(point), kAborted, "lost track");
+  sync_->Poll();
+  EXPECT_EQ(sync_->stats().releases_leaked, 1);
+}
+
 TEST_F(LifetimeTest, RetiredHostTimelineStillTakesCompletions) {
   const HostTimeline reads = Must(sync_->NewHostTimeline("reads"));
   const Point point = Must(sync_->Issue(reads));
