@@ -1,0 +1,225 @@
+// The scheduler's life, the model that it is given, and the contents of storages.
+
+#include "tidegate/offload/internal/scheduler.h"
+
+#include <algorithm>
+#include <map>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/internal/leak.h"
+#include "tidegate/base/internal/quote.h"
+#include "tidegate/offload/internal/pass.h"
+
+namespace tidegate::internal {
+
+absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
+                                                             const OffloadOptions& options) {
+  TG_ASSIGN_OR_RETURN(const Stream in, runtime.NewStream("load"));
+  const absl::StatusOr<Stream> out = runtime.NewStream("write back");
+  if (!out.ok()) {
+    runtime.sync().Retire(in).IgnoreError();
+    return out.status();
+  }
+  const std::shared_ptr<Scheduler> scheduler(
+      std::make_unique<Scheduler>(runtime, options, in, *out).release(),
+      [](Scheduler* last) { Destroy(std::unique_ptr<Scheduler>(last)); });
+  scheduler->evictor_ =
+      scheduler->budget_.AddEvictor(std::bind_front(&Scheduler::EvictForOthers, scheduler.get()));
+  return scheduler;
+}
+
+Scheduler::Scheduler(Runtime& runtime, const OffloadOptions& options, const Stream& in,
+                     const Stream& out)
+    : sync_(runtime.shared_sync()),
+      pool_(runtime.pool()),
+      budget_(pool_.budget()),
+      device_(runtime.device_info()),
+      reserved_(options.reserved),
+      request_{.granule = device_.granule},
+      residence_(runtime, options, in, out) {}
+
+void Scheduler::Destroy(std::unique_ptr<Scheduler> scheduler) {
+  if (!scheduler->process_.valid()) return Leak(std::move(scheduler));
+  // A callback's captures may hold the last lease, and a callback may not wait.
+  if (CallbackScope::active()) return std::thread(Destroy, std::move(scheduler)).detach();
+  const absl::Status closed = scheduler->Close();
+  if (closed.ok()) return;
+  scheduler->sync_->options().warn(
+      absl::StrCat("an offloader's memory is leaked: ", closed.message()));
+  Leak(std::move(scheduler));
+}
+
+absl::Status Scheduler::Close() {
+  budget_.RemoveEvictor(evictor_);
+  const auto warn_unless_ok = [this](const absl::Status& status) {
+    if (!status.ok()) sync_->options().warn(status.message());
+  };
+  Fence on_homes;
+  for (Storage& storage : storages_) {
+    if (storage.home.callers && storage.home.writable) warn_unless_ok(residence_.Store(storage));
+    storage.on_device = false;
+    TG_RETURN_IF_ERROR(residence_.Drop(storage));
+    on_homes.Add({storage.stored, storage.loaded});
+  }
+  TG_RETURN_IF_ERROR(sync_->HostWait(on_homes, sync_->options().shutdown_timeout));
+  for (Storage& storage : storages_) {
+    if (storage.home.callers) warn_unless_ok(residence_.AwaitStore(storage));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StorageId> Scheduler::AddStorage(std::string name, Bytes size, Home home) {
+  if (size > 1024 * 1024_GiB) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("storage ", Quote(name), " is over the limit of 1 PiB"));
+  }
+  Storage& storage = storages_.emplace_back();
+  storage.id = static_cast<StorageId>(request_.storages.size());
+  storage.name = std::move(name);
+  storage.size = size;
+  storage.footprint = Footprint(size, device_.granule);
+  storage.at_home = home.exists();
+  storage.home = std::move(home);
+  storage.node = busy_.insert(busy_.end(), &storage);
+  request_.storages.push_back(size);
+  return storage.id;
+}
+
+absl::StatusOr<UnitId> Scheduler::AddUnit(Unit unit) {
+  std::map<StorageId, bool> written;
+  for (const StorageId id : unit.reads) written[id] = false;
+  for (const StorageId id : unit.writes) written[id] = true;
+  Members members;
+  for (const auto& [id, is_written] : written) {
+    TG_RETURN_IF_ERROR(WithContext(CheckId(id, request_), absl::StrCat("unit ", Quote(unit.name))));
+    if (Storage& storage = storages_[Index(id)]; storage.size > Bytes())
+      members.push_back({&storage, is_written});
+  }
+  units_.push_back(std::move(members));
+  request_.units.push_back(std::move(unit));
+  order_changed_ = order_changed_ || request_.order.empty();
+  return static_cast<UnitId>(units_.size() - 1);
+}
+
+absl::Status Scheduler::SetOrder(std::vector<UnitUse> order, std::optional<size_t> passes) {
+  for (const UnitUse& use : order) TG_RETURN_IF_ERROR(CheckId(use.unit, request_));
+  order_declared_ = !order.empty();
+  request_.order = std::move(order);
+  passes_ = passes;
+  order_changed_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Hold(std::string_view unit_name) {
+  const size_t before = request_.held.size();
+  for (uint32_t unit = 0; unit < units_.size(); ++unit) {
+    if (request_.units[unit].name == unit_name) request_.held.push_back(UnitId{unit});
+  }
+  if (request_.held.size() == before) {
+    return absl::NotFoundError(absl::StrCat("there is no unit named ", Quote(unit_name)));
+  }
+  if (const absl::StatusOr<Plan> plan = CheckedPlan(); !plan.ok()) {
+    request_.held.resize(before);
+    return WithContext(plan.status(), absl::StrCat("cannot hold ", Quote(unit_name)));
+  }
+  for (const UnitId unit : std::span(request_.held).subspan(before)) {
+    for (const Member& member : units_[Index(unit)]) member.storage->held = true;
+  }
+  needs_layout_ = true;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Plan> Scheduler::CheckedPlan() {
+  TG_ASSIGN_OR_RETURN(Plan plan, PlanWithin(budget_.limit(), planned_others_));
+  if (request_.budget < plan.smallest_budget) return TooSmall(plan, plan.largest_unit);
+  return plan;
+}
+
+absl::Status Scheduler::TooSmall(const Plan& plan, UnitId unit) const {
+  Bytes needed;
+  for (const Member& member : units_[Index(unit)]) needed += member.storage->footprint;
+  const Bytes smallest = std::max(plan.smallest_budget, RoundUp(needed, device_.granule)) +
+                         RoundUp(reserved_, device_.granule);
+  const Bytes limit = budget_.limit();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      limit <= device_.memory ? absl::StrCat("budget ", limit)
+                              : absl::StrCat(device_.name, ", which has ", device_.memory, ","),
+      " is too small: unit ", Quote(request_.units[Index(unit)].name), " needs ", needed,
+      ". The smallest budget that works is ", smallest, " (", smallest.count(),
+      " bytes). Raise the budget, or split the unit."));
+}
+
+absl::StatusOr<Scheduler::Storage*> Scheduler::FindUnleased(StorageId id,
+                                                            std::optional<size_t> size) {
+  TG_RETURN_IF_ERROR(CheckId(id, request_));
+  Storage& storage = storages_[Index(id)];
+  if (size && *size != storage.size.count()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(storage.name), " has ", storage.size.count(), " bytes, not ", *size));
+  }
+  if (!storage.leases.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quote(storage.name), " is leased. Close the lease first."));
+  }
+  if (CallbackScope::active()) {
+    return absl::FailedPreconditionError("a callback or evictor may not wait for a storage");
+  }
+  return &storage;
+}
+
+absl::Status Scheduler::Read(StorageId id, std::span<std::byte> to) {
+  TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, to.size()));
+  if (to.empty()) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(storage->CheckContents());
+  return residence_.Read(*storage, to);
+}
+
+absl::Status Scheduler::Write(StorageId id, std::span<const std::byte> from) {
+  TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, from.size()));
+  return from.empty() ? absl::OkStatus() : residence_.Write(*storage, from);
+}
+
+absl::Status Scheduler::Discard(StorageId id) {
+  TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, std::nullopt));
+  storage->on_device = storage->at_home = false;
+  storage->loading = storage->storing = nullptr;
+  return storage->idle() ? Drop(*storage) : absl::OkStatus();
+}
+
+absl::Status Scheduler::Flush() {
+  absl::Status status;
+  for (Storage& storage : storages_) {
+    // What is only being read can go home all the same.
+    const bool changing = std::ranges::any_of(storage.leases, &OpenLease::writes);
+    status.Update(changing ? FindUnleased(storage.id, std::nullopt).status()
+                           : residence_.Store(storage));
+  }
+  for (Storage& storage : storages_) status.Update(residence_.AwaitStore(storage));
+  return status;
+}
+
+absl::Status Scheduler::Park() {
+  for (const Storage& storage : storages_)
+    TG_RETURN_IF_ERROR(FindUnleased(storage.id, std::nullopt).status());
+  TG_RETURN_IF_ERROR(Flush());
+  needs_layout_ = true;
+  Fence uses;
+  for (Storage& storage : storages_) {
+    uses.Add(storage.uses());
+    TG_RETURN_IF_ERROR(Drop(storage));
+    uses.Add(storage.stored);
+  }
+  TG_RETURN_IF_ERROR(sync_->HostWait(uses));
+  TG_RETURN_IF_ERROR(residence_.AwaitLoadStream());
+  return pool_.Trim().status();
+}
+
+absl::StatusOr<OffloadStats> Scheduler::Stats() {
+  OffloadStats stats = residence_.stats();
+  stats.misses = misses_;
+  return stats;
+}
+
+}  // namespace tidegate::internal

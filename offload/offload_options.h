@@ -1,0 +1,55 @@
+// The settings and figures of an Offloader.
+
+#ifndef TIDEGATE_OFFLOAD_OFFLOAD_OPTIONS_H_
+#define TIDEGATE_OFFLOAD_OFFLOAD_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "tidegate/base/bytes.h"
+
+namespace tidegate {
+
+// A storage that has no home that can be written gets one when it first has to leave the device:
+// in pinned memory, pageable memory or the spill file, whichever is the first with room.
+struct OffloadOptions {
+  // The part of the runtime's budget that the plan leaves for the caller's own allocations. If they
+  // need more they evict storages, which costs time.
+  Bytes reserved;
+
+  // It includes up to 24 MiB of staging for files. Unset means half of the host's memory on a GPU,
+  // and staging alone where the device is the host. The runtime's host budget holds too.
+  std::optional<Bytes> pinned_limit;
+  Bytes pageable_limit;
+  Bytes spill_limit = Bytes::Unlimited();
+  // Empty means TIDEGATE_SPILL_DIR, or else the first of TMPDIR, /var/tmp and /tmp that is on a
+  // disk. The file has no name, so it vanishes with the process.
+  std::string spill_dir;
+
+  // Keeps storages from files in pinned or pageable memory, as far as the limits allow, so that
+  // later passes do not read them from disk again.
+  bool cache_files = false;
+};
+
+struct OffloadStats {
+  // To the device, and back home.
+  Bytes loaded;
+  Bytes stored;
+  // Storages' footprints.
+  Bytes on_device;
+  Bytes peak_on_device;
+  // What each tier holds. None of them shrinks.
+  Bytes pinned;
+  Bytes pageable;
+  Bytes spilled;
+  // Storages that a lease needed before their load had begun.
+  uint64_t misses = 0;
+  // How long Acquire() has blocked for files and pageable memory.
+  absl::Duration waited;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_OFFLOAD_OFFLOAD_OPTIONS_H_

@@ -1,0 +1,119 @@
+// Runs a model that is larger than the runtime's budget, by moving its storages to and from home.
+//
+//   TG_ASSIGN_OR_RETURN(StorageId weights, offloader.AddStorage("layer 0", range_in_a_file));
+//   TG_ASSIGN_OR_RETURN(UnitId layer, offloader.AddUnit({.name = "layer 0", .reads = {weights}}));
+//   ...
+//   TG_ASSIGN_OR_RETURN(Lease lease, offloader.Acquire(layer, compute));
+//   LaunchKernel(lease.bytes(weights).data(), compute.native());
+//
+// It knows bytes, not tensors or formats. It plans from the order of use, which is declared or
+// learned, and loads ahead of it. A wrong order costs time, never correctness. It never waits for
+// the caller's streams unless it has run out of memory. A change of the budget gives a new plan.
+//
+// An offloader is a handle whose copies share the storages. When the last copy and lease are gone
+// it writes back to the caller's memory, and waits for its transfers. Thread-safe: calls take
+// turns.
+
+#ifndef TIDEGATE_OFFLOAD_OFFLOADER_H_
+#define TIDEGATE_OFFLOAD_OFFLOADER_H_
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/offload/file_range.h"
+#include "tidegate/offload/lease.h"
+#include "tidegate/offload/offload_options.h"
+#include "tidegate/offload/plan.h"
+#include "tidegate/runtime/runtime.h"
+
+namespace tidegate {
+
+// The caller's memory as a storage's home. It must outlive the offloader, and be left alone.
+struct HostRange {
+  const void* data = nullptr;
+  Bytes size;
+  // Whether changes go back to it. If not, a changed storage gets another home.
+  bool writable = false;
+  // Pinned memory is copied on a stream. Any other takes a thread.
+  bool pinned = false;
+};
+
+class Offloader {
+ public:
+  // On the runtime's own device.
+  static absl::StatusOr<Offloader> Create(Runtime& runtime, const OffloadOptions& options = {});
+
+  // --- Describing the model. None of these reads or allocates anything.
+
+  // The file is never written: a changed storage gets another home.
+  absl::StatusOr<StorageId> AddStorage(std::string name, const FileRange& home);
+  absl::StatusOr<StorageId> AddStorage(std::string name, const HostRange& home);
+  // It has no contents until it is written, and reading it before that is an error.
+  absl::StatusOr<StorageId> AddStorage(std::string name, Bytes size);
+
+  absl::StatusOr<UnitId> AddUnit(Unit unit);
+
+  // Declares the order of a pass. With `passes`, nothing is loaded for a pass after the last. Until
+  // this is called, units are expected as they were added, and EndPass() corrects that.
+  absl::Status SetOrder(std::vector<UnitUse> order, std::optional<size_t> passes = std::nullopt);
+
+  // Keeps every unit of this name on the device, at addresses that change only with Park(). Only
+  // such units can be used in a CUDA graph.
+  absl::Status Hold(std::string_view unit_name);
+
+  // The plan for the present order and budget. kResourceExhausted gives the smallest that works.
+  absl::StatusOr<Plan> plan() const;
+
+  // --- Running it
+
+  // Makes the stream's future work follow the unit's loads, and earlier leases that conflict. The
+  // caller itself waits for loads from files and pageable memory, and gets their errors. It is an
+  // error to conflict with a lease that is open on another stream.
+  absl::StatusOr<Lease> Acquire(UnitId unit, const Stream& stream,
+                                LeaseAccess access = LeaseAccess::kRead,
+                                std::source_location where = std::source_location::current());
+  // The same for the host's own threads, where the processor can reach the device's memory.
+  absl::StatusOr<Lease> AcquireOnHost(UnitId unit, LeaseAccess access = LeaseAccess::kRead,
+                                      std::source_location where = std::source_location::current());
+
+  // Says that the unit is needed soon, whatever the order. It loads what fits, without waiting.
+  absl::Status Prefetch(UnitId unit);
+
+  // With no declared order, the first pass becomes the order, and so does any that comes twice in
+  // a row.
+  absl::Status EndPass();
+
+  // --- Contents. A storage may not be leased during these.
+
+  // They block, and take all of the storage's bytes.
+  absl::Status Read(StorageId storage, std::span<std::byte> to);
+  absl::Status Write(StorageId storage, std::span<const std::byte> from);
+  // Its contents are no longer needed, so they are neither written back nor loaded again.
+  absl::Status Discard(StorageId storage);
+
+  // Writes every changed storage home, and waits for that.
+  absl::Status Flush();
+  // Also gives all device memory back. The next lease restores what is resident.
+  absl::Status Park();
+
+  OffloadStats stats() const;
+
+ private:
+  explicit Offloader(std::shared_ptr<internal::Scheduler> scheduler)
+      : scheduler_(std::move(scheduler)) {}
+
+  std::shared_ptr<internal::Scheduler> scheduler_;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_OFFLOAD_OFFLOADER_H_

@@ -1,0 +1,173 @@
+#include "tidegate/offload/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
+#include "tidegate/offload/internal/pass.h"
+
+namespace tidegate {
+namespace {
+
+using internal::Pass;
+
+// Storages that are first used in one step and move equally often. They stay or stream together.
+struct Group {
+  std::vector<uint32_t> storages;
+  Bytes bytes;
+  uint32_t trips = 0;
+};
+
+class Planner {
+ public:
+  Planner(const Pass& pass, Bytes capacity) : pass_(pass), capacity_(capacity) {
+    std::map<std::pair<size_t, uint32_t>, Group> by_first_use;
+    for (uint32_t index = 0; index < pass.storages.size(); ++index) {
+      const Pass::Storage& storage = pass.storages[index];
+      if (storage.held || storage.trips == 0) continue;
+      Group& group = by_first_use[{storage.first_step, storage.trips}];
+      group.storages.push_back(index);
+      group.bytes += storage.footprint;
+      group.trips = storage.trips;
+    }
+    for (auto& [key, group] : by_first_use) groups_.push_back(std::move(group));
+    std::ranges::stable_sort(groups_, std::greater(), &Group::trips);
+  }
+
+  Plan OnlyHeld() const {
+    Plan plan;
+    for (const Pass::Storage& storage : pass_.storages) {
+      plan.resident.push_back(storage.held);
+      if (storage.held) {
+        plan.resident_bytes += storage.footprint;
+      } else {
+        plan.moved_per_pass += storage.footprint * storage.trips;
+      }
+    }
+    return plan;
+  }
+
+  // An outlier such as an embedding can cost less resident than its room in the streaming area
+  // would, so the largest sizes are tried as resident, one after another.
+  Plan Best() const {
+    constexpr size_t kMostOutliers = 8;
+    std::vector<Bytes> sizes;
+    sizes.reserve(groups_.size());
+    for (const Group& group : groups_) sizes.push_back(group.bytes);
+    std::ranges::sort(sizes, std::greater());
+    sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
+    sizes.resize(std::min(sizes.size(), kMostOutliers));
+    sizes.insert(sizes.begin(), Bytes::Unlimited());
+    sizes.emplace_back();
+
+    std::optional<Plan> best;
+    for (const Bytes outlier : sizes) {
+      Plan plan = OnlyHeld();
+      for (const Group& group : groups_) {
+        if (group.bytes >= outlier) Keep(group, plan);
+      }
+      const Bytes taken = plan.resident_bytes + pass_.TwoLargestSteps(plan.resident).total();
+      if (taken > capacity_) continue;
+      Fill(capacity_ - taken, plan);
+      if (!best || plan.moved_per_pass <= best->moved_per_pass) best = std::move(plan);
+    }
+    return best ? *std::move(best) : OnlyHeld();
+  }
+
+ private:
+  static bool Kept(const Group& group, const Plan& plan) {
+    return plan.resident[group.storages[0]];
+  }
+
+  static void Keep(const Group& group, Plan& plan) {
+    for (const uint32_t storage : group.storages) plan.resident[storage] = true;
+    plan.resident_bytes += group.bytes;
+    plan.moved_per_pass -= group.bytes * group.trips;
+  }
+
+  void Fill(Bytes room, Plan& plan) const {
+    for (auto first = groups_.begin(); first != groups_.end();) {
+      const auto last = std::find_if(first, groups_.end(),
+                                     [&](const Group& next) { return next.trips != first->trips; });
+      Spread({first, last}, room, plan);
+      first = last;
+    }
+  }
+
+  // Keeps the same share of every stretch of the pass, as a line is drawn on pixels. So each load
+  // has resident units' compute to hide behind.
+  static void Spread(std::span<const Group> groups, Bytes& room, Plan& plan) {
+    Bytes total;
+    for (const Group& group : groups) total += Kept(group, plan) ? Bytes() : group.bytes;
+    const auto share =
+        static_cast<double>(room.count()) / static_cast<double>(std::max(total, 1_B).count());
+    const auto keep_if_it_fits = [&](const Group& group) {
+      if (Kept(group, plan) || group.bytes > room) return false;
+      Keep(group, plan);
+      room -= group.bytes;
+      return true;
+    };
+    double credit = 0;
+    for (const Group& group : groups) {
+      if (Kept(group, plan)) continue;
+      const auto bytes = static_cast<double>(group.bytes.count());
+      credit += bytes * share;
+      if (credit >= bytes / 2 && keep_if_it_fits(group)) credit -= bytes;
+    }
+    for (const Group& group : groups) keep_if_it_fits(group);
+  }
+
+  const Pass& pass_;
+  const Bytes capacity_;
+  // Those that move most often first, then in the order of the pass.
+  std::vector<Group> groups_;
+};
+
+}  // namespace
+
+Bytes Footprint(Bytes size, Bytes granule) {
+  return RoundUp(size, std::clamp(granule, 256_B, 4_KiB));
+}
+
+absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
+  if (!std::has_single_bit(request.granule.count())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a granule of ", request.granule.count(), " bytes is not a power of two"));
+  }
+  TG_ASSIGN_OR_RETURN(const Pass pass, Pass::Of(request));
+  const Bytes capacity = RoundDown(request.budget, request.granule);
+  const Planner planner(pass, capacity);
+  Plan plan = planner.Best();
+
+  const Plan bare = planner.OnlyHeld();
+  const auto whole = [&](Bytes bytes) {
+    // What is held never moves, so the rest cannot count on sharing a granule with it.
+    return RoundUp(bare.resident_bytes, request.granule) + RoundUp(bytes, request.granule);
+  };
+  plan.resident_budget = whole(pass.used);
+  plan.smallest_budget = std::min(plan.resident_budget, whole(pass.peak));
+  plan.largest_unit = pass.peak_unit;
+  plan.overlap_budget = std::clamp(whole(pass.TwoLargestSteps(bare.resident).total()),
+                                   plan.smallest_budget, plan.resident_budget);
+  if (request.budget < plan.smallest_budget) {
+    plan.resident = bare.resident;
+    plan.resident_bytes = bare.resident_bytes;
+    plan.moved_per_pass = bare.moved_per_pass;
+  }
+  if (plan.moved_per_pass > Bytes() && capacity > plan.resident_bytes) {
+    plan.streaming_area = capacity - plan.resident_bytes;
+    const Pass::Steps steps = pass.TwoLargestSteps(plan.resident);
+    if (steps.second > Bytes() && plan.streaming_area >= steps.total()) {
+      plan.prefetch_depth = (plan.streaming_area - steps.first) / steps.second;
+    }
+  }
+  return plan;
+}
+
+}  // namespace tidegate

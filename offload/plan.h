@@ -1,0 +1,87 @@
+// The offload planner: from sizes, an order of use and a budget to what stays and what streams.
+//
+// It is a pure function, so a plan can be made and printed with no device. It first sets aside room
+// for the two largest streamed steps, so that one loads while the other computes. Of the rest it
+// keeps resident what would move most often, and spreads what streams evenly over the pass.
+
+#ifndef TIDEGATE_OFFLOAD_PLAN_H_
+#define TIDEGATE_OFFLOAD_PLAN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+
+namespace tidegate {
+
+// A storage is bytes that move as one; tied weights share one. A unit is the storages that some
+// work needs at once. Both are numbered from 0, in the order in which they were added.
+enum class StorageId : uint32_t {};
+enum class UnitId : uint32_t {};
+
+struct Unit {
+  std::string name;
+  std::vector<StorageId> reads;
+  // Those that its work may also change, such as buffers and gradients.
+  std::vector<StorageId> writes;
+};
+
+// One step of a pass.
+struct UnitUse {
+  // NOLINTNEXTLINE(google-explicit-constructor): most orders are plain lists of units.
+  UnitUse(UnitId unit, size_t steps = 1) : unit(unit), steps(steps) {}
+
+  friend bool operator==(const UnitUse&, const UnitUse&) = default;
+
+  UnitId unit;
+  // For how many steps its lease stays open, this one included: more for a module around others.
+  size_t steps;
+};
+
+struct PlanRequest {
+  // By StorageId.
+  std::vector<Bytes> storages;
+  // By UnitId.
+  std::vector<Unit> units;
+  // One pass, which repeats. Empty means each unit in turn.
+  std::vector<UnitUse> order;
+  // Resident whatever the order.
+  std::vector<UnitId> held;
+  Bytes budget = Bytes::Unlimited();
+  // The device's unit of mapping, a power of two.
+  Bytes granule = 2_MiB;
+};
+
+struct Plan {
+  // By StorageId.
+  std::vector<bool> resident;
+  // This and the sizes below count each storage's Footprint().
+  Bytes resident_bytes;
+  // The rest of the budget, through which the other storages pass. Zero if all are resident.
+  Bytes streaming_area;
+  // How many streamed steps at least are loaded ahead of the one in use. With 0, compute waits.
+  size_t prefetch_depth = 0;
+  // At most, in a repeated pass: loads and write-backs.
+  Bytes moved_per_pass;
+
+  // With less, no plan works; nothing is then resident but what is held.
+  Bytes smallest_budget;
+  // The unit that sets it.
+  UnitId largest_unit{};
+  // The least at which loads always overlap compute, and the least at which nothing moves.
+  Bytes overlap_budget;
+  Bytes resident_budget;
+};
+
+// The device memory that a storage takes: whole pages, so that a disk can reach it directly.
+Bytes Footprint(Bytes size, Bytes granule);
+
+// Refuses only numbers that name nothing. Compare `smallest_budget` with the budget.
+absl::StatusOr<Plan> MakePlan(const PlanRequest& request);
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_OFFLOAD_PLAN_H_
