@@ -50,6 +50,7 @@ Runtime::Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
       info_(std::move(info)),
       sync_(std::move(sync)),
       budget_per_device_(options.budget),
+      tensor_options_(options.tensors),
       pool_(std::move(pool)),
       arena_(sync_, Budget(options.host_budget, *options.sync.clock), options.arena) {}
 
@@ -77,6 +78,24 @@ absl::StatusOr<Blob> Runtime::NewBlob(Bytes size, const Stream& stream, std::str
 
 absl::StatusOr<HostBuffer> Runtime::NewHostBuffer(Bytes size, std::string label) {
   return HostBuffer::Allocate(arena_, size, std::move(label));
+}
+
+absl::StatusOr<TensorContext> Runtime::tensors(int device) {
+  TG_ASSIGN_OR_RETURN(Pool owner, pool(device));
+  const std::scoped_lock lock(mu_);
+  for (const TensorContext& context : tensors_) {
+    if (context.device() == device) return context;
+  }
+  TG_ASSIGN_OR_RETURN(TensorContext context,
+                      TensorContext::Create(sync_, std::move(owner), arena_, tensor_options_));
+  return tensors_.emplace_back(std::move(context));
+}
+
+absl::StatusOr<Tensor> Runtime::Upload(HostTensor value, const Stream& stream, std::string label,
+                                       std::source_location where) {
+  TG_RETURN_IF_ERROR(sync_->Check(stream));
+  TG_ASSIGN_OR_RETURN(const TensorContext context, tensors(stream.device()));
+  return context.Upload(std::move(value), stream, std::move(label), where);
 }
 
 }  // namespace tidegate

@@ -1,5 +1,5 @@
-// Everything put together in one call: a backend, the ordering service, a pool for each device and
-// the pinned arena.
+// Everything put together in one call: a backend, the ordering service, the pinned arena, and for
+// each device a pool and a tensor context.
 //
 // There is no hidden singleton, so runtimes can live side by side. Destroying one retires its
 // streams and waits for their work; a blob that outlives it stays safe to drop. Thread-safe.
@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <source_location>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,7 @@
 #include "tidegate/memory/host_buffer.h"
 #include "tidegate/memory/pinned_arena.h"
 #include "tidegate/memory/pool.h"
+#include "tidegate/memory/tensor_context.h"
 #include "tidegate/runtime/device_choice.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -42,6 +44,7 @@ struct RuntimeOptions {
   // Wraps the backend in the race checker, as TIDEGATE_CHECK=1 in the environment does too.
   bool check = false;
   CheckOptions checker;
+  TensorOptions tensors;
 };
 
 class Runtime {
@@ -80,6 +83,13 @@ class Runtime {
   absl::StatusOr<Blob> NewBlob(Bytes size, const Stream& stream, std::string label = {});
   absl::StatusOr<HostBuffer> NewHostBuffer(Bytes size, std::string label = {});
 
+  // What makes a device's tensors and keeps its constants. It is created on first use.
+  absl::StatusOr<TensorContext> tensors(int device);
+  absl::StatusOr<TensorContext> tensors() { return tensors(device()); }
+  // TensorContext::Upload() on the stream's device.
+  absl::StatusOr<Tensor> Upload(HostTensor value, const Stream& stream, std::string label = {},
+                                std::source_location where = std::source_location::current());
+
  private:
   Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
           std::shared_ptr<SyncManager> sync, Pool pool, const RuntimeOptions& options);
@@ -90,11 +100,13 @@ class Runtime {
   const DeviceInfo info_;
   const std::shared_ptr<SyncManager> sync_;
   const Bytes budget_per_device_;
+  const TensorOptions tensor_options_;
   Pool pool_;
   PinnedArena arena_;
 
   std::mutex mu_;
-  std::vector<Pool> other_pools_;  // Guarded by mu_.
+  std::vector<Pool> other_pools_;       // Guarded by mu_.
+  std::vector<TensorContext> tensors_;  // Guarded by mu_.
 };
 
 }  // namespace tidegate

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "tidegate/memory/kernels/convert_body.h"
 #include "tidegate/tests/device/affine_body.h"
 #include "tidegate/tools/kernels/crc32_body.h"
 #include "tidegate/tools/kernels/pattern_body.h"
@@ -27,6 +28,7 @@ constexpr KernelBody Entry(std::string_view name) {
 }
 
 constexpr std::array kBodies{
+    Entry<internal::ConvertParameters, internal::ConvertBody>("tg_convert"),
     Entry<test::AffineParameters, test::Affine>("tg_test_affine"),
     Entry<tools::Crc32Parameters, tools::Crc32Body>("tg_crc32"),
     Entry<tools::PatternParameters, tools::PatternBody>("tg_pattern"),
