@@ -1,27 +1,57 @@
 #include "tidegate/offload/layer_pipeline.h"
 
-#include <deque>
+#include <unistd.h>
 
+#include <cstdlib>
+#include <deque>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/sync/point.h"
 
 namespace tidegate {
 namespace {
 
+absl::StatusOr<bool> BatchesSubmissions(Backend& backend, int device) {
+  const char* const variable =
+      std::getenv("TIDEGATE_WDDM_WORKAROUND");  // NOLINT(concurrency-mt-unsafe)
+  if (const std::string_view value = variable == nullptr ? "" : variable; !value.empty()) {
+    if (value == "0" || value == "1") return value == "1";
+    return absl::InvalidArgumentError(absl::StrCat("TIDEGATE_WDDM_WORKAROUND is ",
+                                                   internal::Quote(value),
+                                                   ". Set it to 0 or 1, or unset it."));
+  }
+  // Under WSL, containers included, the GPU is reached through this device and Windows' driver.
+  if (access("/dev/dxg", F_OK) != 0) return false;
+  TG_ASSIGN_OR_RETURN(const DeviceInfo info, backend.DescribeDevice(device));
+  return info.name.starts_with("cuda");
+}
+
 class Pipeline {
  public:
-  Pipeline(SyncManager& sync, const LayerFunctions& functions, const LayerPipelineOptions& options)
-      : sync_(sync), functions_(functions), options_(options) {}
+  Pipeline(SyncManager& sync, const LayerFunctions& functions, const LayerPipelineOptions& options,
+           bool batched)
+      : sync_(sync), functions_(functions), options_(options), batched_(batched) {}
 
   absl::Status Run(size_t layers) {
-    const size_t room = options_.one_at_a_time ? 1 : 2;
-    absl::Status status;
-    for (size_t layer = 0; layer < layers && status.ok(); ++layer) {
-      if (loaded_.size() == room) status = UnloadOldest();
-      // A load may block this thread, so the layer before has had its compute submitted by now.
-      if (status.ok()) status = LoadAndCompute(layer);
+    std::vector<Stream> streams = {options_.compute_stream};
+    if (options_.offload) streams.push_back(options_.load_stream);
+    const std::optional<Stream>& caller = options_.caller_stream;
+    if (caller) {
+      const Point start = End(*caller);
+      for (const Stream& stream : streams) TG_RETURN_IF_ERROR(sync_.Wait(stream, start));
     }
+    absl::Status status;
+    for (size_t layer = 0; layer < layers && status.ok(); ++layer) status = RunLayer(layer);
     while (!loaded_.empty()) status.Update(UnloadOldest());
+    if (batched_) status.Update(sync_.HostWait(computed_));
+    if (caller) {
+      for (const Stream& stream : streams) status.Update(Follow(*caller, End(stream)));
+    }
     return status;
   }
 
@@ -31,49 +61,84 @@ class Pipeline {
     Point computed;
   };
 
-  absl::Status LoadAndCompute(size_t layer) {
-    const Stream& compute = options_.compute_stream;
-    TG_RETURN_IF_ERROR(functions_.load(layer, options_.load_stream));
-    Loaded& entry = loaded_.emplace_back(Loaded{.layer = layer});
-    // Both edges are recorded at once. A lazy mark's event would cover the next layer's work too.
-    TG_ASSIGN_OR_RETURN(const Point ready, sync_.Record(options_.load_stream));
-    TG_RETURN_IF_ERROR(sync_.Wait(compute, ready));
+  absl::Status RunLayer(size_t layer) {
+    if (!options_.offload) return functions_.compute(layer, options_.compute_stream);
+    const bool moves = layer > 0 || !options_.first_is_resident;
+    if (moves) TG_RETURN_IF_ERROR(Load(layer));
 
     // A compute that fails may have submitted some work, which the unload must follow too.
-    absl::Status status = functions_.compute(layer, compute);
-    const absl::StatusOr<Point> computed = sync_.Record(compute);
-    entry.computed = computed.ok() ? *computed : sync_.Mark(compute);
-    status.Update(computed.status());
-    return status;
+    const absl::Status status = functions_.compute(layer, options_.compute_stream);
+    computed_ = End(options_.compute_stream);
+    if (moves) loaded_.back().computed = computed_;
+    return status.ok() ? Flush(computed_) : status;
+  }
+
+  absl::Status Load(size_t layer) {
+    const size_t room = options_.one_at_a_time ? 1 : 2;
+    if (loaded_.size() == room) TG_RETURN_IF_ERROR(UnloadOldest());
+    TG_RETURN_IF_ERROR(functions_.load(layer, options_.load_stream));
+    loaded_.push_back({.layer = layer});
+    const Point ready = End(options_.load_stream);
+    TG_RETURN_IF_ERROR(Flush(ready));
+    if (batched_) TG_RETURN_IF_ERROR(sync_.HostWait(computed_));
+    return sync_.Wait(options_.compute_stream, ready);
   }
 
   absl::Status UnloadOldest() {
     const Loaded oldest = loaded_.front();
     loaded_.pop_front();
-    absl::Status status = sync_.Wait(options_.load_stream, oldest.computed);
-    // If the stream cannot be made to wait, this thread must.
-    if (!status.ok()) status.Update(sync_.HostWait(oldest.computed));
+    absl::Status status = Follow(options_.load_stream, oldest.computed);
     status.Update(functions_.unload(oldest.layer, options_.load_stream));
     return status;
+  }
+
+  // A lazy mark's event would cover the next layer's work too, so it is only the second choice.
+  Point End(const Stream& stream) {
+    const absl::StatusOr<Point> recorded = sync_.Record(stream);
+    return recorded.ok() ? *recorded : sync_.Mark(stream);
+  }
+
+  // If the stream cannot be made to wait, this thread must.
+  absl::Status Follow(const Stream& stream, Point point) {
+    absl::Status status = sync_.Wait(stream, point);
+    if (!status.ok()) status.Update(sync_.HostWait(point));
+    return status;
+  }
+
+  // To answer a query, the driver has to hand over what it has batched.
+  absl::Status Flush(Point point) {
+    return batched_ ? sync_.Query(point).status() : absl::OkStatus();
   }
 
   SyncManager& sync_;
   const LayerFunctions& functions_;
   const LayerPipelineOptions& options_;
+  const bool batched_;
   std::deque<Loaded> loaded_;
+  // After the latest compute.
+  Point computed_;
 };
 
 }  // namespace
 
 absl::Status RunLayerPipeline(SyncManager& sync, size_t layers, const LayerFunctions& functions,
                               const LayerPipelineOptions& options) {
-  if (!functions.load || !functions.compute || !functions.unload) {
-    return absl::InvalidArgumentError("a layer pipeline needs load, compute and unload functions");
+  if (!functions.compute || (options.offload && (!functions.load || !functions.unload))) {
+    return absl::InvalidArgumentError(
+        "a layer pipeline needs a compute function and, to offload, load and unload functions");
   }
-  TG_RETURN_IF_ERROR(WithContext(sync.Check(options.load_stream), "the pipeline's load stream"));
-  TG_RETURN_IF_ERROR(
-      WithContext(sync.Check(options.compute_stream), "the pipeline's compute stream"));
-  return Pipeline(sync, functions, options).Run(layers);
+  const auto check = [&](const Stream& stream, std::string_view role) {
+    return WithContext(sync.Check(stream), absl::StrCat("the pipeline's ", role, " stream"));
+  };
+  TG_RETURN_IF_ERROR(check(options.compute_stream, "compute"));
+  if (options.caller_stream) TG_RETURN_IF_ERROR(check(*options.caller_stream, "caller"));
+  bool batched = false;
+  if (options.offload) {
+    TG_RETURN_IF_ERROR(check(options.load_stream, "load"));
+    TG_ASSIGN_OR_RETURN(batched,
+                        BatchesSubmissions(sync.backend(), options.compute_stream.device()));
+  }
+  return Pipeline(sync, functions, options, batched).Run(layers);
 }
 
 }  // namespace tidegate

@@ -1,14 +1,20 @@
 // Runs layers in order, loading the next on its own stream while the present one computes.
 //
-// At most two layers are loaded at once. The pipeline orders the two streams on the device and
-// never waits for either, at the cost of two events and two waits a layer. The caller's functions
-// run on the calling thread, and only submit work.
+// It is for callers who move their own weights; an Offloader needs only a budget. At most two
+// layers are loaded at once, besides a first that stays. The pipeline orders its streams on the
+// device and never waits for them, at the cost of two events and two waits a layer. The caller's
+// functions run on the calling thread, and only submit work.
+//
+// A driver that batches submissions, as WDDM does under WSL, may hold a load back until its overlap
+// is lost. There the pipeline flushes both streams and waits for each layer's compute, once the
+// next load is on its way. TIDEGATE_WDDM_WORKAROUND=1 forces that on, and 0 off.
 
 #ifndef TIDEGATE_OFFLOAD_LAYER_PIPELINE_H_
 #define TIDEGATE_OFFLOAD_LAYER_PIPELINE_H_
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "tidegate/sync/stream.h"
@@ -19,7 +25,8 @@ namespace tidegate {
 struct LayerFunctions {
   using Function = std::function<absl::Status(size_t layer, const Stream& stream)>;
 
-  // Gets the load stream. If it fails it must leave nothing loaded: no unload follows.
+  // Gets the load stream. It may block: the layer before has had its compute submitted. If it fails
+  // it must leave nothing loaded, for no unload follows.
   Function load;
   // Gets the compute stream, whose work follows the layer's load.
   Function compute;
@@ -31,11 +38,18 @@ struct LayerFunctions {
 struct LayerPipelineOptions {
   Stream load_stream;
   Stream compute_stream;
+  // The pipeline starts after this stream's work so far, and the stream's future work follows the
+  // pipeline's, even after an error.
+  std::optional<Stream> caller_stream;
+  // If not, every layer is already loaded, and only `compute` and its stream are used.
+  bool offload = true;
+  // Layer 0 is already loaded and stays so, which lets compute start at once.
+  bool first_is_resident = false;
   // Unloads each layer before loading the next: half the memory, and no overlap.
   bool one_at_a_time = false;
 };
 
-// Returns once all work is submitted, or at the first error. Either way, every layer that was
+// Returns once all work is submitted, or at the first error. Either way, every layer that it
 // loaded has been unloaded.
 absl::Status RunLayerPipeline(SyncManager& sync, size_t layers, const LayerFunctions& functions,
                               const LayerPipelineOptions& options);
