@@ -38,6 +38,7 @@ struct Command {
 };
 
 extern const Command kStreamCommand;
+extern const Command kPlanCommand;
 extern const Command kReplayCommand;
 
 // `words` are those after the subcommand's name. Bad usage is kInvalidArgument.

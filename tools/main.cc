@@ -28,7 +28,7 @@ namespace {
 using internal::Quote;
 
 constexpr std::string_view kVersion = "tidegate 0.1.0\n";
-constexpr std::array kCommands = {&kStreamCommand, &kReplayCommand};
+constexpr std::array kCommands = {&kStreamCommand, &kPlanCommand, &kReplayCommand};
 
 // Safe in a signal handler and without memory. No subcommand writes files, so nothing is lost.
 [[noreturn]] void Quit(std::string_view message, std::string_view detail = "") {
@@ -81,7 +81,7 @@ absl::Status BadUsage(std::string_view cause, std::string_view help_command = "t
 
 // Returns what goes to standard output.
 absl::StatusOr<std::string> Dispatch(std::span<const std::string_view> words) {
-  if (words.empty()) return BadUsage("a command is needed, such as stream or replay");
+  if (words.empty()) return BadUsage("a command is needed, such as stream, plan or replay");
   const auto asks_for_help = [](std::string_view word) {
     return word == "--help" || word == "-h" || word == "help";
   };

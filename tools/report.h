@@ -20,6 +20,7 @@ std::string Count(uint64_t count, std::string_view noun);
 
 struct Report {
   using Table = std::map<std::string, uint32_t>;
+  using List = std::vector<std::string>;
 
   // Starts with the device. `note` says why "auto" chose it.
   static Report For(const DeviceInfo& device, const std::string& note);
@@ -32,7 +33,7 @@ struct Report {
   // Safe to show on a terminal, whatever the lines hold.
   std::string ToText() const;
 
-  std::map<std::string, std::variant<uint64_t, double, bool, std::string, Table>> fields;
+  std::map<std::string, std::variant<uint64_t, double, bool, std::string, Table, List>> fields;
   // Each is a label and its text.
   std::vector<std::pair<std::string, std::string>> lines;
 };

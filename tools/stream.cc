@@ -17,13 +17,13 @@
 namespace tidegate::tools {
 namespace {
 
-std::string DescribeOverlap(const StreamResult& result, size_t passes, const DeviceInfo& device) {
+std::string DescribeOverlap(const StreamResult& result, const DeviceInfo& device) {
   if (result.overlapped) {
     return absl::StrCat("loads ran beside checksums; one layer at a time would fit in ",
                         result.smallest_budget);
   }
   if (result.layers == 0) return "none: there is nothing to load";
-  if (result.layers == 1 && passes == 1) return "none: there is only one layer to load";
+  if (result.layers == 1) return "none: there is only one layer to load";
   if (result.overlap_budget > device.memory) {
     return absl::StrCat("none: one layer at a time; two need ", result.overlap_budget, ", and ",
                         device.name, " has ", device.memory);
@@ -63,7 +63,7 @@ Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtim
                         result.bypassed_cache ? "bypassing" : "through")},
        {"memory", absl::StrFormat("at most %v on the device (budget %v) and %v of host staging",
                                   device_peak, arguments.budget, host_peak)},
-       {"overlap", DescribeOverlap(result, arguments.passes, runtime.device_info())}});
+       {"overlap", DescribeOverlap(result, runtime.device_info())}});
   report.AddCheck(runtime.checker() != nullptr);
   return report;
 }
@@ -76,8 +76,8 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   ProgressBar bar("streaming");
   const double total =
       static_cast<double>(checkpoint.size().count()) * static_cast<double>(arguments.passes);
-  const auto progress = [&](Bytes moved) {
-    if (total > 0) bar.Update(static_cast<double>(moved.count()) / total);
+  const auto progress = [&](Bytes done) {
+    if (total > 0) bar.Update(static_cast<double>(done.count()) / total);
   };
   TG_ASSIGN_OR_RETURN(
       const StreamResult result,

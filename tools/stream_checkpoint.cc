@@ -1,174 +1,139 @@
 #include "tidegate/tools/stream_checkpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <memory>
 #include <span>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
+#include "absl/container/flat_hash_set.h"
 #include "tidegate/base/clock.h"
-#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/file_uploader.h"
-#include "tidegate/offload/layer_pipeline.h"
-#include "tidegate/offload/layers.h"
-#include "tidegate/tools/budget_error.h"
+#include "tidegate/offload/internal/file.h"
+#include "tidegate/offload/offloader.h"
+#include "tidegate/tools/checkpoint_plan.h"
 #include "tidegate/tools/kernels/kernels.h"
 
 namespace tidegate::tools {
 namespace {
 
-using internal::Quote;
-
 constexpr Bytes kCrcSize{sizeof(uint32_t)};
-// As if each tensor had an allocation of its own.
-constexpr Bytes kTensorAlignment = 256_B;
 // Queued work takes host memory, so submission stays within two batches of this many tensors.
 constexpr size_t kBatchTensors = 512;
+// Enough to keep a disk busy, however small the layers are.
+constexpr Bytes kReadAhead = 32_MiB;
 
-// A layer's one block of device memory: its tensors, then a CRC for each.
-struct Layout {
-  Layer layer;
-  std::vector<Bytes> offsets;
-  Bytes crcs_offset;
-  Bytes size;
-  // Where its CRCs go among those of all layers.
-  Bytes results_offset;
-};
-
-std::vector<Layout> LayOut(const Checkpoint& checkpoint) {
-  std::vector<Layout> layouts;
-  Bytes results;
-  for (Layer& layer : FindLayers(checkpoint.tensors())) {
-    Layout& layout =
-        layouts.emplace_back(Layout{.layer = std::move(layer), .results_offset = results});
-    for (const TensorInfo* tensor : layout.layer.tensors) {
-      layout.offsets.push_back(layout.crcs_offset);
-      layout.crcs_offset += RoundUp(tensor->data.length, kTensorAlignment);
-    }
-    layout.size = layout.crcs_offset + kCrcSize * layout.offsets.size();
-    results += kCrcSize * layout.offsets.size();
-  }
-  return layouts;
+// How much of the budget is worth taking. One pass gains nothing from resident layers, and with no
+// budget given, the machine's other programs need memory too.
+Bytes WorthTaking(const Plan& plan, size_t passes, Bytes budget, const DeviceInfo& device) {
+  if (passes == 1) return std::max(plan.overlap_budget, RoundUp(kReadAhead, device.granule));
+  if (budget != Bytes::Unlimited()) return budget;
+  return std::max(plan.overlap_budget, device.memory / 2);
 }
 
-// Room for any two layers that follow each other. Neither need start on a granule's edge, so each
-// may touch one granule more than its size takes.
-Bytes OverlapBudget(std::span<const Layout> layouts, size_t passes, Bytes granule) {
-  const auto mapped = [&](size_t i) {
-    return RoundUp(layouts[i % layouts.size()].size, granule) + granule;
-  };
-  Bytes budget;
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    const bool has_next = i + 1 < layouts.size() || passes > 1;
-    budget = std::max(budget, mapped(i) + (has_next ? mapped(i + 1) : 0_B));
-  }
-  return budget;
+// A file system can accept the request to bypass the cache, and refuse only the read.
+bool BypassesCache(const Checkpoint& checkpoint) {
+  using internal::File;
+  alignas(File::kDirectAlignment.count()) std::array<std::byte, File::kDirectAlignment.count()>
+      page{};
+  absl::flat_hash_set<const FileInfo*> seen;
+  return std::ranges::all_of(checkpoint.tensors(), [&](const TensorInfo& tensor) {
+    if (!seen.insert(tensor.data.file.get()).second) return true;
+    const absl::StatusOr<std::shared_ptr<File>> file = File::Reopen(*tensor.data.file);
+    return file.ok() && (*file)->Read(0, page).ok() && (*file)->bypasses_cache();
+  });
 }
 
-// A step of the pipeline is one layer in one pass.
 class Streamer {
  public:
-  Streamer(Runtime& runtime, std::span<const Layout> layouts, const StreamOptions& options)
+  // `crcs` is device memory, with a place for each storage.
+  Streamer(Runtime& runtime, const LayeredModel& model, Offloader offloader, const Stream& stream,
+           uint32_t* crcs)
       : runtime_(runtime),
-        layouts_(layouts),
-        options_(options),
-        steps_(layouts.size() * options.passes) {}
+        model_(model),
+        offloader_(std::move(offloader)),
+        stream_(stream),
+        crcs_(crcs) {}
 
-  absl::Status Run(const Checkpoint& checkpoint, const LayerPipelineOptions& pipeline,
+  absl::Status Run(const Checkpoint& checkpoint, const StreamOptions& options,
                    StreamResult& result) {
-    TG_RETURN_IF_ERROR(LoadKernels(runtime_.backend(), runtime_.device()));
-    TG_ASSIGN_OR_RETURN(uploader_, FileUploader::Create(runtime_));
-    const Bytes results_size = kCrcSize * checkpoint.tensors().size();
-    TG_RETURN_IF_ERROR(runtime_.arena().Reserve(RoundUp(results_size, PinnedArena::kAlignment)));
-    TG_ASSIGN_OR_RETURN(results_, runtime_.NewHostBuffer(results_size, "checksums"));
+    TG_RETURN_IF_ERROR(Describe(options.passes));
+    const Bytes size = kCrcSize * model_.tensors.size();
+    TG_RETURN_IF_ERROR(runtime_.arena().Reserve(RoundUp(size, PinnedArena::kAlignment)));
+    TG_ASSIGN_OR_RETURN(const HostBuffer results, runtime_.NewHostBuffer(size, "checksums"));
 
     const absl::Duration start = Clock::Monotonic().Now();
-    TG_RETURN_IF_ERROR(RunLayerPipeline(runtime_.sync(), steps_,
-                                        {.load = std::bind_front(&Streamer::Load, this),
-                                         .compute = std::bind_front(&Streamer::Compute, this),
-                                         .unload = std::bind_front(&Streamer::Unload, this)},
-                                        pipeline));
-    TG_ASSIGN_OR_RETURN(const ReadView crcs, results_.ReadOnHost());
-    result.time = Clock::Monotonic().Now() - start;
-    result.moved = moved_;
-    result.bypassed_cache = uploader_->bypassed_cache();
-
-    result.crcs.resize(checkpoint.tensors().size());
-    const std::byte* next = crcs.data();
-    for (const Layout& layout : layouts_) {
-      for (const TensorInfo* tensor : layout.layer.tensors) {
-        std::memcpy(&result.crcs[tensor - checkpoint.tensors().data()], next, kCrcSize.count());
-        next += kCrcSize.count();
+    for (size_t pass = 0; pass < options.passes; ++pass) {
+      for (uint32_t layer = 0; layer < model_.layers.size(); ++layer) {
+        TG_RETURN_IF_ERROR(Checksum(layer));
+        TG_RETURN_IF_ERROR(Throttle(model_.layers[layer].reads.size()));
+        if (options.progress) options.progress(checksummed_);
       }
+    }
+    TG_ASSIGN_OR_RETURN(WriteView to, results.Write(stream_));
+    TG_RETURN_IF_ERROR(runtime_.backend().Copy(stream_.handle(), to.data(), crcs_, size));
+    to.Close();
+    TG_ASSIGN_OR_RETURN(const ReadView crcs, results.ReadOnHost());
+    result.time = Clock::Monotonic().Now() - start;
+    result.moved = offloader_.stats().loaded;
+
+    result.crcs.resize(model_.tensors.size());
+    const std::byte* next = crcs.data();
+    for (const TensorInfo* tensor : model_.tensors) {
+      std::memcpy(&result.crcs[tensor - checkpoint.tensors().data()], next, kCrcSize.count());
+      next += kCrcSize.count();
     }
     return absl::OkStatus();
   }
 
  private:
-  const Layout& LayoutOf(size_t step) const { return layouts_[step % layouts_.size()]; }
+  absl::Status Describe(size_t passes) {
+    for (const TensorInfo* tensor : model_.tensors) {
+      TG_RETURN_IF_ERROR(offloader_.AddStorage(tensor->name, tensor->data).status());
+    }
+    std::vector<UnitUse> order;
+    for (const Unit& layer : model_.layers) {
+      TG_ASSIGN_OR_RETURN(const UnitId unit, offloader_.AddUnit(layer));
+      order.emplace_back(unit);
+    }
+    return offloader_.SetOrder(std::move(order), passes);
+  }
 
-  absl::Status Load(size_t step, const Stream& stream) {
-    // The uploader knows a whole pass ahead, so it reads on across layers and passes.
-    for (; announced_ < std::min(steps_, step + layouts_.size() + 1); ++announced_) {
-      for (const TensorInfo* tensor : LayoutOf(announced_).layer.tensors) {
-        TG_RETURN_IF_ERROR(uploader_->Expect(tensor->data));
-      }
+  absl::Status Checksum(uint32_t layer) {
+    Backend& backend = runtime_.backend();
+    const std::vector<StorageId>& tensors = model_.layers[layer].reads;
+    uint32_t* crc = crcs_ + static_cast<size_t>(tensors.front());
+    TG_ASSIGN_OR_RETURN(const Lease lease, offloader_.Acquire(UnitId{layer}, stream_));
+    TG_RETURN_IF_ERROR(
+        backend.Fill(stream_.handle(), crc, std::byte{0}, kCrcSize * tensors.size()));
+    for (const StorageId tensor : tensors) {
+      const std::span<const std::byte> bytes = lease.bytes(tensor);
+      if (!bytes.empty()) TG_RETURN_IF_ERROR(LaunchCrc32(backend, stream_.handle(), bytes, crc));
+      checksummed_ += Bytes(bytes.size());
+      ++crc;
     }
-    const Layout& layout = LayoutOf(step);
-    TG_ASSIGN_OR_RETURN(Blob blob, runtime_.NewBlob(layout.size, stream, layout.layer.name));
-    for (size_t i = 0; i < layout.offsets.size(); ++i) {
-      const Bytes length = layout.layer.tensors[i]->data.length;
-      TG_RETURN_IF_ERROR(uploader_->Upload(blob, layout.offsets[i], length, stream));
-      moved_ += length;
-      if (options_.progress) options_.progress(moved_);
-    }
-    loaded_[step] = std::move(blob);
     return absl::OkStatus();
   }
 
-  absl::Status Compute(size_t step, const Stream& stream) {
-    const Layout& layout = LayoutOf(step);
-    const Blob& blob = loaded_.at(step);
-    Backend& backend = runtime_.backend();
-    TG_ASSIGN_OR_RETURN(WriteView view, blob.Write(stream));
-    auto* const crcs = reinterpret_cast<uint32_t*>(view.data() + layout.crcs_offset.count());
-    TG_RETURN_IF_ERROR(
-        backend.Fill(stream.handle(), crcs, std::byte{0}, layout.size - layout.crcs_offset));
-    for (size_t i = 0; i < layout.offsets.size(); ++i) {
-      const std::span<const std::byte> tensor = view.bytes().subspan(
-          layout.offsets[i].count(), layout.layer.tensors[i]->data.length.count());
-      TG_RETURN_IF_ERROR(LaunchCrc32(backend, stream.handle(), tensor, crcs + i));
-    }
-    view.Close();
-    return Copy(results_, blob, stream,
-                {.to_offset = layout.results_offset, .from_offset = layout.crcs_offset});
-  }
-
-  absl::Status Unload(size_t step, const Stream& stream) {
-    loaded_.erase(step);
-    batch_tensors_ += LayoutOf(step).offsets.size();
+  absl::Status Throttle(size_t tensors) {
+    batch_tensors_ += tensors;
     if (batch_tensors_ < kBatchTensors) return absl::OkStatus();
-    // Waiting for the batch before this one leaves the streams with work to do.
+    // Waiting for the batch before this one leaves the stream with work to do.
     batch_tensors_ = 0;
-    TG_ASSIGN_OR_RETURN(const Point end, runtime_.sync().Record(stream));
+    TG_ASSIGN_OR_RETURN(const Point end, runtime_.sync().Record(stream_));
     return runtime_.sync().HostWait(std::exchange(last_batch_, Fence(end)));
   }
 
   Runtime& runtime_;
-  const std::span<const Layout> layouts_;
-  const StreamOptions& options_;
-  const size_t steps_;
-  std::unique_ptr<FileUploader> uploader_;
-  HostBuffer results_;
-  absl::flat_hash_map<size_t, Blob> loaded_;
-  size_t announced_ = 0;
+  const LayeredModel& model_;
+  Offloader offloader_;
+  const Stream stream_;
+  uint32_t* const crcs_;
   size_t batch_tensors_ = 0;
   Fence last_batch_;
-  Bytes moved_;
+  Bytes checksummed_;
 };
 
 }  // namespace
@@ -176,33 +141,40 @@ class Streamer {
 absl::StatusOr<StreamResult> StreamCheckpoint(Runtime& runtime, const Checkpoint& checkpoint,
                                               const StreamOptions& options) {
   if (options.passes == 0) return absl::InvalidArgumentError("there must be at least one pass");
-  const std::vector<Layout> layouts = LayOut(checkpoint);
-  if (layouts.empty()) return StreamResult{};
+  const LayeredModel model = LayeredModel::Of(checkpoint);
+  if (model.layers.empty()) return StreamResult{};
 
-  const Bytes budget = runtime.pool().budget().limit();
-  const Bytes granule = runtime.pool().granule();
-  const Layout& largest = *std::ranges::max_element(layouts, {}, &Layout::size);
-  StreamResult result{.layers = layouts.size(),
-                      .smallest_budget = RoundUp(largest.size, granule),
-                      .overlap_budget = OverlapBudget(layouts, options.passes, granule)};
   const DeviceInfo& device = runtime.device_info();
-  const std::string cause = absl::StrCat("layer ", Quote(largest.layer.name), " needs ",
-                                         largest.size, ", mapped in units of ", granule);
-  if (device.memory < result.smallest_budget) {
-    return DeviceTooSmall("the model", device, result.smallest_budget, cause);
-  }
-  if (budget < result.smallest_budget) return BudgetTooSmall(budget, result.smallest_budget, cause);
-  result.overlapped = layouts.size() * options.passes > 1 &&
-                      std::min(budget, device.memory) >= result.overlap_budget;
+  const Bytes budget = runtime.pool().budget().limit();
+  const Bytes limit = std::min(budget, device.memory);
+  TG_ASSIGN_OR_RETURN(const Plan plan, model.PlanFor(limit, device.granule));
+  TG_RETURN_IF_ERROR(model.CheckFits(plan, device));
+  TG_RETURN_IF_ERROR(model.CheckFits(plan, budget, device.granule));
+  StreamResult result{.layers = model.layers.size(),
+                      .smallest_budget = plan.smallest_budget,
+                      .overlap_budget = plan.overlap_budget,
+                      .overlapped = model.layers.size() > 1 && limit >= plan.overlap_budget};
 
-  LayerPipelineOptions pipeline{.one_at_a_time = !result.overlapped};
-  const absl::Cleanup retire = [&] {
-    runtime.sync().Retire(pipeline.load_stream).IgnoreError();
-    runtime.sync().Retire(pipeline.compute_stream).IgnoreError();
+  const Bytes usable = RoundDown(limit, device.granule);
+  const Bytes taken = std::min(usable, WorthTaking(plan, options.passes, budget, device));
+  TG_ASSIGN_OR_RETURN(Offloader offloader,
+                      Offloader::Create(runtime, {.reserved = usable - taken}));
+  Backend& backend = runtime.backend();
+  TG_RETURN_IF_ERROR(LoadKernels(backend, runtime.device()));
+  TG_ASSIGN_OR_RETURN(const Stream stream, runtime.NewStream("compute"));
+  const absl::Cleanup retire = [&] { runtime.sync().Retire(stream).IgnoreError(); };
+
+  // In the pool, these few bytes would add a granule to the smallest budget.
+  const Bytes size = kCrcSize * model.tensors.size();
+  TG_ASSIGN_OR_RETURN(std::byte* const crcs, backend.Allocate(runtime.device(), size));
+  const absl::Cleanup give_back = [&] {
+    if (runtime.sync().HostWait(stream).ok())
+      backend.Free(runtime.device(), crcs, size).IgnoreError();
   };
-  TG_ASSIGN_OR_RETURN(pipeline.load_stream, runtime.NewStream("load"));
-  TG_ASSIGN_OR_RETURN(pipeline.compute_stream, runtime.NewStream("compute"));
-  TG_RETURN_IF_ERROR(Streamer(runtime, layouts, options).Run(checkpoint, pipeline, result));
+  TG_RETURN_IF_ERROR(
+      Streamer(runtime, model, std::move(offloader), stream, reinterpret_cast<uint32_t*>(crcs))
+          .Run(checkpoint, options, result));
+  result.bypassed_cache = BypassesCache(checkpoint);
   return result;
 }
 

@@ -21,14 +21,15 @@ namespace tidegate::tools {
 
 struct StreamOptions {
   size_t passes = 1;
-  // Called on the calling thread, with the bytes moved so far.
-  std::function<void(Bytes moved)> progress;
+  // Called on the calling thread, with the bytes whose checksums have been submitted.
+  std::function<void(Bytes done)> progress;
 };
 
 struct StreamResult {
   // In the order of Checkpoint::tensors(), from the last pass.
   std::vector<uint32_t> crcs;
   size_t layers = 0;
+  // Layers that stay resident move only once.
   Bytes moved;
   absl::Duration time;
   // The least that holds one layer, and the least with which loads run beside compute.

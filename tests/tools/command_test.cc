@@ -83,10 +83,38 @@ TEST_F(CommandTest, StreamPrintsOneJsonObjectAndNothingElse) {
   // The check value in the definition of CRC-32.
   EXPECT_EQ(json["tensors"], (nlohmann::json{{"h.0.w", 0xcbf43926}, {"\"\x1b[2J\u009b\u00e9", 0}}));
   EXPECT_EQ(json["bytes"], 9);
-  EXPECT_EQ(json["moved_bytes"], 27);
+  EXPECT_EQ(json["moved_bytes"], 9);  // It fits, so it is loaded once.
   EXPECT_EQ(json["peak_device_bytes"], 2 << 20);
   EXPECT_GT(json["peak_host_bytes"], 0);
   EXPECT_GT(json["seconds"], 0);
+}
+
+TEST_F(CommandTest, PlanForetellsWhatStreamDoes) {
+  std::vector<TestTensor> tensors(8, {.bytes = std::string(2 << 20, 'x')});
+  for (size_t i = 0; i < tensors.size(); ++i) tensors[i].name = "h." + std::to_string(i) + ".w";
+  const std::string path = folder.Write("eight.safetensors", Safetensors(tensors));
+  ASSERT_EQ(Run({"plan", path, "--json", "--device=host", "--budget=12m"}), 0) << err;
+  const nlohmann::json plan = nlohmann::json::parse(out);
+  EXPECT_EQ(plan["smallest_budget_bytes"], 2 << 20);
+  EXPECT_EQ(plan["resident"].size(), 4);
+  EXPECT_EQ(plan["streamed"].size(), 4);
+  EXPECT_EQ(plan["moved_bytes_per_pass"], 8 << 20);
+
+  ASSERT_EQ(Run({"stream", path, "--json", "--device=host", "--budget=12m", "--passes=3"}), 0);
+  const nlohmann::json stream = nlohmann::json::parse(out);
+  EXPECT_EQ(stream["smallest_budget_bytes"], plan["smallest_budget_bytes"]);
+  EXPECT_EQ(stream["moved_bytes"], (16 + 8 + 8) << 20);
+  ExpectFailure({"plan", path, "--device=host", "--budget=1m"}, 3, "2 MiB (--budget 2097152)");
+}
+
+TEST_F(CommandTest, PlanTakesAnyBudgetAndAnEmptyModel) {
+  ASSERT_EQ(Run({"plan", model, "--budget=500000GiB"}), 0) << err;
+  EXPECT_TRUE(absl::StrContains(out, "more than this device has")) << out;
+  EXPECT_TRUE(absl::StrContains(out, "nothing: it all fits")) << out;
+  EXPECT_FALSE(absl::StrContains(out, "\x1b")) << out;
+  ASSERT_EQ(Run({"plan", folder.Write("none.safetensors", Safetensors({})), "--json"}), 0) << err;
+  EXPECT_EQ(nlohmann::json::parse(out)["smallest_budget_bytes"], 0);
+  ExpectFailure({"plan", trace}, 2, trace + ": not a safetensors file");
 }
 
 TEST_F(CommandTest, ReplayPrintsItsFigures) {

@@ -137,12 +137,26 @@ TEST_P(DevicesTest, StreamsInTheBudgetThatItAdvisesAndInNoLess) {
 
   const StreamResult tight = Must(Stream(checkpoint, smallest, 2));
   EXPECT_FALSE(tight.overlapped);
-  EXPECT_EQ(tight.moved, checkpoint.size() * 2);
+  EXPECT_GE(tight.moved, checkpoint.size() * 2 - smallest);
+  EXPECT_LE(tight.moved, checkpoint.size() * 2);
   ExpectCrcs(checkpoint, tight, tensors);
 
   const StreamResult roomy = Must(Stream(checkpoint, tight.overlap_budget, 2));
   EXPECT_TRUE(roomy.overlapped);
   ExpectCrcs(checkpoint, roomy, tensors);
+
+  const StreamResult resident = Must(Stream(checkpoint, 16_MiB, 3));
+  EXPECT_EQ(resident.moved, checkpoint.size());
+  ExpectCrcs(checkpoint, resident, tensors);
+}
+
+TEST_P(DevicesTest, LayerOfOneGranuleNeedsNoMoreForItsChecksum) {
+  const std::vector<TestTensor> tensors = {{"h.0.w", RandomBytes(granule.count(), 1)},
+                                           {"h.1.w", RandomBytes(granule.count(), 2)}};
+  const Checkpoint checkpoint = Write(tensors);
+  const StreamResult result = Must(Stream(checkpoint, granule, 2));
+  EXPECT_EQ(result.moved, checkpoint.size() * 2);
+  ExpectCrcs(checkpoint, result, tensors);
 }
 
 TEST_P(DevicesTest, AdvisesNoBudgetForALayerLargerThanTheDevice) {
