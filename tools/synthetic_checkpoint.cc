@@ -1,40 +1,35 @@
 #include "tidegate/tools/synthetic_checkpoint.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <filesystem>
 #include <fstream>
+#include <span>
 #include <string_view>
 #include <system_error>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/dtype.h"
 #include "tidegate/offload/file_range.h"
+#include "tidegate/offload/safetensors_writer.h"
 
 namespace tidegate::tools {
 namespace {
 
 namespace fs = std::filesystem;
+using safetensors::Entry;
 
 constexpr std::string_view kHeaderStart = R"({"__metadata__":{"weights":"tidegate synthetic"})";
 
-struct Entry {
-  std::string name;
-  std::vector<int64_t> shape;
-};
-
 std::vector<Entry> ListTensors(const TransformerShape& shape) {
   const int64_t width = shape.width;
-  std::vector<Entry> entries = {{"wte.weight", {shape.vocabulary, width}},
-                                {"wpe.weight", {shape.positions, width}}};
+  std::vector<Entry> entries = {{"wte.weight", Dtype::kF32, {shape.vocabulary, width}},
+                                {"wpe.weight", Dtype::kF32, {shape.positions, width}}};
   const auto add = [&](const std::string& module, const std::vector<int64_t>& weight) {
-    entries.push_back({module + ".weight", weight});
-    entries.push_back({module + ".bias", {weight.back()}});
+    entries.push_back({module + ".weight", Dtype::kF32, weight});
+    entries.push_back({module + ".bias", Dtype::kF32, {weight.back()}});
   };
   for (int layer = 0; layer < shape.layers; ++layer) {
     const std::string block = absl::StrCat("h.", layer, ".");
@@ -49,20 +44,19 @@ std::vector<Entry> ListTensors(const TransformerShape& shape) {
   return entries;
 }
 
-void WriteWeights(std::ostream& out, Bytes size) {
-  std::vector<uint64_t> words(1_MiB / 8_B);
-  uint64_t state = 1;
-  while (size > 0_B && out) {
+absl::Status AppendWeights(safetensors::Append append, Bytes size, uint64_t& state) {
+  while (size > 0_B) {
+    const Bytes piece = std::min(size, 1_MiB);
+    std::vector<uint64_t> words(RoundUp(piece, 8_B) / 8_B);
     for (uint64_t& word : words) {
       state = state * 6364136223846793005U + 1442695040888963407U;
       // Two floats with random signs and fractions, and magnitudes from 1/128 to 1/32.
       word = ((state ^ (state >> 32U)) & 0x80ffffff'80ffffffU) | 0x3c000000'3c000000U;
     }
-    const Bytes piece = std::min(size, 1_MiB);
-    out.write(reinterpret_cast<const char*>(words.data()),
-              static_cast<std::streamsize>(piece.count()));
+    TG_RETURN_IF_ERROR(append(std::as_bytes(std::span(words)).first(piece.count())));
     size -= piece;
   }
+  return absl::OkStatus();
 }
 
 absl::Status CheckReplaceable(const std::string& path) {
@@ -81,39 +75,23 @@ absl::Status CheckReplaceable(const std::string& path) {
 
 absl::StatusOr<Bytes> WriteSyntheticCheckpoint(const std::string& folder,
                                                const TransformerShape& shape) {
-  std::string header(kHeaderStart);
-  Bytes total;
-  for (const Entry& entry : ListTensors(shape)) {
-    TG_ASSIGN_OR_RETURN(const Bytes size, ContiguousSize(Dtype::kF32, entry.shape));
-    absl::StrAppendFormat(&header, R"(,"%s":{"dtype":"F32","shape":[%s],"data_offsets":[%d,%d]})",
-                          entry.name, absl::StrJoin(entry.shape, ","), total.count(),
-                          (total + size).count());
-    total += size;
-  }
-  header += '}';
-  const uint64_t length = RoundUp(Bytes(header.size()), 8_B).count();
-  header.resize(length, ' ');
-
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) return absl::InvalidArgumentError(absl::StrCat(folder, ": ", error.message()));
   const std::string path = fs::path(folder) / "model.safetensors";
   TG_RETURN_IF_ERROR(CheckReplaceable(path));
 
-  const std::string partial = path + ".partial";
-  std::ofstream out(partial, std::ios::binary);
-  out.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header;
-  WriteWeights(out, total);
-  if (out) out.close();
-  if (out) {
-    fs::rename(partial, path, error);
-  } else {
-    error.assign(errno, std::generic_category());
-  }
-  if (out && !error) return total;
-  const std::string cause = error.message();
-  fs::remove(partial, error);
-  return absl::UnavailableError(absl::StrCat(path, ": cannot write ", total, ": ", cause));
+  const std::vector<Entry> entries = ListTensors(shape);
+  Bytes total;
+  uint64_t state = 1;
+  const auto produce = [&](size_t entry, safetensors::Append append) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const Bytes size, ContiguousSize(Dtype::kF32, entries[entry].shape));
+    total += size;
+    return AppendWeights(append, size, state);
+  };
+  TG_RETURN_IF_ERROR(
+      safetensors::Write(path, entries, produce, {{"weights", "tidegate synthetic"}}));
+  return total;
 }
 
 }  // namespace tidegate::tools
