@@ -31,6 +31,7 @@ struct Home {
   bool writable = false;
   // The memory is the caller's.
   bool callers = false;
+  std::shared_ptr<const void> owner;
 };
 
 // Thread-compatible. A home lasts as long as the tiers do.

@@ -1,0 +1,58 @@
+#include "tidegate/offload/parameter.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/quote.h"
+#include "tidegate/offload/internal/binding.h"
+#include "tidegate/offload/internal/parameter_state.h"
+
+namespace tidegate {
+namespace {
+
+using internal::ParameterState;
+using internal::Quote;
+
+absl::StatusOr<Tensor> TensorOf(const ParameterState* state, const Stream& stream,
+                                LeaseAccess access) {
+  if (state == nullptr) return absl::FailedPreconditionError("the parameter is unset");
+  if (access == LeaseAccess::kWrite && !state->is_buffer && !state->options.trainable) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quote(state->name), " is frozen. Make it trainable to change it."));
+  }
+  if (state->storage) return state->binding->Lend(*state, stream, access);
+  if (state->tensor.is_set()) return state->tensor;
+  return absl::FailedPreconditionError(absl::StrCat(Quote(state->name), " has no value. Call ",
+                                                    state->source ? "LoadLazy()" : "Load()",
+                                                    " first."));
+}
+
+}  // namespace
+
+Parameter::Parameter(Dtype dtype, Shape shape, const ParameterOptions& options)
+    : state_(std::make_shared<ParameterState>(
+          ParameterState{.dtype = dtype, .shape = std::move(shape), .options = options})) {}
+
+Parameter::Parameter(Tensor value, const ParameterOptions& options) {
+  if (!value.is_set()) return;
+  *this = Parameter(value.dtype(), value.shape(), options);
+  state_->tensor = std::move(value);
+}
+
+bool Parameter::has_value() const {
+  return is_set() && (state_->storage || state_->tensor.is_set());
+}
+Dtype Parameter::dtype() const { return state_->dtype; }
+const Shape& Parameter::shape() const { return state_->shape; }
+const ParameterOptions& Parameter::options() const { return state_->options; }
+void Parameter::SetTrainable(bool trainable) const { state_->options.trainable = trainable; }
+
+absl::StatusOr<Tensor> Parameter::Get(const Stream& stream) const {
+  return TensorOf(state_.get(), stream, LeaseAccess::kRead);
+}
+
+absl::StatusOr<Tensor> Parameter::GetMutable(const Stream& stream) const {
+  return TensorOf(state_.get(), stream, LeaseAccess::kWrite);
+}
+
+}  // namespace tidegate
