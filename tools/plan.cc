@@ -94,10 +94,8 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
       "model",
       absl::StrFormat("%s: %v, %s in %s", arguments.input, checkpoint.size(),
                       Count(model.tensors.size(), "tensor"), Count(model.layers.size(), "layer")));
-  lines.emplace_back("budget",
-                     absl::StrCat(budget, !given                   ? ", all of the device"
-                                          : budget > device.memory ? ", more than this device has"
-                                                                   : ""));
+  const char* const excess = budget > device.memory ? ", more than this device has" : "";
+  lines.emplace_back("budget", absl::StrCat(budget, given ? excess : ", all of the device"));
   lines.emplace_back("resident", absl::StrCat(Count(placement.resident.size(), "layer"), " in ",
                                               plan.resident_bytes));
   List(placement.resident, report);

@@ -12,6 +12,7 @@
 #include <functional>
 #include <limits>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -28,7 +29,7 @@ std::string Environment(const char* name) {
 bool IsInMemory(const std::string& dir) {
   struct statfs system{};
   return statfs(dir.c_str(), &system) == 0 &&
-         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+         (system.f_type == TMPFS_MAGIC || std::cmp_equal(system.f_type, RAMFS_MAGIC));
 }
 
 // The best comes first.

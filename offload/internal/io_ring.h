@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-struct io_uring;
+struct io_uring;  // NOLINT(readability-identifier-naming): liburing's name.
 
 namespace tidegate::internal {
 

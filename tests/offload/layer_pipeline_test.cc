@@ -168,8 +168,8 @@ class RawModel {
  public:
   static constexpr size_t kMostLayers = 5;
 
-  RawModel(const DeviceChoice& device, LayerPipelineOptions options)
-      : runtime_(Must(Runtime::Open(device, {.check = true}))), options_(std::move(options)) {
+  RawModel(const DeviceChoice& device, const LayerPipelineOptions& options)
+      : runtime_(Must(Runtime::Open(device, {.check = true}))), options_(options) {
     options_.load_stream = Must(runtime_->NewStream("load"));
     options_.compute_stream = Must(runtime_->NewStream("compute"));
     options_.caller_stream = caller_;
@@ -199,7 +199,8 @@ class RawModel {
     const auto unload = [&](size_t layer, const Stream&) {
       return pool.Free(weights.extract(layer).mapped());
     };
-    const size_t resident = !options_.offload ? layers : options_.first_is_resident ? 1 : 0;
+    size_t resident = options_.first_is_resident ? 1 : 0;
+    if (!options_.offload) resident = layers;
     for (size_t layer = 0; layer < resident; ++layer) EXPECT_OK(load(layer, caller_));
     const absl::Status status =
         RunLayerPipeline(runtime_->sync(), layers, {load, compute, unload}, options_);
@@ -236,7 +237,8 @@ class LayerPipelineDevicesTest : public testing::TestWithParam<std::string> {
 TEST_P(LayerPipelineDevicesTest, RepeatsAndRetriesWithNoStaleWeightsOrLeak) {
   const std::vector<LayerPipelineOptions> modes = {
       {}, {.offload = false}, {.first_is_resident = true}, {.one_at_a_time = true}};
-  for (uint64_t seed = 0; seed < (GetParam() == "sim" ? 40 : 8); ++seed) {
+  const uint64_t seeds = GetParam() == "sim" ? 40 : 8;
+  for (uint64_t seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     const ScopedVariable batched("TIDEGATE_WDDM_WORKAROUND", absl::StrCat(seed / 4 % 2));
     const LayerPipelineOptions& mode = modes[seed % modes.size()];
