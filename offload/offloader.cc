@@ -29,9 +29,12 @@ absl::StatusOr<StorageId> Offloader::AddStorage(std::string name, const HostRang
   }
   // It is written only if the caller said that it may be.
   auto* const memory = const_cast<std::byte*>(static_cast<const std::byte*>(home.data));
-  return scheduler_->Do(
-      &Scheduler::AddStorage, std::move(name), home.size,
-      Home{.memory = memory, .pinned = home.pinned, .writable = home.writable, .callers = true});
+  return scheduler_->Do(&Scheduler::AddStorage, std::move(name), home.size,
+                        Home{.memory = memory,
+                             .pinned = home.pinned,
+                             .writable = home.writable,
+                             .callers = true,
+                             .owner = home.owner});
 }
 
 absl::StatusOr<StorageId> Offloader::AddStorage(std::string name, Bytes size) {
@@ -77,6 +80,14 @@ absl::Status Offloader::Write(StorageId storage, std::span<const std::byte> from
 
 absl::Status Offloader::Discard(StorageId storage) {
   return scheduler_->Do(&Scheduler::Discard, storage);
+}
+
+absl::Status Offloader::Flush(StorageId storage) {
+  return scheduler_->Do(&Scheduler::FlushOne, storage);
+}
+
+absl::Status Offloader::Reload(StorageId storage) {
+  return scheduler_->Do(&Scheduler::Reload, storage);
 }
 
 absl::Status Offloader::Flush() { return scheduler_->Do(&Scheduler::Flush); }

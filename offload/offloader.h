@@ -37,7 +37,8 @@
 
 namespace tidegate {
 
-// The caller's memory as a storage's home. It must outlive the offloader, and be left alone.
+// The caller's memory as a storage's home. It must be left alone, and outlive the offloader unless
+// it has an `owner`.
 struct HostRange {
   const void* data = nullptr;
   Bytes size;
@@ -45,6 +46,8 @@ struct HostRange {
   bool writable = false;
   // Pinned memory is copied on a stream. Any other takes a thread.
   bool pinned = false;
+  // Keeps the memory alive for as long as the offloader needs it.
+  std::shared_ptr<const void> owner;
 };
 
 class Offloader {
@@ -92,13 +95,20 @@ class Offloader {
   // a row.
   absl::Status EndPass();
 
-  // --- Contents. A storage may not be leased during these.
+  // --- Contents
 
-  // They block, and take all of the storage's bytes.
+  // They block, and take all of the bytes of a storage that is not leased.
   absl::Status Read(StorageId storage, std::span<std::byte> to);
   absl::Status Write(StorageId storage, std::span<const std::byte> from);
-  // Its contents are no longer needed, so they are neither written back nor loaded again.
+  // Its contents are no longer needed, so they are neither written back nor loaded again. Work
+  // under a lease that is still open can use them, which spares the write-back that closing it
+  // would start.
   absl::Status Discard(StorageId storage);
+
+  // For work at home, in the caller's memory. Flush() waits until that has the contents and nothing
+  // is using it. Reload() says that it has been changed. Take no lease in between.
+  absl::Status Flush(StorageId storage);
+  absl::Status Reload(StorageId storage);
 
   // Writes every changed storage home, and waits for that.
   absl::Status Flush();

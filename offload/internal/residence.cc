@@ -35,6 +35,11 @@ void Copies::NoteWrite() {
   storing = nullptr;
 }
 
+void Copies::Forget() {
+  on_device = at_home = false;
+  loading = storing = nullptr;
+}
+
 Residence::Residence(Runtime& runtime, const OffloadOptions& options, const Stream& in,
                      const Stream& out)
     : sync_(runtime.shared_sync()),

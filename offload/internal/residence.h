@@ -30,6 +30,8 @@ struct Copies {
   absl::Status CheckContents() const;
   // The device copy is now the only one.
   void NoteWrite();
+  // Neither copy has contents any more.
+  void Forget();
 
   std::string name;
   Bytes size;

@@ -182,10 +182,29 @@ absl::Status Scheduler::Write(StorageId id, std::span<const std::byte> from) {
 }
 
 absl::Status Scheduler::Discard(StorageId id) {
+  TG_RETURN_IF_ERROR(CheckId(id, request_));
+  Storage& storage = storages_[Index(id)];
+  storage.Forget();
+  return storage.idle() ? Drop(storage) : absl::OkStatus();
+}
+
+absl::Status Scheduler::FlushOne(StorageId id) {
   TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, std::nullopt));
-  storage->on_device = storage->at_home = false;
-  storage->loading = storage->storing = nullptr;
-  return storage->idle() ? Drop(*storage) : absl::OkStatus();
+  TG_RETURN_IF_ERROR(residence_.Store(*storage));
+  TG_RETURN_IF_ERROR(residence_.AwaitStore(*storage));
+  return sync_->HostWait(storage->loaded);
+}
+
+absl::Status Scheduler::Reload(StorageId id) {
+  TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, std::nullopt));
+  if (!storage->home.callers) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the home of ", Quote(storage->name), " is not the caller's memory"));
+  }
+  storage->Forget();
+  storage->at_home = true;
+  fetched_to_ = wanted_from_;
+  return absl::OkStatus();
 }
 
 absl::Status Scheduler::Flush() {

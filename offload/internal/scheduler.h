@@ -63,6 +63,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status Read(StorageId id, std::span<std::byte> to);
   absl::Status Write(StorageId id, std::span<const std::byte> from);
   absl::Status Discard(StorageId id);
+  absl::Status FlushOne(StorageId id);
+  absl::Status Reload(StorageId id);
   absl::Status Flush();
   absl::Status Park();
   absl::StatusOr<OffloadStats> Stats();

@@ -321,6 +321,19 @@ TEST_P(OffloaderTest, ParkEmptiesTheDeviceAndWritesBackToTheCallersMemory) {
   EXPECT_TRUE(model.homes[2] == model.expected[2]);
 }
 
+TEST_P(OffloaderTest, CallerCanWorkAtHome) {
+  Model model(GetParam(), 8 * kLayer);
+  model.AddLayers(1, HomeKind::kMemory, /*written=*/true);
+  model.AddLayers(1, HomeKind::kFile);
+  model.RunAll();
+  ASSERT_OK(model->Flush(StorageId{0}));
+  EXPECT_TRUE(model.homes[0] == model.expected[0]);
+  model.homes[0].back() = ++model.expected[0].back();
+  ASSERT_OK(model->Reload(StorageId{0}));
+  model.RunAll();
+  EXPECT_ERROR(model->Reload(StorageId{1}), kFailedPrecondition, "not the caller's");
+}
+
 TEST_P(OffloaderTest, HeldUnitKeepsItsAddressAndAloneMayBeCaptured) {
   Model model(GetParam(), 4 * kLayer);
   model.AddLayers(8, HomeKind::kFile);
