@@ -93,8 +93,8 @@ struct CopyOf {
 
 template <typename FromFormat, typename ToFormat>
 struct CastOf {
-  using From = typename FromFormat::Bits;
-  using To = typename ToFormat::Bits;
+  using From = FromFormat::Bits;
+  using To = ToFormat::Bits;
   static TG_HOST_DEVICE To Apply(From x) { return ToFormat::Narrow(FromFormat::Widen(x)); }
 };
 
