@@ -10,8 +10,11 @@
 
 #include "tidegate/memory/kernels/convert_body.h"
 #include "tidegate/tests/device/affine_body.h"
+#include "tidegate/tests/fake_cuda/blas_body.h"
+#include "tidegate/tests/training/chain_body.h"
 #include "tidegate/tools/kernels/crc32_body.h"
 #include "tidegate/tools/kernels/pattern_body.h"
+#include "tidegate/training/kernels/adamw_body.h"
 
 namespace tidegate::fake_cuda {
 namespace {
@@ -30,8 +33,13 @@ constexpr KernelBody Entry(std::string_view name) {
 constexpr std::array kBodies{
     Entry<internal::ConvertParameters, internal::ConvertBody>("tg_convert"),
     Entry<test::AffineParameters, test::Affine>("tg_test_affine"),
+    Entry<GemmParameters, GemmBody>("tg_test_gemm"),
+    Entry<AsumParameters, AsumBody>("tg_test_asum"),
+    Entry<test::ChainParameters, test::Chain>("tg_test_chain"),
     Entry<tools::Crc32Parameters, tools::Crc32Body>("tg_crc32"),
     Entry<tools::PatternParameters, tools::PatternBody>("tg_pattern"),
+    Entry<internal::AdamWParameters, internal::AdamWBody>("tg_adamw"),
+    Entry<internal::SumSquaresParameters, internal::SumSquaresBody>("tg_sum_squares"),
 };
 
 }  // namespace

@@ -1,0 +1,65 @@
+// Threads that share a loop with its caller. They sleep between loops.
+//
+// Thread-safe: loops take turns. A task must not start a loop on the same pool.
+
+#ifndef TIDEGATE_TRAINING_INTERNAL_THREAD_POOL_H_
+#define TIDEGATE_TRAINING_INTERNAL_THREAD_POOL_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+namespace tidegate::internal {
+
+class ThreadPool {
+ public:
+  // `threads` includes the caller. Zero means one for each core that the process may use.
+  static absl::StatusOr<std::unique_ptr<ThreadPool>> Create(int threads);
+
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Calls `task` once for each index below `count`, in any order, and returns when all are done.
+  // Whichever thread is free takes the next index, so one that is held up delays little.
+  void ForEach(size_t count, absl::FunctionRef<void(size_t index)> task);
+
+ private:
+  struct Loop {
+    void Run();
+
+    const size_t count;
+    const absl::FunctionRef<void(size_t)> task;
+    std::atomic<size_t> next = 0;
+  };
+
+  ThreadPool() = default;
+  void Work();
+
+  // Held for the whole of a loop.
+  std::mutex turn_;
+
+  std::mutex mu_;
+  std::condition_variable started_;
+  std::condition_variable left_;
+  Loop* loop_ = nullptr;  // Guarded by mu_. On the caller's stack, and null once it has run dry.
+  uint64_t loops_ = 0;    // Guarded by mu_.
+  int inside_ = 0;        // Guarded by mu_. The workers that are in the loop.
+  bool stop_ = false;     // Guarded by mu_.
+
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_TRAINING_INTERNAL_THREAD_POOL_H_
