@@ -13,11 +13,19 @@ absl::Status Tensor::CheckSet() const {
   return is_set() ? absl::OkStatus() : absl::FailedPreconditionError("the tensor is unset");
 }
 
+absl::Status Tensor::CheckWritable() const {
+  TG_RETURN_IF_ERROR(CheckSet());
+  TG_RETURN_IF_ERROR(storage_->CheckWritable());
+  if (!read_only_) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "the tensor is read-only. To change a parameter, use GetMutable() in place of Get().");
+}
+
 // WithLayout() has seen to it that the bits are countable and are whole bytes.
 Bytes Tensor::size() const { return Bytes(element_count() * BitWidth(dtype_) / 8); }
 Bytes Tensor::byte_offset() const { return Bytes(layout_.offset() * BitWidth(dtype_) / 8); }
 
-bool Tensor::writable() const { return is_set() && storage_->writable(); }
+bool Tensor::writable() const { return is_set() && !read_only_ && storage_->writable(); }
 
 bool Tensor::unique() const { return storage_.use_count() == 1 && storage_->blob().unique(); }
 
@@ -41,16 +49,14 @@ absl::StatusOr<TensorReadView> Tensor::Read(const Stream& stream,
 
 absl::StatusOr<TensorWriteView> Tensor::Write(const Stream& stream,
                                               std::source_location where) const {
-  TG_RETURN_IF_ERROR(CheckSet());
-  TG_RETURN_IF_ERROR(storage_->CheckWritable());
+  TG_RETURN_IF_ERROR(CheckWritable());
   if (empty()) return TensorWriteView();
   TG_ASSIGN_OR_RETURN(WriteView view, storage_->blob().Write(stream, where));
   return TensorWriteView(std::move(view), byte_offset(), storage_->BeginWrite());
 }
 
 absl::StatusOr<Blob> Tensor::blob() const {
-  TG_RETURN_IF_ERROR(CheckSet());
-  TG_RETURN_IF_ERROR(storage_->CheckWritable());
+  TG_RETURN_IF_ERROR(CheckWritable());
   storage_->Expose();
   return storage_->blob();
 }
@@ -91,7 +97,15 @@ absl::StatusOr<Tensor> Tensor::WithLayout(Layout layout) const {
         absl::StrCat("elements of ", DtypeName(dtype_),
                      " share bytes, so they must be contiguous and start on a whole byte"));
   }
-  return Tensor(dtype_, std::move(layout), storage_);
+  Tensor other(dtype_, std::move(layout), storage_);
+  other.read_only_ = read_only_;
+  return other;
+}
+
+Tensor Tensor::ReadOnly() const {
+  Tensor other = *this;
+  other.read_only_ = true;
+  return other;
 }
 
 absl::Status Tensor::Rebind(const Tensor& other) {

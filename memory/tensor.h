@@ -6,8 +6,7 @@
 //   LaunchKernel(view.data(), compute.native());
 //
 // A tensor is a handle. Its copies, slices and reshapes share the storage, on which work is ordered
-// as a whole, as on any blob. Const methods are thread-safe; the
-// others change this handle alone.
+// as a whole, as on any blob. Const methods are thread-safe; the others change this handle alone.
 
 #ifndef TIDEGATE_MEMORY_TENSOR_H_
 #define TIDEGATE_MEMORY_TENSOR_H_
@@ -54,7 +53,7 @@ class Tensor {
   // Of the elements, not of the storage.
   Bytes size() const;
 
-  // False for a constant, and for every tensor over its storage.
+  // False for a constant, for what ReadOnly() gives, and for their slices and reshapes.
   bool writable() const;
   // Whether no other tensor, blob or open view shares the storage.
   bool unique() const;
@@ -69,8 +68,9 @@ class Tensor {
   absl::StatusOr<TensorWriteView> Write(
       const Stream& stream, std::source_location where = std::source_location::current()) const;
 
-  // The whole storage, for Copy() and the like; a constant refuses. Tensors cannot see writes to
-  // it, so from then on they keep no value on the host, and each fetch serves one read.
+  // The whole storage, for Copy() and the like; one that is not writable refuses. Tensors cannot
+  // see writes to it, so from then on they keep no value on the host, and each fetch serves one
+  // read.
   absl::StatusOr<Blob> blob() const;
 
   // --- Other tensors over the same storage. See Layout.
@@ -81,6 +81,8 @@ class Tensor {
   absl::StatusOr<Tensor> Reshape(Shape shape) const;
   // kOutOfRange if the layout reaches beyond the storage.
   absl::StatusOr<Tensor> WithLayout(Layout layout) const;
+  // The same elements, through a handle that refuses writes. It sees those of other handles.
+  Tensor ReadOnly() const;
 
   // --- Copies, on `stream`, which take any strides and cast as cast.h does.
 
@@ -126,6 +128,7 @@ class Tensor {
       : dtype_(dtype), layout_(std::move(layout)), storage_(std::move(storage)) {}
 
   absl::Status CheckSet() const;
+  absl::Status CheckWritable() const;
   Bytes byte_offset() const;
   absl::StatusOr<std::shared_ptr<internal::Fetch>> NewFetch(const Stream& stream,
                                                             std::source_location where) const;
@@ -135,6 +138,7 @@ class Tensor {
   absl::StatusOr<HostTensor> KnownValue() const;
 
   Dtype dtype_ = Dtype::kF32;
+  bool read_only_ = false;
   Layout layout_;
   std::shared_ptr<internal::TensorStorage> storage_;
   std::shared_ptr<internal::Fetch> fetch_;

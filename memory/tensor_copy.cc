@@ -39,9 +39,8 @@ bool StartsBeforeEndOf(const Tensor& a, const Tensor& b) {
 
 absl::Status Tensor::CopyFrom(const Tensor& from, const Stream& stream,
                               std::source_location where) const {
-  TG_RETURN_IF_ERROR(CheckSet());
+  TG_RETURN_IF_ERROR(CheckWritable());
   TG_RETURN_IF_ERROR(from.CheckSet());
-  TG_RETURN_IF_ERROR(storage_->CheckWritable());
   TG_ASSIGN_OR_RETURN(const internal::Conversion conversion,
                       internal::ChooseConversion(dtype_, from.dtype_));
   if (shape() != from.shape()) {

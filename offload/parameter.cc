@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
+#include "tidegate/base/status.h"
 #include "tidegate/offload/internal/binding.h"
 #include "tidegate/offload/internal/parameter_state.h"
 
@@ -48,7 +49,9 @@ const ParameterOptions& Parameter::options() const { return state_->options; }
 void Parameter::SetTrainable(bool trainable) const { state_->options.trainable = trainable; }
 
 absl::StatusOr<Tensor> Parameter::Get(const Stream& stream) const {
-  return TensorOf(state_.get(), stream, LeaseAccess::kRead);
+  // Read-only even while resident, so that code which works there loses no write once offloaded.
+  TG_ASSIGN_OR_RETURN(const Tensor value, TensorOf(state_.get(), stream, LeaseAccess::kRead));
+  return value.ReadOnly();
 }
 
 absl::StatusOr<Tensor> Parameter::GetMutable(const Stream& stream) const {

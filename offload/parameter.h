@@ -46,7 +46,7 @@ class Parameter {
   const ParameterOptions& options() const;
   void SetTrainable(bool trainable) const;
 
-  // The value, only to be read: an eviction would undo a write. If it is offloaded, this leases it:
+  // The value, which refuses writes: an eviction would undo them. If offloaded, this leases it:
   // it stays on the device, and counts against the budget, until the last tensor, blob and view
   // over it is gone. `stream` is the one that will use it first, but any may.
   absl::StatusOr<Tensor> Get(const Stream& stream) const;

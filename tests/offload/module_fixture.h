@@ -24,6 +24,15 @@ inline HostTensor Host(Words words, Dtype dtype = Dtype::kU32) {
 
 inline Parameter Pair(const ParameterOptions& options = {}) { return {Dtype::kU32, {2}, options}; }
 
+// Copy() takes a blob, which a read-only tensor does not give out.
+inline absl::Status Download(Runtime& runtime, const HostBuffer& to, const Tensor& from,
+                             const Stream& stream) {
+  TG_ASSIGN_OR_RETURN(const TensorReadView source, from.Read(stream));
+  TG_ASSIGN_OR_RETURN(const WriteView target, to.Write(stream));
+  if (from.empty()) return absl::OkStatus();
+  return runtime.backend().Copy(stream.handle(), target.data(), source.data(), from.size());
+}
+
 class ModuleFixture : public testing::Test {
  protected:
   void TearDown() override { EXPECT_EQ(runtime->checker()->races(), 0); }

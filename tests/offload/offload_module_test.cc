@@ -89,7 +89,7 @@ TEST_F(OffloadModuleTest, EvictionWaitsForAReaderOnAnotherStream) {
   const Stream side = Must(runtime->NewStream("side"));
   const HostBuffer seen = Must(runtime->NewHostBuffer(4_KiB));
   Gate gate(runtime->backend(), side.handle());
-  ASSERT_OK(Copy(seen, Must(Must(weights[3].Get(stream)).blob()), side));
+  ASSERT_OK(Download(*runtime, seen, Must(weights[3].Get(stream)), side));
   const Point after_lease = Must(runtime->sync().Record(stream));
   EXPECT_TRUE(runtime->sync().IsOrdered(*seen.ready().begin(), stream));
   EXPECT_FALSE(runtime->sync().IsComplete(after_lease));
@@ -123,6 +123,30 @@ TEST_F(OffloadModuleTest, ATrainedParameterGoesHomeWithoutItsFrozenNeighbour) {
   EXPECT_EQ(Value(adapter), (Words{0, 0}));
 }
 
+TEST_F(OffloadModuleTest, AWriteThroughGetIsRefusedWhetherResidentOrOffloaded) {
+  const Parameter adapter = root.AddParameter("a", Pair({.trainable = true}));
+  const Tensor other = Must(runtime->Upload(Host({3, 4}), stream));
+  const auto try_writes = [&] {
+    const Tensor tensor = Must(adapter.Get(stream));
+    EXPECT_FALSE(tensor.writable());
+    EXPECT_ERROR(tensor.Write(stream), kFailedPrecondition, "GetMutable()");
+    EXPECT_ERROR(tensor.CopyFrom(other, stream), kFailedPrecondition, "read-only");
+    EXPECT_ERROR(tensor.blob(), kFailedPrecondition, "read-only");
+    EXPECT_ERROR(Must(tensor.Slice(0, 1, 2)).Write(stream), kFailedPrecondition, "read-only");
+    EXPECT_TRUE(Must(tensor.Cast(Dtype::kU32, stream)).writable());
+    EXPECT_EQ(Value(adapter), (Words{1, 2}));
+    EXPECT_OK(Must(adapter.GetMutable(stream)).CopyFrom(other, stream));
+    EXPECT_EQ(Must(tensor.Value(stream)).ToVector<uint32_t>(), (Words{3, 4}));
+  };
+  values["a"] = Host({1, 2});
+  ASSERT_OK(LoadMap({{"a", values["a"]}}, {.partial = true}));
+  try_writes();
+  Offloader offloader = Must(Bind());
+  try_writes();
+  ASSERT_OK(offloader.Park());
+  EXPECT_EQ(Value(adapter), (Words{3, 4}));
+}
+
 TEST_F(OffloadModuleTest, CastsKeepsPresentValuesAndLoadsAgain) {
   const Parameter cast = root.AddParameter("cast", {Dtype::kBf16, {1}});
   values["cast"] = Must(HostTensor::Adopt(Dtype::kF16, {1}, std::vector<uint16_t>{0x3c00}));
@@ -143,9 +167,9 @@ TEST_F(OffloadModuleTest, CastsKeepsPresentValuesAndLoadsAgain) {
 TEST_F(OffloadModuleTest, UnitsAreHeldByNameAndPrefetched) {
   Offloader offloader = Must(Bind());
   ASSERT_OK(offloader.Hold("6"));
-  const std::byte* const address = Must(Must(weights[6].Get(stream)).blob()).address();
+  const std::byte* const address = Must(Must(weights[6].Get(stream)).Read(stream)).data();
   RunPass();
-  EXPECT_EQ(Must(Must(weights[6].Get(stream)).blob()).address(), address);
+  EXPECT_EQ(Must(Must(weights[6].Get(stream)).Read(stream)).data(), address);
   ASSERT_OK(offloader.Park());
   const uint64_t misses = offloader.stats().misses;
   ASSERT_OK(layers[4]->Prefetch());

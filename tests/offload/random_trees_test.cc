@@ -145,9 +145,8 @@ class RandomModel {
       Affine(step, 0, 1);
     }
     TG_ASSIGN_OR_RETURN(const HostBuffer seen, runtime_.NewHostBuffer(tensor.size(), weight.name));
-    TG_ASSIGN_OR_RETURN(const Blob blob, tensor.blob());
     readings_.emplace_back(seen, weight.expected);
-    return Copy(seen, blob, AnyStream());
+    return Download(runtime_, seen, tensor, AnyStream());
   }
 
   std::mt19937 random_;
