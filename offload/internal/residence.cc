@@ -136,7 +136,11 @@ void Residence::Reap(Copies& copies) {
 
 absl::Status Residence::MakeHomeWritable(Copies& copies) {
   if (copies.home.writable) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(copies.home, tiers_.NewHome(copies.size));
+  TG_ASSIGN_OR_RETURN(Home home, tiers_.NewHome(copies.size));
+  std::shared_ptr<const void> owner = std::exchange(copies.home, std::move(home)).owner;
+  // A load may still have to read the old home. If the release is refused, the owner is leaked.
+  if (owner != nullptr && !sync_->IsComplete(copies.loaded))
+    sync_->ReleaseWhenComplete(copies.loaded, [owner = std::move(owner)] {}).IgnoreError();
   return absl::OkStatus();
 }
 

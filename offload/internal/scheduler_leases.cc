@@ -123,7 +123,8 @@ absl::Status Scheduler::AwaitLoad(Storage& storage) {
   // A prefetch may have failed long ago, for a cause that is gone.
   for (bool retried = false;;) {
     absl::Status status = residence_.AwaitLoad(storage, absl::Milliseconds(1));
-    if (absl::IsDeadlineExceeded(status)) {
+    // A load that has ended can have failed with that code too, such as for want of staging.
+    if (absl::IsDeadlineExceeded(status) && storage.loading != nullptr) {
       FetchAhead();  // Write-backs that have ended meanwhile make room.
     } else if (status.ok() || storage.on_device || std::exchange(retried, true)) {
       return status;

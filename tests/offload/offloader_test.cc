@@ -4,8 +4,12 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <filesystem>
+#include <mutex>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -14,6 +18,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
+#include "tidegate/base/clock.h"
 #include "tidegate/device/host/host_backend.h"
 #include "tidegate/device/sim/sim_backend.h"
 #include "tidegate/sync/graph_capture.h"
@@ -438,6 +443,62 @@ TEST(OffloaderOnHostTest, NeverWaitsForTheComputeStream) {
   model.AddLayers(6, HomeKind::kMemory, /*written=*/true);
   const Gate gate(model.runtime->backend(), model.stream.handle());
   model.RunAll(3);
+}
+
+TEST(OffloaderOnHostTest, AReadOnlyHomeOutlivesItsLoadAfterTheStorageGetsAnother) {
+  // With homes in the spill file, the caller would wait for the gate.
+  Model model("host", kLayer, {.pageable_limit = 4 * kLayer});
+  model.AddLayers(2, HomeKind::kConstMemory, /*written=*/true);
+  std::string& home = model.homes.emplace_back(model.expected.emplace_back(kLayer.count(), 'h'));
+  std::shared_ptr<std::string> owner(&home, [](std::string* text) { text->front() = '!'; });
+  const std::weak_ptr<std::string> watched = owner;
+  const StorageId owned = Must(model->AddStorage(
+      "owned", HostRange{.data = home.data(), .size = kLayer, .owner = std::move(owner)}));
+  model.AddUnit({.name = "owned", .writes = {owned}});
+  const Gate gate(model.runtime->backend(), model.stream.handle());
+  model.Run({0, 2});
+  EXPECT_GE(model->stats().pageable, 2 * kLayer);
+  EXPECT_FALSE(watched.expired());
+}
+
+// While it hurries, every timeout passes at once.
+class HurriedClock final : public Clock {
+ public:
+  absl::Duration Now() override {
+    return Monotonic().Now() + absl::Hours(hurries ? ++hours_ : hours_.load());
+  }
+  void WaitFor(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+               absl::Duration duration) override {
+    Monotonic().WaitFor(signal, lock, std::min(duration, absl::Milliseconds(1)));
+  }
+
+  std::atomic<bool> hurries = false;
+
+ private:
+  std::atomic<int64_t> hours_ = 0;
+};
+
+TEST(OffloaderOnHostTest, ALoadThatTimesOutIsAnErrorAndNotALease) {
+  HurriedClock clock;
+  RuntimeOptions options;
+  options.host_budget = 2_MiB;
+  options.sync.clock = &clock;
+  const auto runtime = Must(Runtime::Open("host", options));
+  const Stream slow = Must(runtime->NewStream("slow"));
+  Offloader offloader = Must(Offloader::Create(*runtime));
+  ScratchFolder folder;
+  const StorageId storage =
+      Must(offloader.AddStorage("s", Must(FileRange::Open(folder.Write("s", "weights"), 0, 7_B))));
+  const UnitId unit = Must(offloader.AddUnit({.name = "u", .reads = {storage}}));
+
+  // All the memory that could stage the file is about to be freed, but never is.
+  Gate gate(runtime->backend(), slow.handle());
+  ASSERT_OK(Must(runtime->NewHostBuffer(2_MiB)).Write(slow));
+  clock.hurries = true;
+  EXPECT_ERROR(offloader.AcquireOnHost(unit), kDeadlineExceeded, "cannot load");
+  clock.hurries = false;
+  gate.Open();
+  EXPECT_EQ(Must(offloader.AcquireOnHost(unit)).bytes(storage)[0], std::byte{'w'});
 }
 
 TEST(OffloaderOnHostTest, TheCallingThreadCanCompute) {
