@@ -1,6 +1,6 @@
 #include "tidegate/training/kernels/adamw_run.h"
 
-#include <array>
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -9,7 +9,6 @@
 #define HWY_TARGET_INCLUDE "training/kernels/adamw_run.cc"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
-#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -68,28 +67,37 @@ void AdamWForTarget(const AdamWParameters& parameters, uint64_t begin, uint64_t 
   AdamWBody(rest, i, 1);
 }
 
-// At most one block.
-void SumBlock(const float* values, uint64_t count, double* partial_sums) {
-  hn::Vec<decltype(kF64)> sums[kSumLanes / kDoubles];
-  for (auto& sum : sums) sum = hn::Zero(kF64);
-  uint64_t i = 0;
-  for (; i + kSumLanes <= count; i += kSumLanes) {
-    HWY_UNROLL(16)
-    for (size_t k = 0; k < std::size(sums); ++k) {
-      const auto value = hn::PromoteTo(kF64, hn::LoadU(kHalfF32, values + i + k * kDoubles));
+// Adds the square of value i to `lanes[i % kSumLanes]`.
+HWY_INLINE void AddSquares(const float* values, uint64_t count, double* lanes) {
+  const uint64_t whole = count - count % kSumLanes;
+  for (size_t lane = 0; lane < kSumLanes; lane += kDoubles) {
+    auto sum = hn::LoadU(kF64, lanes + lane);
+    HWY_UNROLL(4)
+    for (uint64_t i = lane; i < lane + whole; i += kSumLanes) {
+      const auto value = hn::PromoteTo(kF64, hn::LoadU(kHalfF32, values + i));
       // A float's square is exact in a double, so fusing changes nothing.
-      sums[k] = hn::MulAdd(value, value, sums[k]);
+      sum = hn::MulAdd(value, value, sum);
     }
+    hn::StoreU(sum, kF64, lanes + lane);
   }
-  for (size_t k = 0; k < std::size(sums); ++k)
-    hn::StoreU(sums[k], kF64, partial_sums + k * kDoubles);
-  for (; i < count; ++i) partial_sums[i % kSumLanes] += double{values[i]} * values[i];
+  for (uint64_t i = whole; i < count; ++i) lanes[i - whole] += double{values[i]} * values[i];
 }
 
 void SumSquaresForTarget(const SumSquaresParameters& p, uint64_t begin, uint64_t end) {
-  for (uint64_t i = begin; i < end; i += kSumBlock) {
-    SumBlock(p.values + i, HWY_MIN(kSumBlock, end - i), p.partial_sums + CountPartialSums(i));
+  // Memory is read faster in several places at once, so blocks take short turns.
+  constexpr uint64_t kGroup = 4 * kSumBlock;
+  constexpr uint64_t kTurn = 2 * kSumLanes;
+  const auto lanes = [&](uint64_t i) { return p.partial_sums + i / kSumBlock * kSumLanes; };
+  std::fill(lanes(begin), p.partial_sums + CountPartialSums(end), 0.0);
+  uint64_t group = begin;
+  for (; group + kGroup <= end; group += kGroup) {
+    for (uint64_t turn = group; turn < group + kSumBlock; turn += kTurn) {
+      for (uint64_t i = turn; i < turn + kGroup; i += kSumBlock)
+        AddSquares(p.values + i, kTurn, lanes(i));
+    }
   }
+  for (uint64_t i = group; i < end; i += kTurn)
+    AddSquares(p.values + i, std::min(kTurn, end - i), lanes(i));
 }
 
 }  // namespace
