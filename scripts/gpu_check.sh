@@ -6,8 +6,11 @@ declare -A GPU_CHECK_FILES=(
   [bin/bench]=//bench:bench
   [bin/conformance]=//tests/device:cuda_driver_test
   [bin/make_checkpoint]=//examples:make_checkpoint
+  [bin/optimizer]=//tests/training:optimizer_test
   [bin/runtime]=//tests/cuda:runtime_test
   [bin/tidegate]=//tools:tidegate
+  [bin/train_linear]=//examples/cublas:train_linear
+  [stand-in/libcublas.so.13]=//tests/fake_cuda:libcublas.so.13
   [stand-in/libcuda.so.1]=//tests/fake_cuda:libcuda.so.1
 )
 GPU_CHECK_LIMIT_MIB=50

@@ -4,7 +4,7 @@ set -uo pipefail
 
 usage() {
   cat <<'END'
-Usage: run [--stand-in] [--sanitizer[=TOOL]] [conformance] [runtime] [stream] [replay] [bench]
+Usage: run [--stand-in] [--sanitizer[=TOOL]] [CHECK...]
 
 Runs the named checks on cuda:0, or all of them. With no GPU it fails.
 
@@ -12,8 +12,11 @@ Runs the named checks on cuda:0, or all of them. With no GPU it fails.
   runtime             Graph capture, foreign streams, fork and exit, through the whole library
   stream              Streams a generated checkpoint, and compares every CRC with the host's
   replay              Checks a pattern in every block of a trace that crosses streams
+  optimizer           Compares the bits of the AdamW and norm kernels with the host's
+  train               Trains ten linear layers, resident and offloaded, and compares their bits.
+                      It needs libcublas.so.13, about 3 GiB of device memory and 6 GiB on the host
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
-  --stand-in          Use the bundled stand-in for the driver. Nothing runs on a GPU
+  --stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
   --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
 
 The checkpoint, a few hundred MiB, is written under TMPDIR (/var/tmp) and removed.
@@ -24,12 +27,14 @@ here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 where="the GPU"
 wrapper=()
 checks=()
+train_sizes=()
 for argument; do
   case $argument in
-    conformance | runtime | stream | replay | bench) checks+=("$argument") ;;
+    conformance | runtime | stream | replay | optimizer | train | bench) checks+=("$argument") ;;
     --stand-in)
       export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
       where="the stand-in driver, not a GPU"
+      train_sizes=(--width 512 --batch 4)
       ;;
     --sanitizer) wrapper=(compute-sanitizer --error-exitcode 1) ;;
     --sanitizer=*) wrapper=(compute-sanitizer --error-exitcode 1 --tool "${argument#*=}") ;;
@@ -37,7 +42,7 @@ for argument; do
     *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
   esac
 done
-((${#checks[@]} > 0)) || checks=(conformance runtime stream replay bench)
+((${#checks[@]} > 0)) || checks=(conformance runtime stream replay optimizer train bench)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -95,6 +100,14 @@ check_replay() {
     done
   } >"$scratch/streams.csv"
   on_gpu tidegate replay "$scratch/streams.csv" --verify --budget 8MiB --device cuda:0
+}
+
+check_optimizer() {
+  TIDEGATE_TEST_DRIVER=libcuda.so.1 GTEST_FILTER='*/Cuda' run_suite optimizer
+}
+
+check_train() {
+  on_gpu train_linear "${train_sizes[@]}"
 }
 
 check_bench() {
