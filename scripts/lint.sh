@@ -59,6 +59,10 @@ lint() {
   check buildifier on_files buildifier -mode=check -lint=warn \
     < <(grep -E '/(BUILD|WORKSPACE)$|\.(bazel|bzl)$' <<<"$files")
   check shellcheck on_files shellcheck --external-sources < <(only_shell_scripts <<<"$files")
+  check ruff on_files ruff check --no-cache --quiet < <(grep -E '\.pyi?$' <<<"$files")
+  check ruff-format on_files ruff format --no-cache --check < <(grep -E '\.pyi?$' <<<"$files")
+  check mypy on_files mypy --cache-dir="$CACHE/mypy" \
+    < <(grep -E '\.py$' <<<"$files" | grep -v '^\./tests/')
   check clang-tidy run_clang_tidy "$@"
   return "$failed"
 }
