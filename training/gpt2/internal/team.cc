@@ -1,0 +1,42 @@
+#include "tidegate/training/gpt2/internal/team.h"
+
+#include <omp.h>
+#include <pmmintrin.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace tidegate::internal::gpt2 {
+namespace {
+
+// The caller's thread belongs to a stream, so its settings are put back.
+class TaskSettings {
+ public:
+  TaskSettings() {
+    // A softmax leaves many subnormal numbers, and some processors multiply those very slowly.
+    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+    omp_set_num_threads(1);
+  }
+  TaskSettings(const TaskSettings&) = delete;
+  TaskSettings& operator=(const TaskSettings&) = delete;
+  ~TaskSettings() {
+    omp_set_num_threads(threads_);
+    _mm_setcsr(control_);
+  }
+
+ private:
+  const unsigned control_ = _mm_getcsr();
+  const int threads_ = omp_get_max_threads();
+};
+
+}  // namespace
+
+void Team::Run(size_t count, absl::FunctionRef<void(size_t index, size_t member)> task) const {
+  std::atomic<size_t> next = 0;
+  pool_->ForEach(std::min(count, size()), [&](size_t member) {
+    const TaskSettings settings;
+    for (size_t index = next++; index < count; index = next++) task(index, member);
+  });
+}
+
+}  // namespace tidegate::internal::gpt2
