@@ -19,11 +19,11 @@ namespace {
 
 using internal::Quote;
 
-constexpr size_t kMaxPasses = 1'000'000;
+constexpr int kMaxCount = 1'000'000;
 
 struct Flag {
   std::string_view name;
-  // Empty for a flag that takes no value.
+  // Empty for a flag that takes no value. With "..." it also takes the numbers that follow.
   std::string_view value;
   std::string_view help;
   bool common;
@@ -46,12 +46,39 @@ absl::Status SetBudget(std::string_view value, Arguments& arguments) {
   return absl::OkStatus();
 }
 
-absl::Status SetPasses(std::string_view value, Arguments& arguments) {
-  size_t& passes = arguments.passes;
-  if (absl::SimpleAtoi(value, &passes) && passes >= 1 && passes <= kMaxPasses)
-    return absl::OkStatus();
+absl::StatusOr<int> ParseCount(std::string_view value, int least, int most) {
+  int count = 0;
+  if (absl::SimpleAtoi(value, &count) && count >= least && count <= most) return count;
   return absl::InvalidArgumentError(
-      absl::StrCat(Quote(value), " is not a whole number from 1 to ", kMaxPasses));
+      absl::StrCat(Quote(value), " is not a whole number from ", least, " to ", most));
+}
+
+absl::Status SetPasses(std::string_view value, Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(arguments.passes, ParseCount(value, 1, kMaxCount));
+  return absl::OkStatus();
+}
+
+absl::Status SetOutput(std::string_view value, Arguments& arguments) {
+  arguments.output = value;
+  return absl::OkStatus();
+}
+
+absl::Status SetStopAfter(std::string_view value, Arguments& arguments) {
+  int64_t& steps = arguments.stop_after.emplace();
+  if (absl::SimpleAtoi(value, &steps) && steps >= 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(Quote(value), " is not a number of steps"));
+}
+
+template <std::optional<int> Arguments::* kMember, int kLeast, int kMost = kMaxCount>
+absl::Status SetCount(std::string_view value, Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(arguments.*kMember, ParseCount(value, kLeast, kMost));
+  return absl::OkStatus();
+}
+
+absl::Status AddBatchSize(std::string_view value, Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(const int size, ParseCount(value, 1, kMaxCount));
+  arguments.batch_sizes.push_back(size);
+  return absl::OkStatus();
 }
 
 constexpr auto kFlags = std::to_array<Flag>({
@@ -61,6 +88,17 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"--passes", "N", "Do it all N times (default: 1)", false, SetPasses},
     {"--verify", "", "Write and check a pattern in every block, on its streams", false,
      SwitchOn<&Arguments::verify>},
+    {"--output", "DIR", "The folder to write to (required)", false, SetOutput},
+    {"--resume", "", "Go on from that folder's checkpoint", false, SwitchOn<&Arguments::resume>},
+    {"--stop-after", "N", "Save and stop once N steps of the run are done", false, SetStopAfter},
+    {"--batch-sizes", "N...", "Rows in a micro-batch (default: the config's)", false, AddBatchSize},
+    {"--warmup", "N", "Steps that the figures leave out (default: 32)", false,
+     SetCount<&Arguments::warmup, 0>},
+    {"--steps", "N", "Steps to measure (default: 128)", false, SetCount<&Arguments::steps, 1>},
+    {"--workers", "N", "The loader's threads (default: the config's)", false,
+     SetCount<&Arguments::workers, 0, 256>},
+    {"--plan-only", "", "Only read the batches, with no model", false,
+     SwitchOn<&Arguments::plan_only>},
     {"--check", "", "Look for races between streams, and fail if there is one", true,
      SwitchOn<&Arguments::check>},
     {"--json", "", "Print one JSON object instead of the summary", true,
@@ -71,6 +109,11 @@ constexpr auto kFlags = std::to_array<Flag>({
 
 bool Takes(const Command& command, const Flag& flag) {
   return flag.common || std::ranges::count(command.flags, flag.name) > 0;
+}
+
+bool IsNumber(std::string_view word) {
+  double number = 0;
+  return absl::SimpleAtod(word, &number);
 }
 
 // Takes the flag at the front of `words`, with its value.
@@ -93,7 +136,12 @@ absl::Status TakeFlag(const Command& command, std::span<const std::string_view>&
     value = words.front();
     words = words.subspan(1);
   }
-  return WithContext(flag->set(value, arguments), name);
+  absl::Status status = flag->set(value, arguments);
+  while (flag->value.ends_with("...") && !words.empty() && IsNumber(words.front())) {
+    status.Update(flag->set(words.front(), arguments));
+    words = words.subspan(1);
+  }
+  return WithContext(status, name);
 }
 
 }  // namespace
@@ -130,7 +178,7 @@ std::string Help(const Command& command) {
                    command.summary, ".\n\n", command.details, "\n\nOptions:\n");
   for (const Flag& flag : kFlags) {
     if (!Takes(command, flag)) continue;
-    absl::StrAppendFormat(&help, "  %-15s%s\n", absl::StrCat(flag.name, " ", flag.value),
+    absl::StrAppendFormat(&help, "  %-20s%s\n", absl::StrCat(flag.name, " ", flag.value),
                           flag.help);
   }
   return help;

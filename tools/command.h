@@ -4,9 +4,12 @@
 #define TIDEGATE_TOOLS_COMMAND_H_
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
@@ -14,11 +17,21 @@
 
 namespace tidegate::tools {
 
+inline constexpr std::string_view kVersion = "0.1.0";
+
 struct Arguments {
   std::string input;
   std::string device = "auto";
   Bytes budget = Bytes::Unlimited();
   size_t passes = 1;
+  std::string output;
+  std::optional<int64_t> stop_after;
+  std::vector<int> batch_sizes;
+  std::optional<int> warmup;
+  std::optional<int> steps;
+  std::optional<int> workers;
+  bool plan_only = false;
+  bool resume = false;
   bool check = false;
   bool json = false;
   bool verify = false;
@@ -34,12 +47,18 @@ struct Command {
   std::string_view details;
   // The flags that it takes besides the common ones.
   std::span<const std::string_view> flags;
+  // Null if it is in the second executable: see hand_over.h.
   absl::StatusOr<Report> (*run)(const Arguments& arguments) = nullptr;
 };
 
 extern const Command kStreamCommand;
 extern const Command kPlanCommand;
 extern const Command kReplayCommand;
+extern const Command kTrainCommand;
+extern const Command kThroughputCommand;
+
+// Each executable defines its own.
+std::span<const Command* const> Commands();
 
 // `words` are those after the subcommand's name. Bad usage is kInvalidArgument.
 absl::StatusOr<Arguments> ParseArguments(const Command& command,

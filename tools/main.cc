@@ -1,4 +1,4 @@
-// The `tidegate` command: picks a subcommand, and turns whatever happens into an exit status.
+// The start of both executables: picks a subcommand, and turns what happens into an exit status.
 
 #include <unistd.h>
 
@@ -20,6 +20,7 @@
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/tools/command.h"
+#include "tidegate/tools/hand_over.h"
 #include "tidegate/tools/terminal.h"
 
 namespace tidegate::tools {
@@ -27,10 +28,9 @@ namespace {
 
 using internal::Quote;
 
-constexpr std::string_view kVersion = "tidegate 0.1.0\n";
-constexpr std::array kCommands = {&kStreamCommand, &kPlanCommand, &kReplayCommand};
+constexpr std::array kInterrupts = {SIGINT, SIGTERM, SIGHUP};
 
-// Safe in a signal handler and without memory. No subcommand writes files, so nothing is lost.
+// Safe in a signal handler and without memory. A subcommand with work to save defers signals.
 [[noreturn]] void Quit(std::string_view message, std::string_view detail = "") {
   const std::string_view new_line = isatty(STDERR_FILENO) == 1 ? "\n" : "";
   for (const std::string_view part :
@@ -51,21 +51,30 @@ constexpr std::array kCommands = {&kStreamCommand, &kPlanCommand, &kReplayComman
   Quit("cannot go on");
 }
 
+// `how` is SIG_BLOCK or SIG_UNBLOCK.
+void MaskInterrupts(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : kInterrupts) sigaddset(&signals, signal);
+  pthread_sigmask(how, &signals, nullptr);
+}
+
 void ExitWithStatusNotSignal() {
   std::set_terminate(OnTerminate);
   // These two become errors from write().
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : kInterrupts) {
     // What the parent ignores, as nohup does, stays ignored.
     if (std::signal(signal, [](int) { Quit("interrupted"); }) == SIG_IGN)
       std::signal(signal, SIG_IGN);
   }
+  MaskInterrupts(SIG_UNBLOCK);
 }
 
 std::string Overview() {
   std::string help = "Usage: tidegate COMMAND [OPTIONS]\n\nCommands:\n";
-  for (const Command* command : kCommands) {
-    absl::StrAppendFormat(&help, "  %-15s%s\n", absl::StrCat(command->name, " ", command->input),
+  for (const Command* command : Commands()) {
+    absl::StrAppendFormat(&help, "  %-20s%s\n", absl::StrCat(command->name, " ", command->input),
                           command->summary);
   }
   return help +
@@ -85,19 +94,25 @@ absl::StatusOr<std::string> Dispatch(std::span<const std::string_view> words) {
   const auto asks_for_help = [](std::string_view word) {
     return word == "--help" || word == "-h" || word == "help";
   };
+  const std::span<const std::string_view> all_words = words;
   const bool help = asks_for_help(words.front());
   if (help && words.size() > 1) words = words.subspan(1);
   const std::string_view name = words.front();
   if (asks_for_help(name)) return Overview();
-  if (name == "--version") return std::string(kVersion);
-  for (const Command* command : kCommands) {
+  if (name == "--version") return absl::StrCat("tidegate ", kVersion, "\n");
+  for (const Command* command : Commands()) {
     if (command->name != name) continue;
+    if (command->run == nullptr) {
+      // Until the other executable has handlers of its own, a signal would kill it.
+      MaskInterrupts(SIG_BLOCK);
+      return HandOver(*command, all_words);
+    }
     if (help) return Help(*command);
     const absl::StatusOr<Arguments> arguments = ParseArguments(*command, words.subspan(1));
     if (!arguments.ok())
       return BadUsage(arguments.status().message(), absl::StrCat("tidegate ", name));
     if (arguments->help) return Help(*command);
-    if (arguments->version) return std::string(kVersion);
+    if (arguments->version) return absl::StrCat("tidegate ", kVersion, "\n");
     TG_ASSIGN_OR_RETURN(const Report report, command->run(*arguments));
     return arguments->json ? report.ToJson() : report.ToText();
   }

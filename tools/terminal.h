@@ -22,8 +22,8 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  // `done` goes from 0 to 1. It draws at most ten times a second.
-  void Update(double done);
+  // `done` goes from 0 to 1, and `note` follows the bar. It draws at most ten times a second.
+  void Update(double done, std::string_view note = "");
 
  private:
   const std::string label_;

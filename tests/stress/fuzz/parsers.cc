@@ -15,6 +15,8 @@
 #include "tidegate/offload/layers.h"
 #include "tidegate/runtime/device_choice.h"
 #include "tidegate/tools/trace.h"
+#include "tidegate/tools/training/checkpoint_record.h"
+#include "tidegate/tools/training/config.h"
 
 namespace tidegate::test {
 namespace {
@@ -128,6 +130,26 @@ absl::Status ParseLayerNames(std::string_view text) {
   return absl::OkStatus();
 }
 
+absl::Status ParseTrainingConfig(std::string_view text) {
+  const absl::StatusOr<tools::Config> config = tools::ParseConfig(text, "run.toml");
+  Require(config.ok() || config.status().message().starts_with("run.toml:"), "the file is named");
+  TG_RETURN_IF_ERROR(config.status());
+  Require(!config->data_path.empty() && config->sequence_length > 0, "there is data");
+  Require(config->batch_size > 0 && config->gradient_accumulation > 0, "a step has rows");
+  Require(config->learning_rate >= 0 && config->step.optimizer.beta2 < 1, "AdamW is defined");
+  Require(config->checkpoint.empty() == (config->n_head > 0), "there is exactly one model");
+  return absl::OkStatus();
+}
+
+absl::Status ParseCheckpointRecord(std::string_view text) {
+  using tools::CheckpointRecord;
+  TG_ASSIGN_OR_RETURN(const CheckpointRecord record, CheckpointRecord::FromJson(text));
+  Require(record.steps >= 0 && record.batches >= 0, "the position is valid");
+  Require(CheckpointRecord::FromJson(record.ToJson()) == absl::StatusOr<CheckpointRecord>(record),
+          "a record reads back");
+  return absl::OkStatus();
+}
+
 std::string Utf16(std::string_view ascii) {
   std::string wide = "\xff\xfe";
   for (const char c : ascii) wide += {c, '\0'};
@@ -163,6 +185,16 @@ std::span<const Parser> Parsers() {
         Utf16("id\tlower\tupper\tsize\n0\t0\t1\t8\n"),
         "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0x0\n"
         "1,1,allocate failure,(nil),9,0x0\n1,2,free,0x10,64,0x2\n1,3,allocate,0x10,8,0x0\n"}},
+      {"training_config",
+       ParseTrainingConfig,
+       {"[model]\ncheckpoint = 'gpt2' # caf\u00e9\n[data]\npath = \"a\\u00e9.txt\"\n"
+        "sequence_length = 64\n[training]\nlearning_rate = 3e-4\nbatch_size = 0x1_0\n",
+        "model = {n_layer=2, n_head=2, n_embd=8, n_positions=8, vocab_size=9}\r\n"
+        "data.path = \"\"\"x\"\"\"\r\ndata.'sequence_length' = +8\r\noffload.weights = 'Home'"}},
+      {"checkpoint_record",
+       ParseCheckpointRecord,
+       {R"({"format_version":1,"steps":5,"batches":10,"decay_steps":9,"data_fingerprint":"0f",)"
+        R"("settings":{"training.seed":"0"},"updates":{"w":5},"later":[null,1.5]})"}},
       {"size", ParseSize, {"96MiB", "1.5 GB", "2g", "4096", "8191.99TiB"}},
       {"device_name", ParseDeviceName, {"host", "AUTO", "cuda", "cuda:0"}},
       {"layer_names", ParseLayerNames, {"h.0.ln_1.w\nh.10.fc1\nh.01/b\nlayer_3-x\nfc2.w\nhead"}},

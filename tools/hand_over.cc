@@ -1,0 +1,35 @@
+#include "tidegate/tools/hand_over.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
+namespace tidegate::tools {
+
+absl::Status HandOver(const Command& command, std::span<const std::string_view> words) {
+  std::error_code error;
+  // Unlike argv[0], this leads past PATH and any symbolic links.
+  std::filesystem::path path = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (error) {
+    return absl::UnavailableError("cannot find this program's own folder: " + error.message());
+  }
+  std::vector<std::string> arguments = {path.replace_filename("tidegate-training")};
+  arguments.insert(arguments.end(), words.begin(), words.end());
+  std::vector<char*> argv;
+  argv.reserve(arguments.size() + 1);
+  for (std::string& argument : arguments) argv.push_back(argument.data());
+  argv.push_back(nullptr);
+  execv(path.c_str(), argv.data());
+  const std::string cause = std::generic_category().message(errno);
+  return absl::UnavailableError(
+      absl::StrCat(command.name, " needs ", path.string(), ", which cannot be run: ", cause,
+                   ". Keep it beside tidegate; in a checkout, `./dev build` builds both."));
+}
+
+}  // namespace tidegate::tools
