@@ -1,6 +1,10 @@
 #include "tidegate/bench/support.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -58,6 +62,14 @@ DeviceChoice Device() { return Must(ChooseDevice(Environment("TIDEGATE_BENCH_DEV
 
 std::unique_ptr<Runtime> OpenRuntime(const RuntimeOptions& options) {
   return Must(Runtime::Open(Device(), options));
+}
+
+void EvictFromPageCache(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) Die(absl::ErrnoToStatus(errno, path));
+  fsync(descriptor);
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
 }
 
 double Seconds(clockid_t clock) {

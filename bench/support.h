@@ -34,6 +34,9 @@ std::string Environment(const char* name, const char* otherwise);
 DeviceChoice Device();
 std::unique_ptr<Runtime> OpenRuntime(const RuntimeOptions& options = {});
 
+// Also finishes writing it.
+void EvictFromPageCache(const std::string& path);
+
 double Seconds(clockid_t clock = CLOCK_MONOTONIC);
 
 // By nearest rank. REQUIRES: there is a value.

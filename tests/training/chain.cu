@@ -1,0 +1,3 @@
+#include "tidegate/tests/training/chain_body.h"
+
+TG_CUDA_ENTRY_POINT(tg_test_chain, tidegate::test::ChainParameters, tidegate::test::Chain)
