@@ -194,6 +194,7 @@ TEST(AdamWTest, CallersMayShareTheThreads) {
   };
   const auto other = std::async(std::launch::async, sum_often);
   sum_often();
+  other.wait();
 }
 
 TEST(AdamWTest, BadSettingsAreNamed) {
