@@ -1,6 +1,7 @@
 // Runs a 64 MiB model of your own in 16 MiB. It writes random weights to the file that you name.
 
 #include <cstdio>
+#include <filesystem>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -84,8 +85,9 @@ absl::Status Run(const std::string& path, Bytes budget) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  absl::Status status = argc == 2 ? WriteRandomWeights(Model(), argv[1])
-                                  : absl::InvalidArgumentError("usage: offload_model NEW_FILE");
+  absl::Status status = argc == 2 && !std::filesystem::exists(argv[1])
+                            ? WriteRandomWeights(Model(), argv[1])
+                            : absl::InvalidArgumentError("usage: offload_model NEW_FILE");
   for (const Bytes budget : {16_MiB, 128_MiB}) status = status.ok() ? Run(argv[1], budget) : status;
   if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;

@@ -1,7 +1,9 @@
 // The permission to submit work on a unit's storages, and the only way to their device addresses.
 //
 // Like a view, it is closed once the work is submitted, not once it has run. Leases count, so they
-// may nest and repeat. One thread at a time may use a lease.
+// may nest and repeat. One thread at a time may use a lease. Its calls take turns with the
+// offloader's, which may be waiting for a stream, so work on a stream must be given addresses and
+// not the lease.
 
 #ifndef TIDEGATE_OFFLOAD_LEASE_H_
 #define TIDEGATE_OFFLOAD_LEASE_H_

@@ -7,8 +7,9 @@
 //   LaunchKernel(lease.bytes(weights).data(), compute.native());
 //
 // It knows bytes, not tensors or formats. It plans from the order of use, which is declared or
-// learned, and loads ahead of it. A wrong order costs time, never correctness. It never waits for
-// the caller's streams unless it has run out of memory. A change of the budget gives a new plan.
+// learned, and loads ahead of it. A wrong order costs time, never correctness. It never
+// synchronises the caller's streams, though the caller waits for a transfer with a file or pageable
+// memory, and so for the work that it follows. A change of the budget gives a new plan.
 //
 // An offloader is a handle whose copies share the storages. When the last copy and lease are gone
 // it writes back to the caller's memory, and waits for its transfers. Thread-safe: calls take

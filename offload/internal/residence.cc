@@ -121,6 +121,7 @@ absl::Status Residence::AwaitLoad(Copies& copies, absl::Duration timeout) {
 }
 
 void Residence::Reap(Copies& copies) {
+  if (copies.written_by_graph && copies.on_device) copies.at_home = false;
   if (copies.loading != nullptr && sync_->IsComplete(copies.loading->done)) {
     if (!copies.loading->status.ok()) copies.on_device = false;
     copies.loading = nullptr;
@@ -196,6 +197,7 @@ absl::Status Residence::Drop(Copies& copies) {
   }
   TG_RETURN_IF_ERROR(pool_.Free(copies.memory, uses));
   copies.memory = {};
+  copies.written_by_graph = false;
   copies.on_device = false;
   copies.loading = nullptr;
   copies.last_write.Clear();

@@ -41,6 +41,8 @@ struct Copies {
   // Whether each copy has the contents, or will once the transfers that have begun end.
   bool on_device = false;
   bool at_home = false;
+  // A graph writes the device copy, at launches that take no lease.
+  bool written_by_graph = false;
   // The work on the device copy. `last_write` starts as the memory's birth.
   Fence last_write;
   Fence reads;

@@ -34,7 +34,8 @@ absl::StatusOr<Lease> Scheduler::Acquire(LeaseTerms terms) {
   for (const Member& member : units_[Index(terms.unit)]) {
     const bool writes = OpenLeaseOf(terms, member).writes;
     if (writes) member.storage->NoteWrite();
-    member.storage->reads.Add(graph_point);
+    if (writes && capturing) member.storage->written_by_graph = true;
+    (writes ? member.storage->last_write : member.storage->reads).Add(graph_point);
     residence_.Annotate(*member.storage, writes, terms.stream, terms.where);
   }
   terms.serial = leases_taken_++;

@@ -501,6 +501,24 @@ TEST(OffloaderOnHostTest, ALoadThatTimesOutIsAnErrorAndNotALease) {
   EXPECT_EQ(Must(offloader.AcquireOnHost(unit)).bytes(storage)[0], std::byte{'w'});
 }
 
+TEST(OffloaderOnHostTest, WhatAGraphWritesGoesHomeAfterEveryLaunch) {
+  Model model("host", 2 * kLayer);
+  model.AddLayers(1, HomeKind::kMemory, /*written=*/true);
+  ASSERT_OK(model->Hold("layer 0"));
+  GraphCapture capture =
+      Must(GraphCapture::Begin(model.runtime->shared_sync(), {&model.stream, 1}));
+  std::byte* const address =
+      Must(model->Acquire(UnitId{0}, model.stream)).mutable_bytes(StorageId{0}).data();
+  ASSERT_OK(capture.End());
+  ASSERT_OK(capture.Use(model.stream));
+  for (const char launch : {'a', 'b'}) {
+    ASSERT_OK(model.runtime->backend().Fill(model.stream.handle(), address,
+                                            static_cast<std::byte>(launch), 1_B));
+    ASSERT_OK(model->Flush());
+    EXPECT_EQ(model.homes[0][0], launch);
+  }
+}
+
 TEST(OffloaderOnHostTest, TheCallingThreadCanCompute) {
   Model model("host", 2 * kLayer);
   model.AddLayers(6, HomeKind::kFile, /*written=*/true);
