@@ -174,9 +174,12 @@ absl::Status Dataset::Fill(std::span<const Window> rows, std::span<int32_t> inpu
 
 absl::Status Dataset::Decode(const std::byte* bytes, uint64_t first,
                              std::span<int32_t> tokens) const {
-  const auto widen =
-      token_size_ == 1 ? Widen<uint8_t> : (token_size_ == 2 ? Widen<uint16_t> : Widen<uint32_t>);
-  const auto beyond = [&](uint32_t token) { return token >= options_.vocab_size; };
+  auto* widen = Widen<uint8_t>;
+  if (token_size_ == 2) widen = Widen<uint16_t>;
+  if (token_size_ == 4) widen = Widen<uint32_t>;
+  const auto beyond = [&](uint32_t token) {
+    return std::cmp_greater_equal(token, options_.vocab_size);
+  };
   if (!beyond(widen(bytes, tokens))) return absl::OkStatus();
   const auto token = std::ranges::find_if(tokens, beyond);
   const uint64_t offset = first + (token - tokens.begin());
