@@ -29,6 +29,8 @@ MIB = 1 << 20
 ROWS = 4
 BUDGET_MIB = 512
 LEARNING_RATE = 3e-4
+# Tidegate's first update is part of its second step, and has no moments to read yet.
+WARM_UP_STEPS = 2
 GPT2_124M = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257}
 
 
@@ -50,8 +52,8 @@ class Usage:
 
 
 def median_step(samples: list[Usage]) -> Usage:
-    """From samples taken at the end of each step."""
-    columns = zip(*map(astuple, samples), strict=True)
+    """From samples taken at the end of each step, leaving out the warm-up."""
+    columns = zip(*map(astuple, samples[WARM_UP_STEPS - 1 :]), strict=True)
     return Usage(*(statistics.median(b - a for a, b in itertools.pairwise(c)) for c in columns))
 
 
@@ -214,7 +216,7 @@ def verdict(what: str, value: float, limit: float) -> bool:
 def speed(job: Job) -> list[bool]:
     resident_run = run_tidegate(job, "resident")
     budget_run = run_tidegate(job, "budget", "--budget", f"{BUDGET_MIB}MiB")
-    # The first step warms up, and the end of the last cannot be told from the start of the saving.
+    # The end of the last step cannot be told from the start of the saving.
     resident, budget = (median_step(run.step_ends[:-1]) for run in (resident_run, budget_run))
     if not budget.read_bytes:
         sys.exit(f"nothing was read from a disk. Is {job.folder} in memory? Choose another --dir.")
@@ -222,7 +224,7 @@ def speed(job: Job) -> list[bool]:
     steps = itertools.islice(torch_steps(job, load_torch_model(None)), job.steps - 1)
     torch = median_step([Usage.of(os.getpid()) for _ in steps])
 
-    print(f"The median of {job.steps - 2} steps, on {job.threads} threads:")
+    print(f"The median of {job.steps - WARM_UP_STEPS - 1} steps, on {job.threads} threads:")
     print(f"{'':12}{'tokens/s':>10}{'seconds':>10}{'processor':>11}")
     for name, step in ("PyTorch", torch), ("resident", resident), (f"{BUDGET_MIB} MiB", budget):
         rate = ROWS * job.length / step.seconds
@@ -284,7 +286,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tidegate-bench.", dir=options.dir) as name:
         command, folder = options.tidegate, Path(name).resolve()
         if options.mode == "speed":
-            steps = options.steps + 2
+            steps = WARM_UP_STEPS + options.steps + 1
             words = range(GPT2_124M["vocab_size"])
             tokens = random.Random(0).choices(words, k=steps * ROWS * 256 + 1)
             results = speed(Job(command, folder, None, tokens, 256, steps, options.threads))

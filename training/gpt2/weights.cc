@@ -36,10 +36,7 @@ constexpr size_t kFloatsPerRead = size_t{1} << 18;
 // Box and Muller's method, since std::normal_distribution differs among standard libraries.
 class Normal {
  public:
-  Normal(uint64_t seed, uint64_t stream) {
-    std::seed_seq sequence{seed & 0xffffffff, seed >> 32, stream};
-    bits_.seed(sequence);
-  }
+  explicit Normal(std::seed_seq seeds) : bits_(seeds) {}
 
   float Next() {
     has_spare_ = !has_spare_;
@@ -53,7 +50,7 @@ class Normal {
   }
 
  private:
-  std::mt19937_64 bits_;  // NOLINT(bugprone-random-generator-seed): the constructor seeds it.
+  std::mt19937_64 bits_;
   float spare_ = 0;
   bool has_spare_ = false;
 };
@@ -176,7 +173,7 @@ absl::Status InitializeGpt2(const Gpt2& model, StepBuilder& builder, uint64_t se
     const bool residual = parameter.name.ends_with("c_proj.weight");
     const auto deviation = static_cast<float>(config.initializer_range /
                                               (residual ? std::sqrt(2.0 * config.n_layer) : 1.0));
-    Normal normal(seed, index);
+    Normal normal({seed & 0xffffffff, seed >> 32, index});
     TG_RETURN_IF_ERROR(builder.Import(index, StateKind::kValue, [&](std::span<float> values) {
       if (parameter.shape.size() == 1) {
         std::ranges::fill(values, parameter.name.ends_with("bias") ? 0.0f : 1.0f);

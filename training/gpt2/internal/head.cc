@@ -70,6 +70,7 @@ class Head {
     return log_sum - chosen;
   }
 
+  // NOLINTNEXTLINE(readability-non-const-parameter): the product writes it.
   void Propagate(const float* x, size_t tokens, float* x_gradient) const {
     ForEachSlice([&](size_t first, size_t words, const float* slice) {
       Multiply(work_.context.team, {{.left = {logits_ + first, stride_},

@@ -102,6 +102,7 @@ void Linear::Forward(const Work& work, const float* x, const float* residual, fl
 }
 
 void Linear::Backward(const Work& work, const float* x, const float* y_gradient,
+                      // NOLINTNEXTLINE(readability-non-const-parameter): the product writes it.
                       float* x_gradient) const {
   ForEachStrip(work, outputs, [&](size_t first, size_t count) {
     float* const sum = work.gradient(parameter + 1) + first;

@@ -1,10 +1,13 @@
 #include "tidegate/training/gpt2/internal/team.h"
 
-#include <omp.h>
 #include <pmmintrin.h>
 
 #include <algorithm>
 #include <atomic>
+
+// From OpenMP's standard. The toolchain's clang, which lints and sanitizes this, finds no <omp.h>.
+extern "C" int omp_get_max_threads();
+extern "C" void omp_set_num_threads(int threads);
 
 namespace tidegate::internal::gpt2 {
 namespace {
