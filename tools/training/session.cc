@@ -25,11 +25,11 @@ absl::StatusOr<Gpt2Config> ReadModelConfig(const Config& config) {
     TG_RETURN_IF_ERROR(InKey(model.status(), config, "model.checkpoint"));
     return model;
   }
-  const Gpt2Config model{.n_layer = Narrow(config.n_layer),
-                         .n_head = Narrow(config.n_head),
-                         .n_embd = Narrow(config.n_embd),
-                         .n_positions = Narrow(config.n_positions),
-                         .vocab_size = Narrow(config.vocab_size)};
+  Gpt2Config model{.n_layer = Narrow(config.n_layer),
+                   .n_head = Narrow(config.n_head),
+                   .n_embd = Narrow(config.n_embd),
+                   .n_positions = Narrow(config.n_positions),
+                   .vocab_size = Narrow(config.vocab_size)};
   TG_RETURN_IF_ERROR(WithContext(model.Check(), config.file));
   return model;
 }

@@ -46,8 +46,10 @@ TomlEntry EntryOf(std::string_view table, const toml::key& key, const toml::node
     entry.description = absl::StrCat("the text ", Quote(text->get()));
   } else if (const auto* truth = node.as_boolean()) {
     entry.description = truth->get() ? "true" : "false";
+  } else if (node.is_value()) {
+    entry.description = "a date";
   } else {
-    entry.description = node.is_table() ? "a table" : node.is_array() ? "an array" : "a date";
+    entry.description = node.is_table() ? "a table" : "an array";
   }
   return entry;
 }
