@@ -226,7 +226,13 @@ absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
       return absl::FailedPreconditionError(
           "a callback or evictor may not wait for unfinished work. Use OnComplete() instead.");
     }
-    if (!patience.Pause()) break;
+    const auto needs_polling = [this](Point point) {
+      return StateOf(point) == PointState::kQueued;
+    };
+    const auto on_host = [this](Point point) { return StateOf(point) == PointState::kOnHost; };
+    if (!patience.Pause(std::ranges::none_of(work, needs_polling) &&
+                        std::ranges::any_of(work, on_host)))
+      break;
   }
   for (const Point point : work) {
     if (IsComplete(point)) continue;

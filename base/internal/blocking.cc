@@ -18,17 +18,18 @@ Patience::Patience(Clock& clock, Bell& bell, absl::Duration timeout)
       timeout_(timeout),
       rings_seen_(bell.rings_) {}
 
-bool Patience::Pause() {
+bool Patience::Pause(bool bell_will_ring) {
   const absl::Duration waited = clock_.Now() - start_;
   if (waited >= timeout_) return false;
   // The shortest sleep lasts about 100 µs, which is longer than much work takes.
-  if (quick_tries_left_ > 0) {
+  if (quick_tries_left_ > 0 && !bell_will_ring) {
     --quick_tries_left_;
     std::this_thread::yield();
     return true;
   }
   const absl::Duration pause =
-      std::clamp(waited / 32, absl::Microseconds(10), absl::Milliseconds(1));
+      bell_will_ring ? absl::Milliseconds(100)
+                     : std::clamp(waited / 32, absl::Microseconds(10), absl::Milliseconds(1));
   std::unique_lock lock(bell_.mu_);
   if (bell_.rings_ == rings_seen_) {
     clock_.WaitFor(bell_.rung_, lock, std::min(pause, timeout_ - waited));

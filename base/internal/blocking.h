@@ -50,7 +50,8 @@ class Patience {
   Patience(Clock& clock, Bell& bell, absl::Duration timeout);
 
   // Returns false once the timeout has passed. It does not miss a ring since the last call.
-  bool Pause();
+  // `bell_will_ring` says that polling is pointless, so the pause can be long.
+  bool Pause(bool bell_will_ring = false);
 
  private:
   Clock& clock_;

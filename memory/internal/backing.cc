@@ -67,11 +67,17 @@ class HostBacking final : public Backing {
   }
 
   absl::StatusOr<std::byte*> Obtain(std::byte* /*address*/, Bytes size) override {
-    void* memory =
-        mmap(nullptr, size.count(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    // It starts on a huge page, or it could lose one at each end.
+    constexpr size_t kHugePage = size_t{2} << 20;
+    const size_t slack = size.count() >= kHugePage ? kHugePage : 0;
+    void* memory = mmap(nullptr, size.count() + slack, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return absl::ResourceExhaustedError("the system is out of memory");
-    madvise(memory, size.count(), MADV_HUGEPAGE);  // Only advice.
-    auto* const chunk = static_cast<std::byte*>(memory);
+    const size_t head = slack == 0 ? 0 : -reinterpret_cast<uintptr_t>(memory) % kHugePage;
+    std::byte* const chunk = static_cast<std::byte*>(memory) + head;
+    if (head > 0) munmap(memory, head);
+    if (slack > head) munmap(chunk + size.count(), slack - head);
+    madvise(chunk, size.count(), MADV_HUGEPAGE);  // Only advice.
     if (pin_) Pin(chunk, size);
     return chunk;
   }

@@ -79,20 +79,34 @@ void IoQueue::DriveRing() {
   std::list<Request> started;
   while (true) {
     const std::vector<IoRing::Result> results = ring_->Wait();
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (stopping_) return;
+    std::vector<Request> whole;
     for (const auto& [tag, moved] : results) {
-      Request& rest = for_workers_.emplace_back(std::move(*static_cast<Request*>(tag)));
+      Request rest = std::move(*static_cast<Request*>(tag));
       started.remove_if([ended = tag](const Request& request) { return &request == ended; });
       rest.offset += moved;
       rest.buffer = rest.buffer.subspan(moved);
-      work_changed_.notify_one();
+      if (rest.buffer.empty()) {
+        whole.push_back(std::move(rest));
+      } else {
+        for_workers_.push_back(std::move(rest));
+        work_changed_.notify_one();
+      }
     }
     for (; started.size() < depth_ && !for_ring_.empty(); for_ring_.pop_front()) {
       Request& next = started.emplace_back(std::move(for_ring_.front()));
       ring_->Add(next.file->DescriptorFor(next.offset, next.buffer), next.offset, next.buffer,
                  next.write, &next);
     }
+    if (whole.empty()) continue;
+    lock.unlock();
+    ring_->Start();
+    // Not on a worker: a second thread that is awake takes a second core, and that from compute.
+    for (Request& request : whole) Finish(std::move(request));
+    lock.lock();
+    unfinished_ -= whole.size();
+    if (unfinished_ == 0) idle_.notify_all();
   }
 }
 

@@ -1,8 +1,9 @@
 // Asynchronous reads and writes of files.
 //
-// One thread keeps an io_uring full. Workers finish, with blocking calls, whatever the ring left
-// undone, and then run the callback. Where there is no ring, or TIDEGATE_IO_URING is 0, that is the
-// whole request. Requests start in the order of submission and may end in any. Thread-safe.
+// One thread keeps an io_uring full, and runs the callbacks while the next requests are with the
+// disk. Workers finish, with blocking calls, whatever the ring left undone. Where there is no ring,
+// or TIDEGATE_IO_URING is 0, that is the whole request. Requests start in the order of submission
+// and may end in any. A callback must not wait for another. Thread-safe.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_IO_QUEUE_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_IO_QUEUE_H_

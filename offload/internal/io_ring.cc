@@ -73,6 +73,8 @@ std::vector<IoRing::Result> IoRing::Wait() {
   return results;
 }
 
+void IoRing::Start() { io_uring_submit(ring_.get()); }
+
 void IoRing::Wake() const { eventfd_write(wake_, 1); }
 
 void IoRing::ListenForWake() {

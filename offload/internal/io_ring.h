@@ -37,6 +37,8 @@ class IoRing {
 
   // Starts what was added, then blocks until a transfer ends or Wake() has been called.
   std::vector<Result> Wait();
+  // Starts what was added, without waiting.
+  void Start();
 
   // Thread-safe. Never blocks.
   void Wake() const;

@@ -11,43 +11,45 @@ namespace tidegate::internal {
 namespace {
 
 constexpr Bytes kPage = File::kDirectAlignment;
-constexpr size_t kBuffers = 8;
+// A disk is several times faster with memory that is physically in one piece.
+constexpr Bytes kHugePage = 2_MiB;
 
 }  // namespace
 
-// The arena pads each buffer by up to a page to align it.
 Staging::Staging(PinnedArena arena, Bytes limit)
     : arena_(std::move(arena)),
       limit_(limit),
-      buffer_size_(std::max(RoundDown(limit / kBuffers, kPage), 2 * kPage) - kPage),
-      most_(limit / (buffer_size_ + kPage)) {}
+      buffer_size_(std::clamp(RoundDown(limit / 8, kPage), kPage, kHugePage)) {}
 
-Staging::~Staging() {
-  for (const Allocation& buffer : all_) arena_.Free(buffer, {}).IgnoreError();
-}
+Staging::~Staging() { arena_.Free(all_, {}).IgnoreError(); }
 
 Bytes Staging::allocated() const {
   const std::scoped_lock lock(mu_);
-  return (buffer_size_ + kPage) * all_.size();
+  return all_.size();
 }
 
-absl::StatusOr<std::byte*> Staging::Take() {
-  std::unique_lock lock(mu_);
-  if (free_.empty() && all_.size() < most_) {
-    const auto allocate = [&]() -> absl::StatusOr<Allocation> {
-      TG_RETURN_IF_ERROR(arena_.Reserve(buffer_size_ + kPage));
-      return arena_.Allocate(buffer_size_, kPage, {.label = "file staging"});
-    };
-    const absl::StatusOr<Allocation> buffer = allocate();
-    if (buffer.ok()) return all_.emplace_back(*buffer).data();
-    if (all_.empty()) return buffer.status();
-    most_ = all_.size();
-  }
-  if (all_.empty()) {
+absl::Status Staging::Allocate() {
+  const Budget budget = arena_.budget();
+  const Bytes room = std::min(limit_, budget.limit() - budget.used());
+  const Bytes size = std::max(RoundDown(room, buffer_size_), 2 * buffer_size_);
+  if (size > limit_) {
     return absl::ResourceExhaustedError(absl::StrCat("the pinned limit leaves ", limit_,
                                                      " to stage files in. Raise it to at least ",
                                                      4 * kPage, "."));
   }
+  // In a chunk of its own it starts on a page. If there is no room for one, it may fit in another.
+  if (size <= room) TG_RETURN_IF_ERROR(arena_.Reserve(size));
+  TG_ASSIGN_OR_RETURN(all_,
+                      arena_.Allocate(size, PinnedArena::kAlignment, {.label = "file staging"}));
+  const Bytes first(-reinterpret_cast<uintptr_t>(all_.data()) % kPage.count());
+  for (Bytes at = first; at + buffer_size_ <= size; at += buffer_size_)
+    free_.push_back(all_.data() + at.count());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::byte*> Staging::Take() {
+  std::unique_lock lock(mu_);
+  if (all_.data() == nullptr) TG_RETURN_IF_ERROR(Allocate());
   returned_.wait(lock, [this] { return !free_.empty(); });
   std::byte* const buffer = free_.back();
   free_.pop_back();

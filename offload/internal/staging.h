@@ -15,7 +15,7 @@ namespace tidegate::internal {
 
 class Staging {
  public:
-  // Buffers are allocated as they are first needed, and add up to no more than `limit`.
+  // The buffers are allocated when the first is needed, and add up to no more than `limit`.
   Staging(PinnedArena arena, Bytes limit);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
@@ -32,6 +32,9 @@ class Staging {
   void Put(std::byte* buffer);
 
  private:
+  // REQUIRES: mu_.
+  absl::Status Allocate();
+
   PinnedArena arena_;
   const Bytes limit_;
   const Bytes buffer_size_;
@@ -39,8 +42,7 @@ class Staging {
   mutable std::mutex mu_;
   std::condition_variable returned_;
   // All guarded by mu_.
-  size_t most_;
-  std::vector<Allocation> all_;
+  Allocation all_;
   std::vector<std::byte*> free_;
 };
 
