@@ -19,6 +19,10 @@ absl::StatusOr<Allocation> Pool::Allocate(Bytes size, const Stream& stream,
   return allocator_->Allocate(size, stream, options);
 }
 
+absl::StatusOr<Allocation> Pool::AllocateSync(Bytes size, const AllocateOptions& options) {
+  return allocator_->AllocateForHost(size, 1_B, options);
+}
+
 absl::Status Pool::Use(const Allocation& allocation, const Stream& stream) {
   return allocator_->Use(allocation, stream);
 }

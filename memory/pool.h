@@ -36,6 +36,9 @@ class Pool {
   absl::StatusOr<Allocation> Allocate(Bytes size, const Stream& stream,
                                       const AllocateOptions& options = {});
 
+  // Memory that no earlier work uses, for callers that have no stream.
+  absl::StatusOr<Allocation> AllocateSync(Bytes size, const AllocateOptions& options = {});
+
   // Call it before submitting work on the allocation to another stream. It makes that stream wait
   // for the memory's previous users, and makes Free() cover it. It does not order this allocation's
   // own reads and writes: a Blob does that. In a graph's capture call it for its own stream too,

@@ -13,11 +13,10 @@
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/version.h"
 #include "tidegate/tools/report.h"
 
 namespace tidegate::tools {
-
-inline constexpr std::string_view kVersion = "0.1.0";
 
 struct Arguments {
   std::string input;

@@ -150,7 +150,7 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
   allocation.size_ = size;
   const Bytes slack = alignment - std::min(alignment, backing_->traits().alignment);
   TG_RETURN_IF_ERROR(Place(size + slack, Stream(), options, allocation));
-  allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) % alignment.count();
+  allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) & (alignment.count() - 1);
   Annotate(Annotation::What::kAllocate, allocation, Stream(), options.label, options.where);
   return allocation;
 }
@@ -194,8 +194,10 @@ absl::Status Allocator::Free(const Allocation& allocation, std::source_location 
   if (!annotating_ && process_.valid()) [[likely]] {
     const std::scoped_lock lock(lock_);
     if (IsLive(allocation) && allocation.block_->users.empty()) [[likely]] {
-      const Point own = allocation.block_->lane->stream.tenancy_.MarkIfFree();
-      if (own != Point()) [[likely]] {
+      // The host's lane has no stream, and no work to wait for.
+      const Tenancy& home = allocation.block_->lane->stream.tenancy_;
+      const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
+      if (own != Point() || home.state == nullptr) [[likely]] {
         TakeBack(allocation, own);
         return absl::OkStatus();
       }
@@ -215,7 +217,8 @@ absl::Status Allocator::Free(const Allocation& allocation, std::source_location 
     if (!IsLive(allocation)) return NotLive();
     users.assign(block->users.begin(), block->users.end());
     // An earlier tenant's work is complete.
-    if (block->serial >= block->lane->first_serial) users.push_back(block->lane->stream);
+    if (block->serial >= block->lane->first_serial && block->lane->stream != Stream())
+      users.push_back(block->lane->stream);
   }
   // Outside the lock, because an eager stream's mark is a driver call.
   Fence uses;

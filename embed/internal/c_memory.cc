@@ -1,0 +1,226 @@
+// The C interface's pool and arena.
+
+#include <algorithm>
+#include <mutex>
+
+#include "absl/strings/str_format.h"
+#include "tidegate/embed/internal/embedded_runtime.h"
+
+namespace tidegate::internal {
+namespace {
+
+absl::Status NotHeld(const void* address, bool in_arena) {
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%p was already freed, or is not the start of an allocation from this runtime's %s", address,
+      in_arena ? "arena" : "pool"));
+}
+
+absl::Status WriteStats(const MemoryStats& stats, tg_memory_stats* to) {
+  return WriteStruct(
+      tg_memory_stats{0, stats.live.count(), stats.pending.count(), stats.reserved.count(),
+                      stats.peak_live.count(), stats.peak_reserved.count(), stats.allocations},
+      to, "tg_memory_stats");
+}
+
+absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* released) {
+  if (released != nullptr) *released = trimmed.value_or(Bytes()).count();
+  return trimmed.status();
+}
+
+}  // namespace
+
+[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
+    Bytes size, std::optional<tg_stream> native) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  Known on = {.pool = &runtime_->pool()};
+  if (native) {
+    lock_.lock();
+    on = recent_;
+    lock_.unlock();
+    if (on.stream.native() != *native || !on.lazy) [[unlikely]] {
+      TG_ASSIGN_OR_RETURN(on, Identify(*native));
+    }
+  }
+  const absl::StatusOr<Allocation> allocation =
+      native ? on.pool->Allocate(size, on.stream) : on.pool->AllocateSync(size);
+  if (!allocation.ok()) [[unlikely]]
+    return allocation.status();
+  if (allocation->data() == nullptr) return nullptr;
+  const std::scoped_lock lock(lock_);
+  held_.Add(allocation->data()) = {*allocation, on.pool, native.value_or(this)};
+  return allocation->data();
+}
+
+[[gnu::always_inline]] inline absl::Status EmbeddedRuntime::Free(const void* address,
+                                                                 std::optional<tg_stream> native) {
+  if (address == nullptr) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(process_.Check());
+  std::unique_lock lock(lock_);
+  Held* held = held_.Find(address);
+  if (held != nullptr && native && *native != held->native) [[unlikely]] {
+    lock.unlock();
+    TG_RETURN_IF_ERROR(Use(address, *native));
+    lock.lock();
+    held = held_.Find(address);
+  }
+  if (held == nullptr || held->pool == nullptr) [[unlikely]]
+    return NotHeld(address, false);
+  // First, because another thread may be given the address as soon as it is free.
+  const Held freed = *held;
+  held_.Remove(held);
+  lock.unlock();
+  return freed.pool->Free(freed.allocation);
+}
+
+absl::StatusOr<EmbeddedRuntime::Held> EmbeddedRuntime::Find(const void* address, bool in_arena) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  const std::scoped_lock lock(lock_);
+  const Held* const held = held_.Find(address);
+  if (held == nullptr || (held->pool == nullptr) != in_arena) return NotHeld(address, in_arena);
+  return *held;
+}
+
+absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
+  if (address == nullptr) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
+  TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
+  return held.pool->Use(held.allocation, stream);
+}
+
+absl::StatusOr<void*> EmbeddedRuntime::AllocateOnHost(Bytes size, Bytes alignment) {
+  TG_ASSIGN_OR_RETURN(const Allocation allocation, runtime_->arena().Allocate(size, alignment));
+  if (allocation.data() == nullptr) return nullptr;
+  const std::scoped_lock lock(lock_);
+  held_.Add(allocation.data()) = {allocation};
+  return allocation.data();
+}
+
+absl::Status EmbeddedRuntime::UseOnHost(const void* address, tg_stream native) {
+  if (address == nullptr) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(Find(address, true).status());
+  TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
+  const std::scoped_lock lock(lock_);
+  std::vector<Stream>& users = host_users_[address];
+  // A slot's earlier tenant is complete.
+  std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
+  users.push_back(stream);
+  return absl::OkStatus();
+}
+
+absl::Status EmbeddedRuntime::FreeOnHost(const void* address, Fence uses) {
+  if (address == nullptr) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(process_.Check());
+  for (const Point point : uses) {
+    if (sync().StateOf(point) == PointState::kNeverIssued) return sync().Query(point).status();
+  }
+  std::unique_lock lock(lock_);
+  Held* const held = held_.Find(address);
+  if (held == nullptr || held->pool != nullptr) return NotHeld(address, true);
+  const Allocation allocation = held->allocation;
+  held_.Remove(held);
+  std::vector<Stream> users;
+  if (!host_users_.empty()) {
+    if (auto node = host_users_.extract(address)) users = std::move(node.mapped());
+  }
+  lock.unlock();
+  for (const Stream& user : users) uses.Add(sync().Mark(user));
+  return runtime_->arena().Free(allocation, uses);
+}
+
+}  // namespace tidegate::internal
+
+using tidegate::Bytes;
+using tidegate::Pool;
+using tidegate::internal::EmbeddedRuntime;
+using tidegate::internal::Guard;
+using tidegate::internal::On;
+using tidegate::internal::WriteStats;
+using tidegate::internal::WriteTrimmed;
+
+namespace {
+
+template <typename Body>
+tg_status OnPool(tg_runtime* handle, int32_t device, Body body) {
+  return Guard(On(handle, [&](EmbeddedRuntime& runtime) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(Pool pool, runtime.PoolOf(device));
+    return body(pool);
+  }));
+}
+
+}  // namespace
+
+[[gnu::flatten]] tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream,
+                                            void** address) {
+  return Guard(address,
+               On(runtime, [=](EmbeddedRuntime& r) { return r.Allocate(Bytes(size), stream); }));
+}
+
+tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Use(address, stream); }));
+}
+
+[[gnu::flatten]] tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, stream); }));
+}
+
+[[gnu::flatten]] tg_status tg_pool_allocate_sync(tg_runtime* runtime, uint64_t size,
+                                                 void** address) {
+  return Guard(address, On(runtime, [=](EmbeddedRuntime& r) {
+                 return r.Allocate(Bytes(size), std::nullopt);
+               }));
+}
+
+[[gnu::flatten]] tg_status tg_pool_free_sync(tg_runtime* runtime, void* address) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, std::nullopt); }));
+}
+
+tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budget) {
+  return OnPool(runtime, device, [=](Pool& pool) {
+    return pool.budget().SetLimit(tidegate::internal::LimitOf(budget));
+  });
+}
+
+tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released) {
+  return OnPool(runtime, device, [=](Pool& pool) { return WriteTrimmed(pool.Trim(), released); });
+}
+
+tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats) {
+  return OnPool(runtime, device, [=](Pool& pool) { return WriteStats(pool.stats(), stats); });
+}
+
+tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device) {
+  return OnPool(runtime, device, [](Pool& pool) {
+    pool.ResetPeaks();
+    return absl::OkStatus();
+  });
+}
+
+tg_status tg_arena_allocate(tg_runtime* runtime, uint64_t size, uint64_t alignment,
+                            void** address) {
+  const Bytes aligned = alignment == 0 ? tidegate::PinnedArena::kAlignment : Bytes(alignment);
+  return Guard(address, On(runtime, [=](EmbeddedRuntime& r) {
+                 return r.AllocateOnHost(Bytes(size), aligned);
+               }));
+}
+
+tg_status tg_arena_use(tg_runtime* runtime, void* address, tg_stream stream) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.UseOnHost(address, stream); }));
+}
+
+tg_status tg_arena_free(tg_runtime* runtime, void* address, const tg_point* points, size_t count) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(tidegate::Fence uses, tidegate::internal::FenceOf(points, count));
+    return r.FreeOnHost(address, std::move(uses));
+  }));
+}
+
+tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) {
+    return WriteTrimmed(r.runtime().arena().Trim(), released);
+  }));
+}
+
+tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats) {
+  return Guard(On(
+      runtime, [=](EmbeddedRuntime& r) { return WriteStats(r.runtime().arena().stats(), stats); }));
+}

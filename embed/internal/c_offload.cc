@@ -1,0 +1,232 @@
+// The C interface's offloader and leases.
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tidegate/embed/internal/embedded_runtime.h"
+#include "tidegate/offload/offloader.h"
+
+using namespace tidegate;            // NOLINT(google-build-using-namespace)
+using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+struct OffloaderHandle {
+  static constexpr const char* kKind = "offloader";
+
+  std::shared_ptr<EmbeddedRuntime> runtime;
+  Offloader offloader;
+};
+
+struct LeaseHandle {
+  static constexpr const char* kKind = "lease";
+
+  std::shared_ptr<EmbeddedRuntime> runtime;
+  Lease lease;
+};
+
+constinit HandleTable<tg_offloader, OffloaderHandle, 'O', 1 << 12> offloaders;
+constinit HandleTable<tg_lease, LeaseHandle, 'L', 1 << 16> leases;
+
+template <typename Body>
+auto OnOffloader(const tg_offloader* handle, Body body) {
+  return [=]() -> std::invoke_result_t<Body, Offloader&> {
+    TG_ASSIGN_OR_RETURN(OffloaderHandle* const found, offloaders.Find(handle));
+    return body(found->offloader);
+  };
+}
+
+absl::StatusOr<StorageId> AddStorage(Offloader& offloader, const tg_storage_info& info) {
+  std::string name(TextOf(info.name, "unnamed"));
+  const Bytes size(info.size);
+  if (info.path != nullptr) {
+    if (info.memory != nullptr)
+      return absl::InvalidArgumentError("give a storage a path or memory, not both");
+    TG_ASSIGN_OR_RETURN(const FileRange range, FileRange::Open(info.path, info.offset, size));
+    return offloader.AddStorage(std::move(name), range);
+  }
+  if (info.memory == nullptr) return offloader.AddStorage(std::move(name), size);
+  return offloader.AddStorage(std::move(name),
+                              HostRange{info.memory, size, info.writable != 0, info.pinned != 0});
+}
+
+absl::StatusOr<std::vector<StorageId>> StoragesOf(const tg_storage* storages, size_t count) {
+  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(storages, count, "an array of storages"));
+  std::vector<StorageId> ids;
+  for (const tg_storage storage : given) ids.push_back(StorageId{storage});
+  return ids;
+}
+
+absl::StatusOr<tg_lease*> OpenLease(const tg_offloader* handle, tg_unit unit,
+                                    std::optional<tg_stream> native, int32_t access) {
+  TG_ASSIGN_OR_RETURN(OffloaderHandle* const owner, offloaders.Find(handle));
+  TG_RETURN_IF_ERROR(CheckConstant(access, TG_WRITE, "the access"));
+  const LeaseAccess mode = access == TG_WRITE ? LeaseAccess::kWrite : LeaseAccess::kRead;
+  auto opened = std::make_unique<LeaseHandle>(LeaseHandle{owner->runtime});
+  if (native) {
+    TG_ASSIGN_OR_RETURN(const Stream stream, owner->runtime->Resolve(*native));
+    TG_ASSIGN_OR_RETURN(opened->lease, owner->offloader.Acquire(UnitId{unit}, stream, mode, {}));
+  } else {
+    TG_ASSIGN_OR_RETURN(opened->lease, owner->offloader.AcquireOnHost(UnitId{unit}, mode, {}));
+  }
+  return leases.Add(std::move(opened));
+}
+
+}  // namespace
+
+tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* options,
+                            tg_offloader** offloader) {
+  return Guard(offloader, [=]() -> absl::StatusOr<tg_offloader*> {
+    TG_ASSIGN_OR_RETURN(const RuntimeHandle* const owner, runtimes.Find(runtime));
+    TG_ASSIGN_OR_RETURN(const tg_offload_options given, ReadStruct(options, "tg_offload_options"));
+    const auto size = [](uint64_t bytes) { return bytes == 0 ? Bytes() : LimitOf(bytes); };
+    OffloadOptions settings = {.reserved = size(given.reserved),
+                               .pageable_limit = size(given.pageable_limit),
+                               .spill_limit = LimitOf(given.spill_limit),
+                               .spill_dir = std::string(TextOf(given.spill_dir)),
+                               .cache_files = given.cache_files != 0};
+    if (given.pinned_limit != 0) settings.pinned_limit = LimitOf(given.pinned_limit);
+    TG_ASSIGN_OR_RETURN(Offloader created, Offloader::Create(owner->embedded->runtime(), settings));
+    return offloaders.Add(
+        std::make_unique<OffloaderHandle>(OffloaderHandle{owner->embedded, std::move(created)}));
+  });
+}
+
+tg_status tg_offloader_close(tg_offloader* offloader) {
+  return Guard([=] { return offloaders.Close(offloader); });
+}
+
+tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
+                                   tg_storage* storage) {
+  return Guard(storage, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<tg_storage> {
+                 TG_RETURN_IF_ERROR(NotNull(info, "tg_storage_info"));
+                 TG_ASSIGN_OR_RETURN(const tg_storage_info given,
+                                     ReadStruct(info, "tg_storage_info"));
+                 TG_ASSIGN_OR_RETURN(const StorageId id, AddStorage(o, given));
+                 return static_cast<tg_storage>(id);
+               }));
+}
+
+tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
+                                size_t read_count, const tg_storage* writes, size_t write_count,
+                                tg_unit* unit) {
+  return Guard(unit, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<tg_unit> {
+                 Unit added = {std::string(TextOf(name, "unnamed"))};
+                 TG_ASSIGN_OR_RETURN(added.reads, StoragesOf(reads, read_count));
+                 TG_ASSIGN_OR_RETURN(added.writes, StoragesOf(writes, write_count));
+                 TG_ASSIGN_OR_RETURN(const UnitId id, o.AddUnit(std::move(added)));
+                 return static_cast<tg_unit>(id);
+               }));
+}
+
+tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
+                                 size_t count) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(units, count, "the array of units"));
+    std::vector<UnitUse> order;
+    for (const tg_unit unit : given)
+      order.emplace_back(UnitId{unit}, steps != nullptr ? steps[order.size()] : 1);
+    return o.SetOrder(std::move(order));
+  }));
+}
+
+tg_status tg_offloader_end_pass(tg_offloader* offloader) {
+  return Guard(OnOffloader(offloader, [](Offloader& o) { return o.EndPass(); }));
+}
+
+tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) {
+    return unit_name != nullptr ? o.Hold(unit_name) : IsNull("the name");
+  }));
+}
+
+tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,
+                            size_t count) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const auto flags, SpanOf(resident, count, "the array for residency"));
+    TG_ASSIGN_OR_RETURN(const Plan made, o.plan());
+    for (size_t i = 0; i < count; ++i)
+      flags[i] = i < made.resident.size() && made.resident[i] ? 1 : 0;
+    return WriteStruct(
+        tg_plan{0, made.resident_bytes.count(), made.streaming_area.count(), made.prefetch_depth,
+                made.moved_per_pass.count(), made.smallest_budget.count(),
+                made.overlap_budget.count(), made.resident_budget.count()},
+        plan, "tg_plan");
+  }));
+}
+
+tg_status tg_offloader_prefetch(tg_offloader* offloader, tg_unit unit) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Prefetch(UnitId{unit}); }));
+}
+
+tg_status tg_offloader_read(tg_offloader* offloader, tg_storage storage, void* to, uint64_t size) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const auto bytes, SpanOf(static_cast<std::byte*>(to), size, "the target"));
+    return o.Read(StorageId{storage}, bytes);
+  }));
+}
+
+tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const void* from,
+                             uint64_t size) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const auto bytes,
+                        SpanOf(static_cast<const std::byte*>(from), size, "the source"));
+    return o.Write(StorageId{storage}, bytes);
+  }));
+}
+
+tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Discard(StorageId{storage}); }));
+}
+
+tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Flush(StorageId{storage}); }));
+}
+
+tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Reload(StorageId{storage}); }));
+}
+
+tg_status tg_offloader_flush(tg_offloader* offloader) {
+  return Guard(OnOffloader(offloader, [](Offloader& o) { return o.Flush(); }));
+}
+
+tg_status tg_offloader_park(tg_offloader* offloader) {
+  return Guard(OnOffloader(offloader, [](Offloader& o) { return o.Park(); }));
+}
+
+tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) {
+    const OffloadStats s = o.stats();
+    return WriteStruct(
+        tg_offload_stats{0, s.loaded.count(), s.stored.count(), s.on_device.count(),
+                         s.peak_on_device.count(), s.pinned.count(), s.pageable.count(),
+                         s.spilled.count(), s.misses, absl::ToDoubleSeconds(s.waited)},
+        stats, "tg_offload_stats");
+  }));
+}
+
+tg_status tg_lease_open(tg_offloader* offloader, tg_unit unit, tg_stream stream, int32_t access,
+                        tg_lease** lease) {
+  return Guard(lease, [=] { return OpenLease(offloader, unit, stream, access); });
+}
+
+tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t access,
+                                tg_lease** lease) {
+  return Guard(lease, [=] { return OpenLease(offloader, unit, std::nullopt, access); });
+}
+
+tg_status tg_lease_address(tg_lease* lease, tg_storage storage, void** address) {
+  return Guard(address, [=]() -> absl::StatusOr<void*> {
+    TG_ASSIGN_OR_RETURN(const LeaseHandle* const handle, leases.Find(lease));
+    // C has one function for both kinds of access.
+    return const_cast<std::byte*>(handle->lease.bytes(StorageId{storage}).data());
+  });
+}
+
+tg_status tg_lease_close(tg_lease* lease) {
+  return Guard([=] { return leases.Close(lease); });
+}

@@ -1,0 +1,114 @@
+// The C interface's optimizer and schedules.
+
+#include <cmath>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/embed/internal/embedded_runtime.h"
+#include "tidegate/training/adamw.h"
+#include "tidegate/training/schedule.h"
+
+using namespace tidegate;            // NOLINT(google-build-using-namespace)
+using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+struct AdamWHandle {
+  static constexpr const char* kKind = "optimizer";
+
+  AdamW adamw;
+};
+
+constinit HandleTable<tg_adamw, AdamWHandle, 'A', 1 << 12> optimizers;
+
+struct Update {
+  AdamWSlice slice;
+  AdamWStep step;
+};
+
+absl::StatusOr<Update> UpdateOf(const tg_adamw_update* given) {
+  TG_RETURN_IF_ERROR(NotNull(given, "tg_adamw_update"));
+  TG_ASSIGN_OR_RETURN(const tg_adamw_update u, ReadStruct(given, "tg_adamw_update"));
+  TG_RETURN_IF_ERROR(
+      CheckOptimizer({"adamw", u.beta1, u.beta2, u.epsilon, u.weight_decay, u.max_gradient_norm}));
+  if (u.step < 1)
+    return absl::InvalidArgumentError(
+        absl::StrCat("the step counts from 1, and cannot be ", u.step));
+  if (!std::isfinite(u.learning_rate) || u.learning_rate < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the learning rate cannot be ", u.learning_rate));
+  }
+  if (!std::isfinite(u.gradient_norm) || u.gradient_norm < 0) {
+    return absl::OutOfRangeError(
+        absl::StrCat("the gradient norm is ", u.gradient_norm, ". Nothing was updated."));
+  }
+  if (u.count > 0 && (u.weights == nullptr || u.gradient == nullptr || u.first_moment == nullptr ||
+                      u.second_moment == nullptr)) {
+    return IsNull("one of the weights, the gradient and the moments");
+  }
+  return Update{{u.weights, u.gradient, u.first_moment, u.second_moment, u.bf16_weights, u.count},
+                {u.learning_rate, u.beta1, u.beta2, u.epsilon, u.weight_decay, u.step,
+                 ClipFactor(u.gradient_norm, u.max_gradient_norm)}};
+}
+
+}  // namespace
+
+tg_status tg_adamw_open(int32_t threads, tg_adamw** adamw) {
+  return Guard(adamw, [=]() -> absl::StatusOr<tg_adamw*> {
+    TG_ASSIGN_OR_RETURN(AdamW created, AdamW::Create(threads));
+    return optimizers.Add(std::make_unique<AdamWHandle>(AdamWHandle{std::move(created)}));
+  });
+}
+
+tg_status tg_adamw_close(tg_adamw* adamw) {
+  return Guard([=] { return optimizers.Close(adamw); });
+}
+
+tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update) {
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
+    handle->adamw.Update(checked.slice, checked.step);
+    return absl::OkStatus();
+  });
+}
+
+tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t count, double* sum) {
+  return Guard(sum, [=]() -> absl::StatusOr<double> {
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(values, count, "the array of values"));
+    return handle->adamw.SumSquares(given);
+  });
+}
+
+tg_status tg_adamw_step_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                  const tg_adamw_update* update) {
+  return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
+    return handle->adamw.Update(r.runtime().backend(), on.handle(), checked.slice, checked.step);
+  }));
+}
+
+tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                         const float* values, uint64_t count,
+                                         double* partial_sums) {
+  return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(values, count, "the array of values"));
+    TG_RETURN_IF_ERROR(SpanOf(partial_sums, count, "the array for the sums").status());
+    return handle->adamw.SumSquares(r.runtime().backend(), on.handle(), given, partial_sums);
+  }));
+}
+
+uint64_t tg_adamw_partial_sums(uint64_t count) { return AdamW::PartialSums(count); }
+
+double tg_learning_rate_factor(int64_t step, int64_t max_steps, int64_t warmup_steps,
+                               int64_t decay_steps, double min_ratio) {
+  return LearningRateFactor(step, {max_steps, warmup_steps, decay_steps, min_ratio});
+}
+
+int64_t tg_recurrent_depth(int64_t step, int64_t target, int64_t start, int64_t ramp) {
+  return RecurrentDepth(step, {target, start, ramp});
+}

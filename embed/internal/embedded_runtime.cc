@@ -1,0 +1,107 @@
+// EmbeddedRuntime's streams. Its memory is in c_memory.cc.
+
+#include "tidegate/embed/internal/embedded_runtime.h"
+
+#include <bit>
+#include <mutex>
+
+#include "absl/strings/str_cat.h"
+
+namespace tidegate::internal {
+
+EmbeddedRuntime::EmbeddedRuntime(std::unique_ptr<Runtime> runtime, Import foreign_streams)
+    : runtime_(std::move(runtime)),
+      foreign_streams_(foreign_streams),
+      pools_(runtime_->backend().device_count()) {}
+
+absl::StatusOr<int> EmbeddedRuntime::DeviceOf(int32_t device) const {
+  if (device == -1) return runtime_->device();
+  if (device >= 0 && std::cmp_less(device, pools_.size())) return device;
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no device ", device, ": the backend has ", pools_.size()));
+}
+
+absl::StatusOr<Pool> EmbeddedRuntime::PoolOf(int32_t device) {
+  TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
+  return runtime_->pool(index);
+}
+
+absl::StatusOr<tg_stream> EmbeddedRuntime::NewStream(int device, std::string_view name) {
+  // First, so that nothing can fail once the stream exists.
+  TG_RETURN_IF_ERROR(runtime_->pool(device).status());
+  TG_ASSIGN_OR_RETURN(const Stream stream, sync().NewStream(name, device));
+  TG_RETURN_IF_ERROR(Remember(stream, /*lazy=*/true).status());
+  return stream.native();
+}
+
+absl::Status EmbeddedRuntime::ImportStream(StreamHandle handle, Import mode) {
+  return ImportKnown(handle, mode).status();
+}
+
+absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::ImportKnown(StreamHandle handle,
+                                                                    Import mode) {
+  TG_ASSIGN_OR_RETURN(const Stream stream, sync().ImportStream(handle, mode));
+  {
+    const std::scoped_lock lock(lock_);
+    const auto found = streams_.find(handle.native);
+    if (found != streams_.end() && found->second.stream == stream) return found->second;
+  }
+  if (mode == Import::kEager) return Remember(stream, /*lazy=*/false);
+  TG_ASSIGN_OR_RETURN(const StreamInfo info, runtime_->backend().DescribeStream(handle));
+  return Remember(stream, !info.thread_relative);
+}
+
+absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(const Stream& stream, bool lazy) {
+  TG_ASSIGN_OR_RETURN(Pool pool, runtime_->pool(stream.device()));
+  const std::scoped_lock lock(lock_);
+  std::unique_ptr<Pool>& lasting = pools_[stream.device()];
+  if (lasting == nullptr) lasting = std::make_unique<Pool>(std::move(pool));
+  return recent_ = streams_[stream.native()] = {stream, lasting.get(), lazy};
+}
+
+absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream native) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  std::unique_lock lock(lock_);
+  const auto found = streams_.find(native);
+  const bool known = found != streams_.end();
+  if (known && found->second.lazy) return recent_ = found->second;
+  // An eager stream's handle may be another stream's by now, or stand for this thread's own.
+  const int device = known ? found->second.stream.device() : runtime_->device();
+  lock.unlock();
+  return ImportKnown({native, device}, known ? Import::kEager : foreign_streams_);
+}
+
+absl::StatusOr<Stream> EmbeddedRuntime::Resolve(tg_stream native) {
+  TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
+  return known.stream;
+}
+
+absl::Status EmbeddedRuntime::Retire(tg_stream native) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  std::unique_lock lock(lock_);
+  // It may be the handle of a stream that was destroyed, which the driver must not be shown.
+  if (!streams_.contains(native)) {
+    return absl::NotFoundError(
+        "the runtime does not know the stream: it was never used, or is retired already");
+  }
+  lock.unlock();
+  TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
+  // First, because a new stream may get the handle as soon as this one is destroyed.
+  lock.lock();
+  streams_.erase(native);
+  recent_ = {};
+  lock.unlock();
+  const absl::Status retired = sync().Retire(known.stream);
+  if (!retired.ok() && sync().Check(known.stream).ok())
+    Remember(known.stream, known.lazy).IgnoreError();
+  return retired;
+}
+
+absl::StatusOr<Fence> FenceOf(const tg_point* points, size_t count) {
+  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(points, count, "the array of points"));
+  Fence fence;
+  for (const tg_point point : given) fence.Add(std::bit_cast<Point>(point));
+  return fence;
+}
+
+}  // namespace tidegate::internal

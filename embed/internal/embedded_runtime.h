@@ -1,0 +1,124 @@
+// A Runtime for callers who know only native stream handles and raw pointers. Thread-safe.
+
+#ifndef TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
+#define TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/base/internal/process.h"
+#include "tidegate/base/internal/spin_lock.h"
+#include "tidegate/embed/internal/address_book.h"
+#include "tidegate/embed/internal/boundary.h"
+#include "tidegate/embed/internal/handle_table.h"
+#include "tidegate/runtime/runtime.h"
+
+namespace tidegate::internal {
+
+class EmbeddedRuntime {
+ public:
+  EmbeddedRuntime(std::unique_ptr<Runtime> runtime, Import foreign_streams);
+
+  Runtime& runtime() { return *runtime_; }
+  SyncManager& sync() { return runtime_->sync(); }
+  // -1 is the runtime's own.
+  absl::StatusOr<int> DeviceOf(int32_t device) const;
+  absl::StatusOr<Pool> PoolOf(int32_t device);
+
+  absl::StatusOr<tg_stream> NewStream(int device, std::string_view name);
+  absl::Status ImportStream(StreamHandle handle, Import mode);
+  // Imports it if it is new.
+  absl::StatusOr<Stream> Resolve(tg_stream native);
+  absl::Status Retire(tg_stream native);
+
+  // With no stream, for any. These are defined beside their one caller, which inlines them.
+  absl::StatusOr<void*> Allocate(Bytes size, std::optional<tg_stream> native);
+  absl::Status Use(const void* address, tg_stream native);
+  absl::Status Free(const void* address, std::optional<tg_stream> native);
+
+  absl::StatusOr<void*> AllocateOnHost(Bytes size, Bytes alignment);
+  absl::Status UseOnHost(const void* address, tg_stream native);
+  absl::Status FreeOnHost(const void* address, Fence uses);
+
+ private:
+  // A stream that the caller has named.
+  struct Known {
+    Stream stream;
+    Pool* pool = nullptr;
+    // Its owner will say before the handle comes to mean another stream.
+    bool lazy = false;
+  };
+
+  struct alignas(64) Held {
+    const void* address() const { return allocation.data(); }
+
+    Allocation allocation;
+    // Null for the arena.
+    Pool* pool = nullptr;
+    // Null is a stream too, so the runtime's own address stands for none.
+    tg_stream native = nullptr;
+  };
+
+  absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
+  absl::StatusOr<Known> Identify(tg_stream native);
+  absl::StatusOr<Known> Remember(const Stream& stream, bool lazy);
+  absl::StatusOr<Held> Find(const void* address, bool in_arena);
+
+  const ProcessStamp process_;
+  const std::unique_ptr<Runtime> runtime_;
+  const Import foreign_streams_;
+
+  SpinLock lock_;
+  // All guarded by lock_.
+  Known recent_;
+  absl::flat_hash_map<tg_stream, Known> streams_;
+  AddressBook<Held> held_;
+  // By device. The pools are never moved.
+  std::vector<std::unique_ptr<Pool>> pools_;
+  // The streams that use the arena's allocations.
+  absl::flat_hash_map<const void*, std::vector<Stream>> host_users_;
+};
+
+// What a tg_runtime stands for. Offloaders and graphs share the runtime, so it outlives them.
+struct RuntimeHandle {
+  static constexpr const char* kKind = "runtime";
+
+  std::shared_ptr<EmbeddedRuntime> embedded;
+};
+
+inline constinit HandleTable<tg_runtime, RuntimeHandle, 'R', 1024> runtimes;
+
+// Runs the body of a C function on its runtime.
+template <typename Body>
+[[gnu::always_inline]] inline auto On(const tg_runtime* handle, Body body) {
+  return [=]() -> std::invoke_result_t<Body, EmbeddedRuntime&> {
+    TG_ASSIGN_OR_RETURN(const RuntimeHandle* const runtime, runtimes.Find(handle));
+    return body(*runtime->embedded);
+  };
+}
+
+// The same on one of its streams.
+template <typename Body>
+auto OnStream(const tg_runtime* handle, tg_stream native, Body body) {
+  return On(
+      handle,
+      [=](EmbeddedRuntime& runtime) -> std::invoke_result_t<Body, EmbeddedRuntime&, const Stream&> {
+        TG_ASSIGN_OR_RETURN(const Stream stream, runtime.Resolve(native));
+        return body(runtime, stream);
+      });
+}
+
+absl::StatusOr<Fence> FenceOf(const tg_point* points, size_t count);
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_

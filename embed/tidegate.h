@@ -1,0 +1,450 @@
+// Tidegate's C interface. It is C99, and stays compatible in source and in binary.
+//
+// Errors    A function that can fail returns a status, and tg_last_error() says why. What it was to
+//           give back is then zero or null. No exception passes through any of them.
+// Handles   They are numbers in a pointer's clothes. One that is null, closed or of another kind is
+//           an error, not a crash. A handle must not be closed while another thread is using it.
+// Structs   Zero one, set `struct_size` to its sizeof, and then set what you need: zero is always
+//           the default. A null pointer to options means all defaults. A shorter struct from an
+//           older header works; a longer one from a newer header is TG_UNSUPPORTED.
+// Streams   A stream is its native handle: on CUDA, the cudaStream_t. One that the runtime has not
+//           been told of is taken to be on its device, and is imported as `foreign_streams` says.
+// Threads   Every function may be called on any thread, but not by work that runs on a stream.
+//           Callbacks run on the polling thread or in tg_poll(), and may make calls that do not
+//           block.
+// Timeouts  They are in seconds. A negative one never ends.
+
+#ifndef TIDEGATE_TIDEGATE_H_
+#define TIDEGATE_TIDEGATE_H_
+
+// NOLINTBEGIN(modernize-*,readability-identifier-naming,performance-enum-size): this is C.
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// --- Basics
+
+typedef int32_t tg_status;
+enum {
+  TG_OK = 0,
+  TG_CANCELLED = 1,
+  TG_INVALID_ARGUMENT = 3,
+  // A wait passed its timeout. It may be tried again.
+  TG_TIMEOUT = 4,
+  TG_NOT_FOUND = 5,
+  // It does not fit a budget or the device.
+  TG_OUT_OF_MEMORY = 8,
+  TG_FAILED_PRECONDITION = 9,
+  // A device or stream has failed, and stays failed.
+  TG_DEVICE_FAILED = 10,
+  TG_OUT_OF_RANGE = 11,
+  TG_UNSUPPORTED = 12,
+  TG_INTERNAL = 13,
+  // There is no driver, or the system refused, as it does when a disk is full.
+  TG_UNAVAILABLE = 14,
+  TG_DATA_LOSS = 15
+};
+
+// Such as "0.1.0".
+const char* tg_version(void);
+// The message of the calling thread's last error. It is valid until that thread's next error.
+const char* tg_last_error(void);
+// Reads "96MiB", "1.5GB", "2g" or a plain count.
+tg_status tg_parse_size(const char* text, uint64_t* bytes);
+
+typedef void* tg_stream;
+// Names the work that was submitted to one stream up to some moment. 0 is always complete.
+typedef uint64_t tg_point;
+typedef void (*tg_callback)(void* user);
+typedef void (*tg_message_callback)(void* user, const char* message);
+
+// --- A backend of your own
+
+typedef struct tg_device_info {
+  size_t struct_size;
+  uint64_t memory;
+  // The unit in which memory is taken: a power of two, at least 256.
+  uint64_t granule;
+  // Whether the processor can read and write the device's memory.
+  int32_t host_accessible;
+  // Set by tg_runtime_device(): the device's number in its backend.
+  int32_t index;
+  // Such as "host" or "cuda:0".
+  char name[64];
+} tg_device_info;
+
+// Each function gets `context` first, and may be called on any thread. All that is submitted to one
+// stream is ordered as if by one mutex. TG_DEVICE_FAILED means that progress is unknown for good;
+// after any other error the call must have had no effect.
+typedef struct tg_backend {
+  size_t struct_size;
+  void* context;
+  // 0 means 1.
+  int64_t device_count;
+
+  // These five are enough for the ordering service over imported streams.
+  tg_status (*create_event)(void* context, int32_t device, void** event);
+  tg_status (*destroy_event)(void* context, int32_t device, void* event);
+  tg_status (*record_event)(void* context, int32_t device, void* event, tg_stream stream);
+  tg_status (*query_event)(void* context, int32_t device, void* event, int32_t* complete);
+  // `device` is the stream's.
+  tg_status (*wait_event)(void* context, int32_t device, tg_stream stream, void* event);
+
+  // The rest may be null. A call that needs one that is null gives TG_UNSUPPORTED.
+
+  // It is given defaults to change: no limit, a granule of 2 MiB and no access from the host.
+  tg_status (*describe_device)(void* context, int32_t device, tg_device_info* info);
+  // A number that no other stream ever has. Without it, retire a stream before its handle is
+  // reused.
+  tg_status (*identify_stream)(void* context, int32_t device, tg_stream stream, uint64_t* id);
+  tg_status (*create_stream)(void* context, int32_t device, const char* name, tg_stream* stream);
+  // Work that is queued must still run.
+  tg_status (*destroy_stream)(void* context, int32_t device, tg_stream stream);
+  // Aligned to 256 bytes. A full device is TG_OUT_OF_MEMORY.
+  tg_status (*allocate)(void* context, int32_t device, uint64_t size, void** address);
+  tg_status (*deallocate)(void* context, int32_t device, void* address, uint64_t size);
+  // Without these, host memory stays pageable.
+  tg_status (*pin)(void* context, void* address, uint64_t size);
+  tg_status (*unpin)(void* context, void* address, uint64_t size);
+  tg_status (*copy)(void* context, int32_t device, tg_stream stream, void* to, const void* from,
+                    uint64_t size);
+  tg_status (*fill)(void* context, int32_t device, tg_stream stream, void* to, uint8_t value,
+                    uint64_t size);
+  // Calls `function(user)` once, in the stream's order. On a device that the processor can reach,
+  // Tidegate's own kernels run through it.
+  tg_status (*run_on_stream)(void* context, int32_t device, tg_stream stream, tg_callback function,
+                             void* user);
+  // Explains the calling thread's last error.
+  const char* (*last_error)(void* context);
+  // The last call of all. It is made if and only if tg_runtime_open() succeeded and nothing is
+  // leaked.
+  void (*close)(void* context);
+} tg_backend;
+
+// --- The runtime: a backend, the ordering service, a pool for each device and the pinned arena.
+// Neither of those takes memory before it is used.
+
+typedef struct tg_runtime tg_runtime;
+
+enum { TG_POLLING_DEFAULT = 0, TG_POLLING_LOW_LATENCY = 1, TG_POLLING_MANUAL = 2 };
+
+enum {
+  // Every mark records an event at once, and so does every allocation and free. The stream may be
+  // destroyed at any time after its memory was freed.
+  TG_IMPORT_EAGER = 0,
+  // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. CUDA's
+  // null,
+  // legacy and per-thread streams are eager all the same.
+  TG_IMPORT_LAZY = 1
+};
+
+typedef struct tg_runtime_options {
+  size_t struct_size;
+  // "auto", which is the default, "host", "cuda" or "cuda:N". Not with `backend`.
+  const char* device;
+  // Limits on each device's pool and on the arena. 0 means none.
+  uint64_t budget;
+  uint64_t host_budget;
+  uint64_t granule;
+  int32_t polling;
+  int32_t foreign_streams;
+  // The table is copied.
+  const tg_backend* backend;
+  // Not 0 switches the race checker on.
+  int64_t check;
+  // On any thread, and they must not call back in. The default for both is standard error.
+  tg_message_callback on_race;
+  tg_message_callback on_warning;
+  void* user;
+} tg_runtime_options;
+
+typedef struct tg_memory_stats {
+  size_t struct_size;
+  // As requested; freed but still in use; and held from the system, which is what a budget counts.
+  uint64_t live;
+  uint64_t pending;
+  uint64_t reserved;
+  uint64_t peak_live;
+  uint64_t peak_reserved;
+  uint64_t allocations;
+} tg_memory_stats;
+
+typedef struct tg_sync_stats {
+  size_t struct_size;
+  uint64_t events_recorded;
+  uint64_t queries;
+  uint64_t waits_issued;
+  uint64_t waits_skipped;
+  uint64_t releases_pending;
+  uint64_t releases_leaked;
+  // Found by the checker.
+  uint64_t races;
+} tg_sync_stats;
+
+tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtime);
+// Retires the streams, waits up to 30 s for their work and runs its releases. Memory that was not
+// freed is leaked, with a warning. An offloader or graph that is still open puts all of that off.
+tg_status tg_runtime_close(tg_runtime* runtime);
+tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info);
+tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats);
+// One round of the polling thread's work.
+tg_status tg_poll(tg_runtime* runtime);
+
+// --- Streams. A `device` of -1 is the runtime's own.
+
+tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,
+                           tg_stream* stream);
+tg_status tg_stream_import(tg_runtime* runtime, int32_t device, tg_stream stream, int32_t mode);
+// It does not wait. It destroys a stream from tg_stream_create(); any other must still exist.
+tg_status tg_stream_retire(tg_runtime* runtime, tg_stream stream);
+
+// Plain work, which keeps nothing alive. A copy is between any two places that do not overlap.
+tg_status tg_copy(tg_runtime* runtime, tg_stream stream, void* to, const void* from, uint64_t size);
+tg_status tg_fill(tg_runtime* runtime, tg_stream stream, void* to, uint8_t value, uint64_t size);
+tg_status tg_run_on_stream(tg_runtime* runtime, tg_stream stream, tg_callback function, void* user);
+
+// --- Ordering
+
+// Both name the work submitted so far. A mark is free, but the event that later stands for it may
+// cover later work too. Record for a dependency.
+tg_status tg_mark(tg_runtime* runtime, tg_stream stream, tg_point* point);
+tg_status tg_record(tg_runtime* runtime, tg_stream stream, tg_point* point);
+// Makes the stream's future work follow the point, unless it already does.
+tg_status tg_wait(tg_runtime* runtime, tg_stream stream, tg_point point);
+tg_status tg_query(tg_runtime* runtime, tg_point point, int32_t* complete);
+tg_status tg_host_wait(tg_runtime* runtime, tg_point point, double timeout);
+tg_status tg_synchronize(tg_runtime* runtime, tg_stream stream, double timeout);
+
+// Each calls `release(user)` once: when all of the points are complete, or when work submitted to
+// `stream` follows them all. It is never called after an error, or if one of their streams fails.
+tg_status tg_release_when_complete(tg_runtime* runtime, const tg_point* points, size_t count,
+                                   tg_callback release, void* user);
+tg_status tg_release_when_ordered(tg_runtime* runtime, const tg_point* points, size_t count,
+                                  tg_stream stream, tg_callback release, void* user);
+
+// --- CUDA graphs. Begin before the capture, with every stream that will join it, and end after it.
+// Call tg_graph_use() before the first launch on a stream. Memory that is allocated, freed or given
+// to tg_pool_use() in between stays until the graph is closed and its launches have ended.
+
+typedef struct tg_graph tg_graph;
+
+tg_status tg_graph_begin(tg_runtime* runtime, const tg_stream* streams, size_t count,
+                         tg_graph** graph);
+tg_status tg_graph_end(tg_graph* graph);
+tg_status tg_graph_use(tg_graph* graph, tg_stream stream);
+tg_status tg_graph_close(tg_graph* graph);
+
+// --- The pool. Memory is aligned to 256 bytes. A size of 0 gives null, and freeing null does
+// nothing.
+
+// For work submitted to `stream` from now on, on that stream's device. Earlier work may still use
+// it.
+tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream, void** address);
+// Call it before using the memory on another stream. The free then covers that stream too.
+tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream);
+// Covers the work submitted so far to `stream`, to the one that it was allocated on, and to those
+// given to tg_pool_use(). It does not wait.
+tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream);
+
+// For callers that have no stream: memory on the runtime's device that no earlier work uses, and a
+// free that names no further stream. Either free takes the result of either allocation.
+tg_status tg_pool_allocate_sync(tg_runtime* runtime, uint64_t size, void** address);
+tg_status tg_pool_free_sync(tg_runtime* runtime, void* address);
+
+// Lowering it waits and evicts until it holds. 0 means no limit.
+tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budget);
+// Gives back what is free and complete. `released` may be null.
+tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released);
+tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats);
+tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device);
+
+// --- The pinned arena
+
+// `alignment` is a power of two; 0 means 64.
+tg_status tg_arena_allocate(tg_runtime* runtime, uint64_t size, uint64_t alignment, void** address);
+// Makes the free cover all that has been submitted to `stream` by then.
+tg_status tg_arena_use(tg_runtime* runtime, void* address, tg_stream stream);
+// The memory is reused once that work and the points are complete. It does not wait.
+tg_status tg_arena_free(tg_runtime* runtime, void* address, const tg_point* points, size_t count);
+tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released);
+tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats);
+
+// --- The race checker. These say that the work just submitted to the stream, or the calling
+// thread, reads or writes the bytes. Copies, fills and leases need no declaration. `label` may be
+// null.
+
+enum { TG_READ = 0, TG_WRITE = 1 };
+
+tg_status tg_declare(tg_runtime* runtime, tg_stream stream, int32_t access, const void* address,
+                     uint64_t size, const char* label);
+tg_status tg_declare_on_host(tg_runtime* runtime, int32_t access, const void* address,
+                             uint64_t size, const char* label);
+
+// --- Offloading your own weights. A storage is bytes that move as one, and a unit is the storages
+// that some work needs at once. Both are numbered from 0, in the order in which they were added.
+
+typedef struct tg_offloader tg_offloader;
+typedef struct tg_lease tg_lease;
+typedef uint32_t tg_storage;
+typedef uint32_t tg_unit;
+
+typedef struct tg_offload_options {
+  size_t struct_size;
+  // The part of the budget that the plan leaves for your own allocations.
+  uint64_t reserved;
+  // A changed storage with no home of its own goes to the first of these that has room. By default
+  // they are half of the host's memory on a GPU, nothing, and no limit.
+  uint64_t pinned_limit;
+  uint64_t pageable_limit;
+  uint64_t spill_limit;
+  const char* spill_dir;
+  // Not 0 keeps storages from files in those two kinds of memory too, as far as they fit.
+  int64_t cache_files;
+} tg_offload_options;
+
+typedef struct tg_storage_info {
+  size_t struct_size;
+  const char* name;
+  uint64_t size;
+  // Its home is part of a file, which is never written, or your memory, which must outlive the
+  // offloader. With neither it has no contents until it is written.
+  const char* path;
+  uint64_t offset;
+  const void* memory;
+  // Not 0 if changes go back to `memory`, and if that is pinned.
+  int32_t writable;
+  int32_t pinned;
+} tg_storage_info;
+
+typedef struct tg_plan {
+  size_t struct_size;
+  uint64_t resident_bytes;
+  uint64_t streaming_area;
+  uint64_t prefetch_depth;
+  uint64_t moved_per_pass;
+  // The least budget that works, that overlaps loads with compute, and at which nothing moves.
+  uint64_t smallest_budget;
+  uint64_t overlap_budget;
+  uint64_t resident_budget;
+} tg_plan;
+
+typedef struct tg_offload_stats {
+  size_t struct_size;
+  uint64_t loaded;
+  uint64_t stored;
+  uint64_t on_device;
+  uint64_t peak_on_device;
+  uint64_t pinned;
+  uint64_t pageable;
+  uint64_t spilled;
+  // Storages that a lease needed before their load had begun, and the time that leases have
+  // blocked.
+  uint64_t misses;
+  double waited_seconds;
+} tg_offload_stats;
+
+tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* options,
+                            tg_offloader** offloader);
+// Once its leases are closed too, it writes back to your memory and waits for its transfers.
+tg_status tg_offloader_close(tg_offloader* offloader);
+tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
+                                   tg_storage* storage);
+tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
+                                size_t read_count, const tg_storage* writes, size_t write_count,
+                                tg_unit* unit);
+// Declares the order of a pass. `steps`, unless null, says for how many steps each lease stays
+// open.
+tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
+                                 size_t count);
+// With no declared order, this is how it learns one.
+tg_status tg_offloader_end_pass(tg_offloader* offloader);
+// Keeps the units of this name on the device, at fixed addresses.
+tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name);
+// Also says of the first `count` storages whether each is resident. TG_OUT_OF_MEMORY gives the
+// smallest budget that works.
+tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,
+                            size_t count);
+tg_status tg_offloader_prefetch(tg_offloader* offloader, tg_unit unit);
+// These two block, and take all of a storage's bytes.
+tg_status tg_offloader_read(tg_offloader* offloader, tg_storage storage, void* to, uint64_t size);
+tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const void* from,
+                             uint64_t size);
+// Its contents are no longer needed.
+tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
+// For work in a storage's `memory`: the first waits until that has the contents and is not in use,
+// and the second says that it has been changed.
+tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage);
+tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage);
+// Both write all changes home and wait. Parking also empties the device, until the next lease.
+tg_status tg_offloader_flush(tg_offloader* offloader);
+tg_status tg_offloader_park(tg_offloader* offloader);
+tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats);
+
+// For work on a stream, or on the host's own threads. TG_WRITE lets it change all of the unit's
+// storages, not only its `writes`. Close the lease once the work is submitted.
+tg_status tg_lease_open(tg_offloader* offloader, tg_unit unit, tg_stream stream, int32_t access,
+                        tg_lease** lease);
+tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t access,
+                                tg_lease** lease);
+// Null for a storage that is empty or not in the unit.
+tg_status tg_lease_address(tg_lease* lease, tg_storage storage, void** address);
+tg_status tg_lease_close(tg_lease* lease);
+
+// --- AdamW, with PyTorch's arithmetic and the same bits on the host and on a GPU
+
+typedef struct tg_adamw tg_adamw;
+
+// Here a zero is a zero: there are no defaults.
+typedef struct tg_adamw_update {
+  size_t struct_size;
+  // Any run of a tensor's elements. `bf16_weights`, unless null, gets the new weights too.
+  uint64_t count;
+  float* weights;
+  const float* gradient;
+  float* first_moment;
+  float* second_moment;
+  uint16_t* bf16_weights;
+  double learning_rate;
+  double beta1;
+  double beta2;
+  double epsilon;
+  double weight_decay;
+  // From 1.
+  int64_t step;
+  // The global norm of all gradients, and the most that it may be. With the second 0, nothing is
+  // clipped. A norm that is not finite is TG_OUT_OF_RANGE.
+  double gradient_norm;
+  double max_gradient_norm;
+} tg_adamw_update;
+
+// `threads` is for work on the host; 0 means one for each core.
+tg_status tg_adamw_open(int32_t threads, tg_adamw** adamw);
+tg_status tg_adamw_close(tg_adamw* adamw);
+// On host memory, now.
+tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update);
+tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t count, double* sum);
+// On device memory, in the stream's order. The second writes tg_adamw_partial_sums() doubles, which
+// are to be added up in order.
+tg_status tg_adamw_step_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                  const tg_adamw_update* update);
+tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                         const float* values, uint64_t count, double* partial_sums);
+uint64_t tg_adamw_partial_sums(uint64_t count);
+
+// The warm-up and cosine schedule, and the ramp of a recurrent depth. `step` counts from 0. A
+// `decay_steps` of 0 means `max_steps`.
+double tg_learning_rate_factor(int64_t step, int64_t max_steps, int64_t warmup_steps,
+                               int64_t decay_steps, double min_ratio);
+int64_t tg_recurrent_depth(int64_t step, int64_t target, int64_t start, int64_t ramp);
+
+#ifdef __cplusplus
+}
+#endif
+
+// NOLINTEND(modernize-*,readability-identifier-naming,performance-enum-size)
+
+#endif  // TIDEGATE_TIDEGATE_H_
