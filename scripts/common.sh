@@ -30,3 +30,10 @@ bazel() (
 build() {
   bazel build --show_result=0 "$@" >&2
 }
+
+# Copies the checkout's source into the new folder $1.
+copy_source() {
+  mkdir "$1"
+  tar --create --directory="$ROOT" --exclude='./bazel-*' --exclude=./dist --exclude=./.git . |
+    tar --extract --no-same-owner --directory="$1"
+}

@@ -79,9 +79,7 @@ make_mistakes() {
   scratch=$(mktemp -d "$CACHE/mistakes.XXXXXX")
   # The copy's Bazel server ends when its output goes.
   trap 'chmod -R u+w "$scratch"; rm -rf "$scratch"' EXIT
-  mkdir "$scratch/source"
-  tar --create --directory="$ROOT" --exclude='./bazel-*' --exclude=./dist --exclude=./.git . |
-    tar --extract --directory="$scratch/source"
+  copy_source "$scratch/source"
   # The disk cache gives the copy all that the checkout has already compiled.
   # shellcheck disable=SC2034 # bazel() reads OUTPUT_BASE.
   local ROOT=$scratch/source OUTPUT_BASE=$scratch/output log=$scratch/log missed=0

@@ -1,0 +1,135 @@
+# shellcheck shell=bash
+# ./dev package-check: uses the tarball and the source as another project would, outside the checkout.
+# Each check ends with the line "package-check: NAME passed" or "... failed".
+
+# shellcheck source=scripts/package.sh
+source "$ROOT/scripts/package.sh"
+
+PACKAGE_CHECKS=(command pkg-config cmake isolation bazel)
+CONSUMERS=$ROOT/tests/package
+
+# Runs [NAME=VALUE...] COMMAND with nothing of this environment.
+as_stranger() {
+  env -i HOME="$scratch/home" PATH=/usr/local/bin:/usr/bin:/bin "$@"
+}
+
+# Runs a command, and fails unless a line of its output matches $1.
+expect_line() {
+  local output
+  output=$(as_stranger "${@:2}")
+  grep -qE "$1" <<<"$output" || die "$2 printed no line like $1, but: $output"
+}
+
+check_command() {
+  check_stands_alone "$prefix" "$prefix"/bin/* "$prefix/lib/libtidegate.so"
+  cp "$CONSUMERS/tiny.toml" .
+  cp "$prefix/share/licenses/tidegate/LICENSE" corpus.txt
+  # Through a link, as when it is put on PATH.
+  ln -s "$prefix/bin/tidegate" .
+  expect_line '"loss": ?[0-9]' ./tidegate train tiny.toml --output model --json
+  expect_line '"device": ?"host"' ./tidegate stream model --device host --json
+}
+
+build_c_program() {
+  local flags
+  read -ra flags < <(as_stranger PKG_CONFIG_PATH="$prefix/lib/pkgconfig" \
+    "$TOOLCHAIN/bin/pkg-config" --cflags --libs tidegate)
+  cp "$CONSUMERS/pool.c" .
+  as_stranger cc -std=c99 -pedantic -Wall -Wextra -Werror pool.c "${flags[@]}" -o pool
+}
+
+check_pkg-config() {
+  local version
+  build_c_program
+  version=$(as_stranger PKG_CONFIG_PATH="$prefix/lib/pkgconfig" \
+    "$TOOLCHAIN/bin/pkg-config" --modversion tidegate)
+  expect_line "^tidegate $version filled 4096 bytes$" ./pool
+}
+
+check_cmake() {
+  cp -r "$CONSUMERS/cmake" source
+  as_stranger "$TOOLCHAIN/bin/cmake" -S source -B build -G Ninja \
+    -DCMAKE_MAKE_PROGRAM="$TOOLCHAIN/bin/ninja" -DCMAKE_PREFIX_PATH="$prefix"
+  as_stranger "$TOOLCHAIN/bin/cmake" --build build
+  expect_line '^the arena held the vector$' build/arena
+}
+
+# The program brings the very libraries that the bundle was made from, so all their names would meet.
+check_isolation() {
+  build_c_program
+  expect_line 'filled 4096 bytes$' LD_BIND_NOW=1 LD_DEBUG=bindings LD_DEBUG_OUTPUT=bindings \
+    LD_PRELOAD="$(toolchain_libraries "$(built //embed:libtidegate.so)" | xargs)" ./pool
+  cat bindings.* | awk -v prefix="$prefix/" '
+    $2 == "binding" && $11 ~ /[Aa]bsl|hwy|io_uring|libdeflate/ {
+      from = index($4, prefix) == 1
+      to = index($7, prefix) == 1
+      if (from != to) { print; crossed = 1 } else if (from) ours++; else theirs++
+    }
+    END { exit crossed || !ours || !theirs }' || die "the program and the library share a dependency."
+}
+
+# Runs [NAME=VALUE] and a Bazel command in the current folder, with the system's compiler.
+strangers_bazel() {
+  as_stranger JAVA_HOME="$TOOLCHAIN/lib/jvm" "$1" "$TOOLCHAIN/bin/bazel-real" --batch --nosystem_rc \
+    --output_user_root="$TOOLCHAIN/share/bazel" --output_base="$scratch/bazel-output" "${@:2}"
+}
+
+check_bazel() {
+  local origin=$scratch/origin file
+  # The files as they are now, committed or not.
+  copy_source "$origin"
+  as_stranger git -C "$origin" init --quiet
+  as_stranger git -C "$origin" add --all
+  as_stranger git -C "$origin" -c user.name=check -c user.email= commit --quiet --message=Snapshot
+  as_stranger git -C "$origin" tag snapshot
+  cp -r "$CONSUMERS/bazel/." .
+  for file in *.in .bazelrc.in; do
+    sed -e "s|@ORIGIN@|$origin|" -e "s|@TOOLCHAIN@|$TOOLCHAIN|" "$file" >"${file%.in}"
+  done
+  # With no toolchain to be found, the fetch of any dependency would fail.
+  strangers_bazel TIDEGATE_TOOLCHAIN=/nonexistent build //:ordering
+  expect_line '^released after the work, with our own Abseil$' bazel-bin/ordering
+  strangers_bazel TIDEGATE_TOOLCHAIN="$TOOLCHAIN" build //:checksum //:public_targets
+  expect_line '^cbf43926$' bazel-bin/checksum
+}
+
+package_check() {
+  local name status failed=0
+  (($# > 0)) || set -- "${PACKAGE_CHECKS[@]}"
+  for name; do
+    [[ " ${PACKAGE_CHECKS[*]} " == *" $name "* ]] ||
+      die "there is no check \"$name\". Use: ${PACKAGE_CHECKS[*]}."
+  done
+  scratch=$(mktemp -d "$CACHE/package-check.XXXXXX")
+  trap 'chmod -R u+w "$scratch"; rm -rf "$scratch"' EXIT
+  mkdir "$scratch/home"
+  for name in cc c++ git; do
+    as_stranger which "$name" >/dev/null || die "this check needs the system's $name."
+  done
+  prefix=$scratch/moved
+  if [[ $* != bazel ]]; then
+    package
+    tar --extract --file="$TARBALL" --directory="$scratch"
+    mv "$scratch"/tidegate-* "$prefix"
+  fi
+  for name; do
+    mkdir -p "$scratch/$name"
+    # Not under `if`, which would switch off `set -e` for the whole check.
+    set +e
+    (
+      set -e
+      cd "$scratch/$name"
+      "check_$name"
+    ) >"$scratch/log" 2>&1
+    status=$?
+    set -e
+    if ((status == 0)); then
+      echo "package-check: $name passed"
+    else
+      cat "$scratch/log" >&2
+      echo "package-check: $name failed"
+      failed=1
+    fi
+  done
+  return "$failed"
+}
