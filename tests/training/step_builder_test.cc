@@ -304,6 +304,46 @@ TEST_P(StepBuilderTest, SameBitsInEveryPlacementFromTheSmallestBudgetUp) {
   }
 }
 
+TEST_P(StepBuilderTest, SmallestBudgetInTheErrorCoversAllThatIsHeld) {
+  const StepOptions options = {.weights = WeightPlacement::kDevice,
+                               .activations = ActivationPlacement::kKeep};
+  const std::string error(Trainer(GetParam(), kRow).Start(options).message());
+  const Bytes smallest(std::stoull(error.substr(error.rfind('(') + 1)));
+  EXPECT_ERROR(Trainer(GetParam(), smallest - kGranule).Start(options), kResourceExhausted,
+               "too small");
+  Trainer trainer(GetParam(), smallest);
+  ASSERT_OK(trainer.Start(options));
+  trainer.Steps(2);
+}
+
+TEST_P(StepBuilderTest, DepthThatCannotBeKeptDoesNotSpoilLaterSteps) {
+  Trainer trainer(GetParam(), 32 * kRow);
+  ASSERT_OK(trainer.Start({.activations = ActivationPlacement::kKeep}));
+  const float seed = 1;
+  for (const size_t depth : {1, 2}) {
+    trainer.model.depth = 32;
+    EXPECT_ERROR(trainer.builder->Step({{{&seed, 1}}}, kRate), kResourceExhausted, "too small");
+    trainer.model.depth = trainer.reference.model.depth = depth;
+    trainer.Steps(1);
+  }
+  trainer.ExpectSameBits();
+}
+
+TEST_P(StepBuilderTest, MomentWhoseImportFailsIsZeroInEveryPlacement) {
+  for (const WeightPlacement weights : {WeightPlacement::kDevice, WeightPlacement::kHome}) {
+    Trainer trainer(GetParam(), 100 * kRow);
+    ASSERT_OK(trainer.Start({.weights = weights}));
+    const auto broken = [](std::span<float> values) {
+      values[0] = 1;
+      return absl::DataLossError("cut short");
+    };
+    for (const StateKind kind : {StateKind::kFirstMoment, StateKind::kSecondMoment})
+      EXPECT_ERROR(trainer.builder->Import(0, kind, broken), kDataLoss, "cut short");
+    trainer.Steps(1);
+    trainer.ExpectSameBits();
+  }
+}
+
 TEST_P(StepBuilderTest, BudgetPicksThePlacements) {
   const auto picked = [](Bytes budget, int recomputations, bool moves) {
     Trainer trainer(GetParam(), budget);

@@ -1,12 +1,17 @@
 #include "tidegate/tools/training/session.h"
 
 #include <algorithm>
+#include <filesystem>
+#include <string_view>
+#include <system_error>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/status.h"
+#include "tidegate/tools/budget_error.h"
 #include "tidegate/training/gpt2/weights.h"
 
 namespace tidegate::tools {
@@ -50,6 +55,35 @@ LoaderOptions MakeLoaderOptions(const Config& config, const Gpt2Config& model) {
           .num_workers = Narrow(config.num_workers)};
 }
 
+// Empty unless both are there, in that order.
+std::string_view Between(std::string_view text, std::string_view before, std::string_view after) {
+  const size_t start = text.rfind(before);
+  if (start == std::string_view::npos) return {};
+  text.remove_prefix(start + before.size());
+  const size_t end = text.find(after);
+  return end == std::string_view::npos ? std::string_view() : text.substr(0, end);
+}
+
+// The builder words "too small" for a model's author. Any other status stays as it is.
+absl::Status InCommandsWords(const absl::Status& status, const StepOptions& step,
+                             Runtime& runtime) {
+  uint64_t count = 0;
+  if (!absl::IsResourceExhausted(status) ||
+      !absl::SimpleAtoi(Between(status.message(), "(", " bytes)"), &count)) {
+    return status;
+  }
+  const Bytes smallest(count);
+  const bool holds =
+      step.weights == WeightPlacement::kDevice || step.activations == ActivationPlacement::kKeep;
+  const std::string cause =
+      absl::StrCat(Between(status.message(), "too small: unit ", ". The smallest"),
+                   holds ? ", and the settings in [offload] keep more on the device" : "");
+  const DeviceInfo& device = runtime.device_info();
+  return smallest > device.memory
+             ? DeviceTooSmall("the model", device, smallest, cause)
+             : BudgetTooSmall(runtime.pool().budget().limit(), smallest, cause);
+}
+
 }  // namespace
 
 absl::StatusOr<Gpt2Config> ModelConfigOf(const Config& config) {
@@ -77,6 +111,13 @@ absl::StatusOr<LoaderOptions> LoaderOptionsOf(const Config& config) {
 absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Config& config,
                                                        const SessionOptions& options) {
   TG_ASSIGN_OR_RETURN(const Gpt2Config model, ModelConfigOf(config));
+  // The spill file is made only when it is first needed, which may be in a step.
+  const std::string& spill_dir = config.step.offload.spill_dir;
+  if (std::error_code error;
+      !spill_dir.empty() && !std::filesystem::is_directory(spill_dir, error)) {
+    return InKey(absl::InvalidArgumentError(absl::StrCat(spill_dir, " is not a folder")), config,
+                 "offload.spill_dir");
+  }
   std::unique_ptr<Session> session = absl::WrapUnique(new Session(config));
   TG_ASSIGN_OR_RETURN(
       session->runtime_,
@@ -113,7 +154,10 @@ absl::Status Session::OpenModel(const Gpt2Config& model) {
                                             .threads = config_.step.threads}));
   // The builder plans for the deepest that the model will be.
   model_->set_depth(Narrow(config_.recurrent_steps));
-  TG_ASSIGN_OR_RETURN(builder_, StepBuilder::Create(*runtime_, *model_, config_.step));
+  absl::StatusOr<std::unique_ptr<StepBuilder>> builder =
+      StepBuilder::Create(*runtime_, *model_, config_.step);
+  TG_RETURN_IF_ERROR(InCommandsWords(builder.status(), config_.step, *runtime_));
+  builder_ = *std::move(builder);
   return absl::OkStatus();
 }
 

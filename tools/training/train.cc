@@ -99,10 +99,13 @@ absl::Status Trainer::Save() {
 }
 
 absl::Status Trainer::Stopped(const absl::Status& cause) const {
+  // A resume may not change the learning rate or the data.
+  const char* const advice = absl::IsOutOfRange(cause)
+                                 ? "; --resume would fail in the same way, so start a new run."
+                                 : "; --resume goes on from it.";
   return {cause.code(), absl::StrCat(cause.message(), cause.message().ends_with('.') ? "" : ".",
                                      " The checkpoint in ", folder_.path(), " holds ",
-                                     Count(static_cast<uint64_t>(saved_), "step"),
-                                     "; --resume goes on from it.")};
+                                     Count(static_cast<uint64_t>(saved_), "step"), advice)};
 }
 
 absl::Status Trainer::TrainUntil(int64_t end) {

@@ -190,6 +190,9 @@ absl::Status ParameterStore::ApplyAtHome(StoredParameter& parameter) {
   StateAtHome& home = *parameter.home;
   TG_RETURN_IF_ERROR(offloader_.Flush(parameter.gradient));
   TG_RETURN_IF_ERROR(offloader_.Flush(parameter.value));
+  // An import that failed may have left part of one.
+  if (!parameter.has_first_moment) std::ranges::fill(home.first_moment, 0.0F);
+  if (!parameter.has_second_moment) std::ranges::fill(home.second_moment, 0.0F);
   {
     TG_ASSIGN_OR_RETURN(const ReadView gradient, home.gradient.ReadOnHost());
     TG_ASSIGN_OR_RETURN(const WriteView value, home.value.WriteOnHost());

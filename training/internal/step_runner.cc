@@ -46,32 +46,24 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(Runtime& runtime,
                       ParameterStore::Create(runtime, stream, model.parameters(), options));
   std::move(retire).Cancel();
   // What the budget chose is not held, so that a smaller budget later still works.
-  auto runner =
-      std::make_unique<StepRunner>(runtime, model, stream, std::move(store), std::move(options),
-                                   asked.activations == ActivationPlacement::kKeep);
+  const Held held = {.weights = asked.weights == WeightPlacement::kDevice,
+                     .activations = asked.activations == ActivationPlacement::kKeep};
+  auto runner = std::make_unique<StepRunner>(runtime, model, stream, std::move(store),
+                                             std::move(options), held);
   TG_RETURN_IF_ERROR(runner->Prepare(1).status());
-  if (asked.weights == WeightPlacement::kDevice) {
-    std::vector<StorageId> trained;
-    for (const StoredParameter& parameter : runner->store_->distinct()) {
-      if (parameter.trainable())
-        trained.insert(trained.end(), {parameter.value, parameter.gradient});
-    }
-    TG_RETURN_IF_ERROR(runner->Hold("trainable weights", std::move(trained)));
-  }
   TG_RETURN_IF_ERROR(runner->offloader_.plan().status());
   return runner;
 }
 
 StepRunner::StepRunner(Runtime& runtime, TrainableModel& model, const Stream& stream,
-                       std::unique_ptr<ParameterStore> store, StepOptions options,
-                       bool holds_activations)
+                       std::unique_ptr<ParameterStore> store, StepOptions options, Held held)
     : runtime_(runtime),
       model_(model),
       stream_(stream),
       store_(std::move(store)),
       offloader_(store_->offloader()),
       options_(std::move(options)),
-      holds_activations_(holds_activations),
+      held_(held),
       io_(runtime.shared_sync(), stream, offloader_),
       maker_(*store_, options_.activations == ActivationPlacement::kRecompute) {}
 
@@ -83,7 +75,17 @@ absl::StatusOr<StoredParameter*> StepRunner::Find(size_t parameter) {
       absl::StrCat("there is no parameter ", parameter, ": the model has ", store_->size()));
 }
 
-absl::Status StepRunner::Hold(const std::string& name, std::vector<StorageId> storages) {
+// All at once, so that the smallest budget in an error is enough for all.
+absl::Status StepRunner::Hold(const StepProgram& program) {
+  std::vector<StorageId> storages;
+  if (held_.activations) storages = program.kept;
+  for (const StoredParameter& parameter : store_->distinct()) {
+    if (held_.weights && programs_.empty() && parameter.trainable())
+      storages.insert(storages.end(), {parameter.value, parameter.gradient});
+  }
+  if (storages.empty()) return absl::OkStatus();
+  // The offloader holds every unit of a name, even one that it has refused before.
+  const std::string name = absl::StrCat("kept weights and activations ", holds_asked_++);
   TG_RETURN_IF_ERROR(offloader_.AddUnit({.name = name, .writes = std::move(storages)}).status());
   return offloader_.Hold(name);
 }
@@ -93,13 +95,16 @@ absl::StatusOr<const StepProgram*> StepRunner::Prepare(size_t micro_batches) {
   auto known = programs_.find(stages);
   if (known == programs_.end()) {
     TG_ASSIGN_OR_RETURN(StepProgram made, maker_.Make(stages));
+    // Whether it can be held depends on the order.
+    ordered_program_ = nullptr;
+    TG_RETURN_IF_ERROR(offloader_.SetOrder(made.Order(micro_batches)));
+    TG_RETURN_IF_ERROR(Hold(made));
     known = programs_.emplace(std::move(stages), std::move(made)).first;
   }
   const StepProgram& program = known->second;
   if (&program == ordered_program_ && micro_batches == ordered_batches_) return &program;
   ordered_program_ = nullptr;
   TG_RETURN_IF_ERROR(offloader_.SetOrder(program.Order(micro_batches)));
-  if (holds_activations_) TG_RETURN_IF_ERROR(Hold("activations", program.kept));
   ordered_batches_ = micro_batches;
   return ordered_program_ = &program;
 }

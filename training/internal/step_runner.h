@@ -7,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,11 +20,17 @@ namespace tidegate::internal {
 
 class StepRunner {
  public:
+  // What the caller has asked to stay on the device.
+  struct Held {
+    bool weights = false;
+    bool activations = false;
+  };
+
   static absl::StatusOr<std::unique_ptr<StepRunner>> Create(Runtime& runtime, TrainableModel& model,
                                                             const StepOptions& asked);
 
   StepRunner(Runtime& runtime, TrainableModel& model, const Stream& stream,
-             std::unique_ptr<ParameterStore> store, StepOptions options, bool holds_activations);
+             std::unique_ptr<ParameterStore> store, StepOptions options, Held held);
   StepRunner(const StepRunner&) = delete;
   StepRunner& operator=(const StepRunner&) = delete;
   ~StepRunner();
@@ -51,7 +56,7 @@ class StepRunner {
   };
 
   absl::StatusOr<const StepProgram*> Prepare(size_t micro_batches);
-  absl::Status Hold(const std::string& name, std::vector<StorageId> storages);
+  absl::Status Hold(const StepProgram& program);
   absl::StatusOr<StepResult> ComputeGradients(const StepProgram& program,
                                               std::span<const MicroBatch> batches, int64_t tokens);
   absl::Status Forward(const Progress& progress, size_t index, const void* batch);
@@ -67,7 +72,8 @@ class StepRunner {
   const std::unique_ptr<ParameterStore> store_;
   Offloader& offloader_;
   const StepOptions options_;
-  const bool holds_activations_;
+  const Held held_;
+  size_t holds_asked_ = 0;
   StateIo io_;
   ProgramMaker maker_;
   std::map<std::vector<Stage>, StepProgram> programs_;

@@ -256,6 +256,7 @@ TEST_F(TrainTest, ALossThatIsNotFiniteStopsTheRunAndKeepsItsSteps) {
   EXPECT_EQ(Train("run"), 1) << err;
   EXPECT_GT(Steps(), 0);
   EXPECT_TRUE(absl::StrContains(err, absl::StrCat("holds ", Steps(), " step"))) << err;
+  EXPECT_TRUE(absl::StrContains(err, "start a new run")) << err;
 }
 
 TEST_F(TrainTest, NothingIsOverwritten) {
@@ -269,6 +270,20 @@ TEST_F(TrainTest, NothingIsOverwritten) {
   EXPECT_EQ(Steps(), 1);
 }
 
+TEST_F(TrainTest, TheSmallestBudgetThatItNamesWorks) {
+  for (const std::string offload : {"", "weights = 'device'\nactivations = 'keep'\n"}) {
+    folder.Write("run.toml", absl::StrReplaceAll(absl::StrCat(kConfig, "[offload]\n", offload),
+                                                 {{"n_embd = 16", "n_embd = 128"}}));
+    ExpectFailure({"--budget=1KiB"}, 3, "budget 1 KiB is too small: \"");
+    constexpr std::string_view kBefore = " (--budget ";
+    ASSERT_TRUE(absl::StrContains(err, kBefore) && err.ends_with(").\n")) << err;
+    const int64_t smallest = std::stoll(err.substr(err.find(kBefore) + kBefore.size()));
+    ExpectFailure({absl::StrCat("--budget=", smallest - 1)}, 3, absl::StrCat(kBefore, smallest));
+    EXPECT_EQ(Train("run", {absl::StrCat("--budget=", smallest), "--stop-after=2"}), 0) << err;
+    fs::remove_all(folder.PathOf("run"));
+  }
+}
+
 TEST_F(TrainTest, BadInputLeavesNoFolder) {
   ExpectFailure({"--budget=1KiB"}, 3, "budget");
   ExpectFailure({"--stop-after=-1"}, 2, "--stop-after");
@@ -278,6 +293,8 @@ TEST_F(TrainTest, BadInputLeavesNoFolder) {
   ExpectFailure({}, 2, "run.toml:9: data.sequence_length: 17 is more than");
   Configure("vocab_size = 256", "vocab_size = 110");
   ExpectFailure({}, 2, "offset 4");
+  Configure("[data]", "[offload]\nspill_dir = 'absent'\n[data]");
+  ExpectFailure({}, 2, "run.toml:8: offload.spill_dir");
   Configure("data.txt", "absent.txt");
   ExpectFailure({}, 2, "absent.txt");
   EXPECT_FALSE(fs::exists(folder.PathOf("run")));
