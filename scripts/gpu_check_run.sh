@@ -15,10 +15,14 @@ Runs the named checks on cuda:0, or all of them. With no GPU it fails.
   optimizer           Compares the bits of the AdamW and norm kernels with the host's
   train               Trains ten linear layers, resident and offloaded, and compares their bits.
                       It needs libcublas.so.13, about 3 GiB of device memory and 6 GiB on the host
+  torch               Makes the pool PyTorch's allocator. It needs a PyTorch for CUDA in python3,
+                      or in the interpreter that PYTHON names
+  thrust              Runs a Thrust scan with its memory in the pool
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
   --stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
   --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
 
+A check that cannot run says why. On a GPU that is a failure only if you named the check.
 The checkpoint, a few hundred MiB, is written under TMPDIR (/var/tmp) and removed.
 END
 }
@@ -28,12 +32,17 @@ where="the GPU"
 wrapper=()
 checks=()
 train_sizes=()
+stand_in=false
+CANNOT_RUN=77
 for argument; do
   case $argument in
-    conformance | runtime | stream | replay | optimizer | train | bench) checks+=("$argument") ;;
+    conformance | runtime | stream | replay | optimizer | train | torch | thrust | bench)
+      checks+=("$argument")
+      ;;
     --stand-in)
       export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
       where="the stand-in driver, not a GPU"
+      stand_in=true
       train_sizes=(--width 512 --batch 4)
       ;;
     --sanitizer) wrapper=(compute-sanitizer --error-exitcode 1) ;;
@@ -42,7 +51,8 @@ for argument; do
     *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
   esac
 done
-((${#checks[@]} > 0)) || checks=(conformance runtime stream replay optimizer train bench)
+named=${#checks[@]}
+((named > 0)) || checks=(conformance runtime stream replay optimizer train torch thrust bench)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -110,6 +120,30 @@ check_train() {
   on_gpu train_linear "${train_sizes[@]}"
 }
 
+check_torch() {
+  local python=${PYTHON:-python3}
+  if ! command -v "$python" >/dev/null; then
+    echo "run: there is no $python. Set PYTHON to an interpreter that has PyTorch." >&2
+    return "$CANNOT_RUN"
+  fi
+  "${wrapper[@]}" "$python" -B "$here/python/torch_check.py" "$here/bin/libtidegate.so"
+}
+
+check_thrust() {
+  if ! $stand_in; then
+    on_gpu thrust_scan
+    return
+  fi
+  # The program runs until Thrust starts the CUDA runtime, which the stand-in turns away.
+  (ulimit -c 0 && on_gpu thrust_scan) 2>"$scratch/errors" && return
+  if ! grep -q 'misuse in cuGetProcAddress' "$scratch/errors"; then
+    cat "$scratch/errors" >&2
+    return 1
+  fi
+  echo "run: the program starts, but Thrust's kernels need NVIDIA's own driver" >&2
+  return "$CANNOT_RUN"
+}
+
 check_bench() {
   export TIDEGATE_BENCH_DEVICE=cuda:0 TIDEGATE_BENCH_TRACES=${TIDEGATE_BENCH_TRACES:-$here/traces}
   # A benchmark that fails leaves the exit status at 0.
@@ -124,14 +158,20 @@ if ! "$here/bin/tidegate" replay "$scratch/probe.csv" --device cuda:0 >/dev/null
 fi
 
 failed=0
+not_run=0
 for check in "${checks[@]}"; do
   echo "=== $check"
-  if "check_$check"; then
+  "check_$check"
+  status=$?
+  if ((status == 0)); then
     echo "=== $check passed"
+  elif ((status == CANNOT_RUN)) && { $stand_in || ((named == 0)); }; then
+    echo "=== $check COULD NOT RUN"
+    not_run=$((not_run + 1))
   else
     echo "=== $check FAILED"
     failed=$((failed + 1))
   fi
 done
-echo "$((${#checks[@]} - failed)) passed, $failed failed, on $where"
+echo "$((${#checks[@]} - failed - not_run)) passed, $failed failed, $not_run could not run, on $where"
 ((failed == 0))
