@@ -7,6 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/adapters/cccl.h"
+#include "tidegate/adapters/dlpack.h"
+#include "tidegate/adapters/onnxruntime.h"
+#include "tidegate/adapters/pmr.h"
 #include "tidegate/adapters/torch.h"
 #include "tidegate/bench/support.h"
 #include "tidegate/tidegate.h"
@@ -89,6 +92,58 @@ struct Cccl : CRuntime {
   CcclResource resource{runtime};
 };
 
+struct CppSyncPool : CppPool {
+  Handle Allocate(uint64_t size) const { return Must(runtime->pool().AllocateSync(Bytes(size))); }
+};
+
+// The adapter asks ONNX Runtime only for its description, so the benchmarks need not link it.
+struct Onnx : CRuntime {
+  Handle Allocate(uint64_t size) { return allocator.Alloc(&allocator, size); }
+  void Free(Handle address, uint64_t /*size*/) { allocator.Free(&allocator, address); }
+
+  OrtApi api = {.CreateCpuMemoryInfo = [](auto...) noexcept -> OrtStatus* { return nullptr; },
+                .ReleaseMemoryInfo = [](OrtMemoryInfo*) {}};
+  OnnxAllocator allocator{runtime, api};
+};
+
+struct CppArena : CppPool {
+  Handle Allocate(uint64_t size) const { return Must(runtime->arena().Allocate(Bytes(size))); }
+  void Free(const Handle& handle, uint64_t /*size*/) const {
+    Must(runtime->arena().Free(handle, Fence()));
+  }
+};
+
+struct Pmr : CRuntime {
+  Handle Allocate(uint64_t size) { return resource.allocate(size); }
+  void Free(Handle address, uint64_t size) { resource.deallocate(address, size); }
+
+  PinnedResource resource{runtime, {}};
+};
+
+// What shares memory in C++ is a blob, which allocates when it is first written.
+struct CppBlob : CppPool {
+  using Handle = Blob;
+
+  Handle Allocate(uint64_t size) const {
+    Blob blob(runtime->pool(), stream, Bytes(size));
+    Must(blob.Write().status());
+    return blob;
+  }
+  void Free(Handle& blob, uint64_t /*size*/) const { blob = Blob(); }
+};
+
+struct Dlpack : CRuntime {
+  using Handle = tg_dlpack*;
+
+  Handle Allocate(uint64_t size) const {
+    const auto count = static_cast<int64_t>(size);
+    Handle tensor = nullptr;
+    MustC(tg_dlpack_allocate(runtime, {kDLUInt, 8, 1}, 1, &count, stream, &tensor));
+    return tensor;
+  }
+  void Free(Handle tensor, uint64_t /*size*/) const { MustC(tg_dlpack_close(tensor)); }
+};
+
 template <typename Way>
 class Replayer {
  public:
@@ -134,6 +189,15 @@ void BM_Embedded(benchmark::State& state) {
 BENCHMARK(BM_Embedded<CPool>)->Unit(benchmark::kMillisecond);
 BENCHMARK(BM_Embedded<Torch>)->Unit(benchmark::kMillisecond);
 BENCHMARK(BM_Embedded<Cccl>)->Unit(benchmark::kMillisecond);
+BENCHMARK(BM_Embedded<Pmr, CppArena>)->Unit(benchmark::kMillisecond);
+BENCHMARK(BM_Embedded<Dlpack, CppBlob>)->Unit(benchmark::kMillisecond);
+
+void BM_EmbeddedOnnx(benchmark::State& state) {
+  if (!OpenRuntime()->device_info().host_accessible)
+    return state.SkipWithMessage("the adapter is for the CPU");
+  BM_Embedded<Onnx, CppSyncPool>(state);
+}
+BENCHMARK(BM_EmbeddedOnnx)->Unit(benchmark::kMillisecond);
 
 }  // namespace
 }  // namespace tidegate::bench
