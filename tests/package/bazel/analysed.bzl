@@ -2,5 +2,5 @@
 
 analysed = rule(
     implementation = lambda ctx: [],
-    attrs = {"deps": attr.label_list(providers = [CcInfo])},
+    attrs = {"deps": attr.label_list()},
 )
