@@ -1,73 +1,83 @@
 // The allocations behind the raw pointers that the C interface has handed out.
 //
-// An open-addressed table that shifts entries back when one leaves. A general hash map leaves
-// tombstones instead, and under an allocator's churn that alone costs half of an allocation.
-// Thread-compatible.
+// An open-addressed table that shifts entries back when one leaves, so an allocator's churn leaves
+// no tombstones. It is kept sparse, since a collision is a mispredicted branch; the entries
+// themselves lie close together, and the one freed last is used next. Thread-compatible.
 
 #ifndef TIDEGATE_EMBED_INTERNAL_ADDRESS_BOOK_H_
 #define TIDEGATE_EMBED_INTERNAL_ADDRESS_BOOK_H_
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <utility>
 #include <vector>
 
 namespace tidegate::internal {
 
-// `Entry` has an `address()`, which is null when it is default-constructed.
 template <typename Entry>
 class AddressBook {
  public:
-  // Null if there is none. It is valid until the next change.
-  Entry* Find(const void* address) {
-    for (size_t slot = Home(address); slots_[slot].address() != nullptr; slot = Next(slot)) {
-      if (slots_[slot].address() == address) return &slots_[slot];
-    }
-    return nullptr;
-  }
+  // Null if there is none.
+  Entry* Find(const void* address) { return slots_[SlotOf(address)].entry; }
 
-  // The empty entry to fill in for `address`. REQUIRES: it has none.
+  // The entry to fill in. REQUIRES: `address` is not null, and has none.
   Entry& Add(const void* address) {
-    if (4 * ++size_ > mask_) [[unlikely]]
+    if (spare_.empty()) [[unlikely]]
       Grow();
-    return Vacancy(address);
+    Entry* const entry = spare_.back();
+    spare_.pop_back();
+    slots_[SlotOf(address)] = {address, entry};
+    return *entry;
   }
 
-  void Remove(Entry* entry) {
-    auto gap = static_cast<size_t>(entry - slots_.data());
-    for (size_t slot = Next(gap); slots_[slot].address() != nullptr; slot = Next(slot)) {
-      const size_t displacement = (slot - Home(slots_[slot].address())) & mask_;
+  // REQUIRES: it has an entry.
+  void Remove(const void* address) {
+    size_t gap = SlotOf(address);
+    spare_.push_back(slots_[gap].entry);
+    for (size_t slot = Next(gap); slots_[slot].address != nullptr; slot = Next(slot)) {
+      const size_t displacement = (slot - Home(slots_[slot].address)) & mask_;
       if (displacement >= ((slot - gap) & mask_)) slots_[std::exchange(gap, slot)] = slots_[slot];
     }
     slots_[gap] = {};
-    --size_;
   }
 
  private:
-  static constexpr size_t kFirstSize = 256;
+  struct Slot {
+    const void* address = nullptr;
+    Entry* entry = nullptr;
+  };
+
+  static constexpr size_t kFirstSize = 1024;
+  static constexpr size_t kSlotsPerEntry = 16;
 
   size_t Home(const void* address) const {
     return ((reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15) >> 36) & mask_;
   }
   size_t Next(size_t slot) const { return (slot + 1) & mask_; }
 
-  Entry& Vacancy(const void* address) {
+  // Where it is, or else where it would go.
+  size_t SlotOf(const void* address) const {
     size_t slot = Home(address);
-    while (slots_[slot].address() != nullptr) slot = Next(slot);
-    return slots_[slot];
+    while (slots_[slot].address != address && slots_[slot].address != nullptr) slot = Next(slot);
+    return slot;
   }
 
   [[gnu::noinline]] void Grow() {
-    const std::vector<Entry> old = std::exchange(slots_, std::vector<Entry>(2 * slots_.size()));
-    mask_ = slots_.size() - 1;
-    for (const Entry& entry : old) {
-      if (entry.address() != nullptr) Vacancy(entry.address()) = entry;
+    if (kSlotsPerEntry * entries_.size() >= mask_) {
+      const std::vector<Slot> old = std::exchange(slots_, std::vector<Slot>(2 * slots_.size()));
+      mask_ = slots_.size() - 1;
+      for (const Slot& slot : old) {
+        if (slot.address != nullptr) slots_[SlotOf(slot.address)] = slot;
+      }
     }
+    spare_.push_back(&entries_.emplace_back());
   }
 
-  std::vector<Entry> slots_ = std::vector<Entry>(kFirstSize);
+  std::vector<Slot> slots_ = std::vector<Slot>(kFirstSize);
   size_t mask_ = kFirstSize - 1;
-  size_t size_ = 0;
+  std::vector<Entry*> spare_;
+  std::deque<Entry> entries_;
 };
 
 }  // namespace tidegate::internal

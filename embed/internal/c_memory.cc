@@ -29,26 +29,39 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 
 }  // namespace
 
-[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
-    Bytes size, std::optional<tg_stream> native) {
-  TG_RETURN_IF_ERROR(process_.Check());
-  Known on = {.pool = &runtime_->pool()};
-  if (native) {
-    lock_.lock();
-    on = recent_;
-    lock_.unlock();
-    if (on.stream.native() != *native || !on.lazy) [[unlikely]] {
-      TG_ASSIGN_OR_RETURN(on, Identify(*native));
-    }
-  }
-  const absl::StatusOr<Allocation> allocation =
-      native ? on.pool->Allocate(size, on.stream) : on.pool->AllocateSync(size);
+[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Keep(
+    const absl::StatusOr<Allocation>& allocation, Pool& pool, tg_stream native) {
   if (!allocation.ok()) [[unlikely]]
     return allocation.status();
   if (allocation->data() == nullptr) return nullptr;
   const std::scoped_lock lock(lock_);
-  held_.Add(allocation->data()) = {*allocation, on.pool, native.value_or(this)};
+  Held& held = held_.Add(allocation->data());
+  held.allocation = *allocation;
+  held.pool = &pool;
+  held.native = native;
   return allocation->data();
+}
+
+[[gnu::noinline]] absl::StatusOr<void*> EmbeddedRuntime::AllocateOnNew(Bytes size, tg_stream native,
+                                                                       Recent& recent) {
+  const uint64_t version = version_;
+  TG_ASSIGN_OR_RETURN(const Known on, Identify(native));
+  if (on.lazy) recent = {version, on};
+  return Keep(on.pool->Allocate(size, on.stream), *on.pool, native);
+}
+
+// After a fork the pool refuses, before Keep() could take the lock.
+[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
+    Bytes size, std::optional<tg_stream> native) {
+  if (!native) return Keep(runtime_->pool().AllocateSync(size), runtime_->pool(), this);
+  static constinit thread_local Recent recent;
+  if (recent.version != version_.load(std::memory_order_relaxed) ||
+      recent.known.stream.native() != *native) [[unlikely]] {
+    return AllocateOnNew(size, *native, recent);
+  }
+  // A copy, since an evictor that allocates would change `recent` in the middle of the call.
+  const Known on = recent.known;
+  return Keep(on.pool->Allocate(size, on.stream), *on.pool, *native);
 }
 
 [[gnu::always_inline]] inline absl::Status EmbeddedRuntime::Free(const void* address,
@@ -67,7 +80,7 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
     return NotHeld(address, false);
   // First, because another thread may be given the address as soon as it is free.
   const Held freed = *held;
-  held_.Remove(held);
+  held_.Remove(address);
   lock.unlock();
   return freed.pool->Free(freed.allocation);
 }
@@ -117,7 +130,7 @@ absl::Status EmbeddedRuntime::FreeOnHost(const void* address, Fence uses) {
   Held* const held = held_.Find(address);
   if (held == nullptr || held->pool != nullptr) return NotHeld(address, true);
   const Allocation allocation = held->allocation;
-  held_.Remove(held);
+  held_.Remove(address);
   std::vector<Stream> users;
   if (!host_users_.empty()) {
     if (auto node = host_users_.extract(address)) users = std::move(node.mapped());

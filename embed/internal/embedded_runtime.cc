@@ -8,10 +8,16 @@
 #include "absl/strings/str_cat.h"
 
 namespace tidegate::internal {
+namespace {
+
+std::atomic<uint64_t> versions = 0;
+
+}  // namespace
 
 EmbeddedRuntime::EmbeddedRuntime(std::unique_ptr<Runtime> runtime, Import foreign_streams)
     : runtime_(std::move(runtime)),
       foreign_streams_(foreign_streams),
+      version_(++versions),
       pools_(runtime_->backend().device_count()) {}
 
 absl::StatusOr<int> EmbeddedRuntime::DeviceOf(int32_t device) const {
@@ -56,7 +62,7 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(const Stream& s
   const std::scoped_lock lock(lock_);
   std::unique_ptr<Pool>& lasting = pools_[stream.device()];
   if (lasting == nullptr) lasting = std::make_unique<Pool>(std::move(pool));
-  return recent_ = streams_[stream.native()] = {stream, lasting.get(), lazy};
+  return streams_[stream.native()] = {stream, lasting.get(), lazy};
 }
 
 absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream native) {
@@ -64,7 +70,7 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream nativ
   std::unique_lock lock(lock_);
   const auto found = streams_.find(native);
   const bool known = found != streams_.end();
-  if (known && found->second.lazy) return recent_ = found->second;
+  if (known && found->second.lazy) return found->second;
   // An eager stream's handle may be another stream's by now, or stand for this thread's own.
   const int device = known ? found->second.stream.device() : runtime_->device();
   lock.unlock();
@@ -89,7 +95,7 @@ absl::Status EmbeddedRuntime::Retire(tg_stream native) {
   // First, because a new stream may get the handle as soon as this one is destroyed.
   lock.lock();
   streams_.erase(native);
-  recent_ = {};
+  version_ = ++versions;
   lock.unlock();
   const absl::Status retired = sync().Retire(known.stream);
   if (!retired.ok() && sync().Check(known.stream).ok())

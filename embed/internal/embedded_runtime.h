@@ -3,6 +3,7 @@
 #ifndef TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
 #define TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -59,8 +60,6 @@ class EmbeddedRuntime {
   };
 
   struct alignas(64) Held {
-    const void* address() const { return allocation.data(); }
-
     Allocation allocation;
     // Null for the arena.
     Pool* pool = nullptr;
@@ -68,6 +67,15 @@ class EmbeddedRuntime {
     tg_stream native = nullptr;
   };
 
+  // The lazy stream that a thread allocated on last, which it finds again without the lock.
+  struct Recent {
+    uint64_t version = 0;
+    Known known;
+  };
+
+  absl::StatusOr<void*> AllocateOnNew(Bytes size, tg_stream native, Recent& recent);
+  absl::StatusOr<void*> Keep(const absl::StatusOr<Allocation>& allocation, Pool& pool,
+                             tg_stream native);
   absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
   absl::StatusOr<Known> Identify(tg_stream native);
   absl::StatusOr<Known> Remember(const Stream& stream, bool lazy);
@@ -77,9 +85,11 @@ class EmbeddedRuntime {
   const std::unique_ptr<Runtime> runtime_;
   const Import foreign_streams_;
 
+  // Changes when a stream is retired, and is never another runtime's.
+  std::atomic<uint64_t> version_;
+
   SpinLock lock_;
   // All guarded by lock_.
-  Known recent_;
   absl::flat_hash_map<tg_stream, Known> streams_;
   AddressBook<Held> held_;
   // By device. The pools are never moved.
