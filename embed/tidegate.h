@@ -1,7 +1,7 @@
 // Tidegate's C interface. It is C99, and stays compatible in source and in binary.
 //
-// Errors    A function that can fail returns a status, and tg_last_error() says why. What it was to
-//           give back is then zero or null. No exception passes through any of them.
+// Errors    A function that can fail returns a status, and tg_last_error() says why. A handle or
+//           address that it was to give is then null. No exception passes through any of them.
 // Handles   They are numbers in a pointer's clothes. One that is null, closed or of another kind is
 //           an error, not a crash. A handle must not be closed while another thread is using it.
 // Structs   Zero one, set `struct_size` to its sizeof, and then set what you need: zero is always
@@ -57,7 +57,8 @@ const char* tg_last_error(void);
 tg_status tg_parse_size(const char* text, uint64_t* bytes);
 
 typedef void* tg_stream;
-// Names the work that was submitted to one stream up to some moment. 0 is always complete.
+// Names the work that was submitted to one stream up to some moment. 0 is always complete. Give it
+// only to the runtime that issued it: another cannot tell it from one of its own.
 typedef uint64_t tg_point;
 typedef void (*tg_callback)(void* user);
 typedef void (*tg_message_callback)(void* user, const char* message);
@@ -134,11 +135,10 @@ enum { TG_POLLING_DEFAULT = 0, TG_POLLING_LOW_LATENCY = 1, TG_POLLING_MANUAL = 2
 
 enum {
   // Every mark records an event at once, and so does every allocation and free. The stream may be
-  // destroyed at any time after its memory was freed.
+  // destroyed once all memory that was allocated or used on it has been freed.
   TG_IMPORT_EAGER = 0,
   // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. CUDA's
-  // null,
-  // legacy and per-thread streams are eager all the same.
+  // null, legacy and per-thread streams are eager all the same.
   TG_IMPORT_LAZY = 1
 };
 
@@ -149,6 +149,7 @@ typedef struct tg_runtime_options {
   // Limits on each device's pool and on the arena. 0 means none.
   uint64_t budget;
   uint64_t host_budget;
+  // The unit in which device memory is mapped. Not with `backend`.
   uint64_t granule;
   int32_t polling;
   int32_t foreign_streams;
@@ -187,7 +188,8 @@ typedef struct tg_sync_stats {
 
 tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtime);
 // Retires the streams, waits up to 30 s for their work and runs its releases. Memory that was not
-// freed is leaked, with a warning. An offloader or graph that is still open puts all of that off.
+// freed is leaked, with a warning. It is refused in a callback, or while an offloader or graph is
+// open. After any other error it is closed all the same, and what was in flight is leaked.
 tg_status tg_runtime_close(tg_runtime* runtime);
 tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info);
 tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats);
@@ -198,6 +200,8 @@ tg_status tg_poll(tg_runtime* runtime);
 
 tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,
                            tg_stream* stream);
+// It is an error to give another mode or device than the stream is known with. One handle stands
+// for one stream, so a runtime has the null stream of only one device.
 tg_status tg_stream_import(tg_runtime* runtime, int32_t device, tg_stream stream, int32_t mode);
 // It does not wait. It destroys a stream from tg_stream_create(); any other must still exist.
 tg_status tg_stream_retire(tg_runtime* runtime, tg_stream stream);
@@ -247,7 +251,7 @@ tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream,
 // Call it before using the memory on another stream. The free then covers that stream too.
 tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream);
 // Covers the work submitted so far to `stream`, to the one that it was allocated on, and to those
-// given to tg_pool_use(). It does not wait.
+// given to tg_pool_use(). It does not wait. `stream` must exist.
 tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream);
 
 // For callers that have no stream: memory on the runtime's device that no earlier work uses, and a
@@ -297,7 +301,8 @@ typedef struct tg_offload_options {
   // The part of the budget that the plan leaves for your own allocations.
   uint64_t reserved;
   // A changed storage with no home of its own goes to the first of these that has room. By default
-  // they are half of the host's memory on a GPU, nothing, and no limit.
+  // they are half of the host's memory on a GPU, nothing, and no limit. Up to half of the pinned
+  // limit stages files, so the least that works with files is 16 KiB.
   uint64_t pinned_limit;
   uint64_t pageable_limit;
   uint64_t spill_limit;
@@ -349,7 +354,8 @@ typedef struct tg_offload_stats {
 
 tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* options,
                             tg_offloader** offloader);
-// Once its leases are closed too, it writes back to your memory and waits for its transfers.
+// It writes back to your memory and waits for its transfers, and only warns if that fails: flush
+// first to get a status. It is refused in a callback, or while a lease is open.
 tg_status tg_offloader_close(tg_offloader* offloader);
 tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
                                    tg_storage* storage);
@@ -362,7 +368,8 @@ tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, 
                                  size_t count);
 // With no declared order, this is how it learns one.
 tg_status tg_offloader_end_pass(tg_offloader* offloader);
-// Keeps the units of this name on the device, at fixed addresses.
+// Keeps the units of this name on the device, at addresses that change only with parking. Only
+// such units can be used in a graph.
 tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name);
 // Also says of the first `count` storages whether each is resident. TG_OUT_OF_MEMORY gives the
 // smallest budget that works.

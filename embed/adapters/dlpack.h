@@ -8,8 +8,7 @@
 // Streams   Each must exist, or have been retired, until the tensor is closed and its exports are
 //           deleted. CUDA's per-thread stream is refused: a deleter's thread could not reach it.
 // Deleters  Ours may be called on any thread, after the runtime was closed, and during exit, but
-// not
-//           by work that runs on a stream. They do not wait for work. A producer's is called by
+//           not by work that runs on a stream. They do not wait for work. A producer's is called by
 //           whoever lets go last if the work is known to be complete, and otherwise as a callback.
 //           It is never called if a stream has failed, or during exit.
 

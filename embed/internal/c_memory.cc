@@ -30,7 +30,7 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 }  // namespace
 
 [[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Keep(
-    const absl::StatusOr<Allocation>& allocation, Pool& pool, tg_stream native) {
+    const absl::StatusOr<Allocation>& allocation, Pool& pool, uint64_t home) {
   if (!allocation.ok()) [[unlikely]]
     return allocation.status();
   if (allocation->data() == nullptr) return nullptr;
@@ -38,39 +38,50 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
   Held& held = held_.Add(allocation->data());
   held.allocation = *allocation;
   held.pool = &pool;
-  held.native = native;
+  held.home = home;
   return allocation->data();
 }
 
-[[gnu::noinline]] absl::StatusOr<void*> EmbeddedRuntime::AllocateOnNew(Bytes size, tg_stream native,
-                                                                       Recent& recent) {
+[[gnu::noinline]] absl::Status EmbeddedRuntime::IdentifyAsRecent(tg_stream native, Recent& recent) {
   const uint64_t version = version_;
-  TG_ASSIGN_OR_RETURN(const Known on, Identify(native));
-  if (on.lazy) recent = {version, on};
-  return Keep(on.pool->Allocate(size, on.stream), *on.pool, native);
+  TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
+  recent = {known.lazy ? version : 0, known};
+  return absl::OkStatus();
+}
+
+[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::Known*>
+EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
+  static constinit thread_local Recent recent;
+  if (recent.version != version_.load(std::memory_order_relaxed) ||
+      recent.known.stream.native() != native) [[unlikely]] {
+    TG_RETURN_IF_ERROR(IdentifyAsRecent(native, recent));
+  }
+  return &recent.known;
 }
 
 // After a fork the pool refuses, before Keep() could take the lock.
 [[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
     Bytes size, std::optional<tg_stream> native) {
-  if (!native) return Keep(runtime_->pool().AllocateSync(size), runtime_->pool(), this);
-  static constinit thread_local Recent recent;
-  if (recent.version != version_.load(std::memory_order_relaxed) ||
-      recent.known.stream.native() != *native) [[unlikely]] {
-    return AllocateOnNew(size, *native, recent);
-  }
-  // A copy, since an evictor that allocates would change `recent` in the middle of the call.
-  const Known on = recent.known;
-  return Keep(on.pool->Allocate(size, on.stream), *on.pool, *native);
+  if (!native) return Keep(runtime_->pool().AllocateSync(size), runtime_->pool(), 0);
+  TG_ASSIGN_OR_RETURN(const Known* const recent, IdentifyQuickly(*native));
+  // A copy, since an evictor that calls back in would change it in the middle of the call.
+  const Known on = *recent;
+  return Keep(on.pool->Allocate(size, on.stream), *on.pool, on.serial);
 }
 
 [[gnu::always_inline]] inline absl::Status EmbeddedRuntime::Free(const void* address,
                                                                  std::optional<tg_stream> native) {
   if (address == nullptr) return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
+  // By identity: the handle that it was allocated on may be another stream's by now.
+  uint64_t stream = 0;
+  if (native) {
+    TG_ASSIGN_OR_RETURN(const Known* const on, IdentifyQuickly(*native));
+    stream = on->serial;
+  }
   std::unique_lock lock(lock_);
   Held* held = held_.Find(address);
-  if (held != nullptr && native && *native != held->native) [[unlikely]] {
+  if (held != nullptr && native && stream != held->home) [[unlikely]] {
     lock.unlock();
     TG_RETURN_IF_ERROR(Use(address, *native));
     lock.lock();

@@ -17,14 +17,17 @@ namespace {
 struct OffloaderHandle {
   static constexpr const char* kKind = "offloader";
 
-  std::shared_ptr<EmbeddedRuntime> runtime;
+  Dependents::Tie tie;
+  EmbeddedRuntime* runtime = nullptr;
   Offloader offloader;
+  Dependents dependents;
 };
 
 struct LeaseHandle {
   static constexpr const char* kKind = "lease";
 
-  std::shared_ptr<EmbeddedRuntime> runtime;
+  Dependents::Tie tie;
+  ProcessStamp process;
   Lease lease;
 };
 
@@ -65,7 +68,7 @@ absl::StatusOr<tg_lease*> OpenLease(const tg_offloader* handle, tg_unit unit,
   TG_ASSIGN_OR_RETURN(OffloaderHandle* const owner, offloaders.Find(handle));
   TG_RETURN_IF_ERROR(CheckConstant(access, TG_WRITE, "the access"));
   const LeaseAccess mode = access == TG_WRITE ? LeaseAccess::kWrite : LeaseAccess::kRead;
-  auto opened = std::make_unique<LeaseHandle>(LeaseHandle{owner->runtime});
+  auto opened = std::make_unique<LeaseHandle>(LeaseHandle{owner->dependents.Add()});
   if (native) {
     TG_ASSIGN_OR_RETURN(const Stream stream, owner->runtime->Resolve(*native));
     TG_ASSIGN_OR_RETURN(opened->lease, owner->offloader.Acquire(UnitId{unit}, stream, mode, {}));
@@ -90,13 +93,17 @@ tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* optio
                                .cache_files = given.cache_files != 0};
     if (given.pinned_limit != 0) settings.pinned_limit = LimitOf(given.pinned_limit);
     TG_ASSIGN_OR_RETURN(Offloader created, Offloader::Create(owner->embedded->runtime(), settings));
-    return offloaders.Add(
-        std::make_unique<OffloaderHandle>(OffloaderHandle{owner->embedded, std::move(created)}));
+    return offloaders.Add(std::make_unique<OffloaderHandle>(
+        OffloaderHandle{owner->dependents.Add(), owner->embedded.get(), std::move(created)}));
   });
 }
 
 tg_status tg_offloader_close(tg_offloader* offloader) {
-  return Guard([=] { return offloaders.Close(offloader); });
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const OffloaderHandle* const handle, offloaders.Find(offloader));
+    TG_RETURN_IF_ERROR(handle->dependents.CheckClosable("offloader", "leases"));
+    return offloaders.Close(offloader);
+  });
 }
 
 tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
@@ -222,6 +229,7 @@ tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t a
 tg_status tg_lease_address(tg_lease* lease, tg_storage storage, void** address) {
   return Guard(address, [=]() -> absl::StatusOr<void*> {
     TG_ASSIGN_OR_RETURN(const LeaseHandle* const handle, leases.Find(lease));
+    TG_RETURN_IF_ERROR(handle->process.Check());
     // C has one function for both kinds of access.
     return const_cast<std::byte*>(handle->lease.bytes(StorageId{storage}).data());
   });

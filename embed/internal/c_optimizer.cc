@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/leak.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
 #include "tidegate/training/adamw.h"
 #include "tidegate/training/schedule.h"
@@ -17,10 +18,25 @@ namespace {
 struct AdamWHandle {
   static constexpr const char* kKind = "optimizer";
 
-  AdamW adamw;
+  explicit AdamWHandle(AdamW created) : adamw(std::move(created)) {}
+  AdamWHandle(const AdamWHandle&) = delete;
+  AdamWHandle& operator=(const AdamWHandle&) = delete;
+  // After a fork its threads are gone, and cannot be joined.
+  ~AdamWHandle() {
+    if (!process.valid()) Leak(adamw);
+  }
+
+  const ProcessStamp process;
+  const AdamW adamw;
 };
 
 constinit HandleTable<tg_adamw, AdamWHandle, 'A', 1 << 12> optimizers;
+
+absl::StatusOr<const AdamWHandle*> FindOptimizer(const tg_adamw* adamw) {
+  TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+  TG_RETURN_IF_ERROR(handle->process.Check());
+  return handle;
+}
 
 struct Update {
   AdamWSlice slice;
@@ -57,7 +73,7 @@ absl::StatusOr<Update> UpdateOf(const tg_adamw_update* given) {
 tg_status tg_adamw_open(int32_t threads, tg_adamw** adamw) {
   return Guard(adamw, [=]() -> absl::StatusOr<tg_adamw*> {
     TG_ASSIGN_OR_RETURN(AdamW created, AdamW::Create(threads));
-    return optimizers.Add(std::make_unique<AdamWHandle>(AdamWHandle{std::move(created)}));
+    return optimizers.Add(std::make_unique<AdamWHandle>(std::move(created)));
   });
 }
 
@@ -67,7 +83,7 @@ tg_status tg_adamw_close(tg_adamw* adamw) {
 
 tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update) {
   return Guard([=]() -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
     TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
     handle->adamw.Update(checked.slice, checked.step);
     return absl::OkStatus();
@@ -76,7 +92,7 @@ tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update) {
 
 tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t count, double* sum) {
   return Guard(sum, [=]() -> absl::StatusOr<double> {
-    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
     TG_ASSIGN_OR_RETURN(const auto given, SpanOf(values, count, "the array of values"));
     return handle->adamw.SumSquares(given);
   });
@@ -85,7 +101,7 @@ tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t co
 tg_status tg_adamw_step_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
                                   const tg_adamw_update* update) {
   return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
     TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
     return handle->adamw.Update(r.runtime().backend(), on.handle(), checked.slice, checked.step);
   }));
@@ -95,7 +111,7 @@ tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, t
                                          const float* values, uint64_t count,
                                          double* partial_sums) {
   return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, optimizers.Find(adamw));
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
     TG_ASSIGN_OR_RETURN(const auto given, SpanOf(values, count, "the array of values"));
     TG_RETURN_IF_ERROR(SpanOf(partial_sums, count, "the array for the sums").status());
     return handle->adamw.SumSquares(r.runtime().backend(), on.handle(), given, partial_sums);

@@ -16,7 +16,8 @@ namespace {
 struct GraphHandle {
   static constexpr const char* kKind = "graph";
 
-  std::shared_ptr<EmbeddedRuntime> runtime;
+  Dependents::Tie tie;
+  EmbeddedRuntime* runtime = nullptr;
   GraphCapture capture;
 };
 
@@ -103,8 +104,8 @@ tg_status tg_graph_begin(tg_runtime* runtime, const tg_stream* streams, size_t c
     }
     TG_ASSIGN_OR_RETURN(GraphCapture capture,
                         GraphCapture::Begin(owner->embedded->runtime().shared_sync(), joining));
-    return graphs.Add(
-        std::make_unique<GraphHandle>(GraphHandle{owner->embedded, std::move(capture)}));
+    return graphs.Add(std::make_unique<GraphHandle>(
+        GraphHandle{owner->dependents.Add(), owner->embedded.get(), std::move(capture)}));
   });
 }
 

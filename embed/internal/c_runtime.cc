@@ -41,6 +41,8 @@ absl::StatusOr<tg_runtime*> Open(const tg_runtime_options* given) {
   if (settings.backend != nullptr) {
     if (settings.device != nullptr)
       return absl::InvalidArgumentError("give a device or a backend, not both");
+    if (settings.granule != 0)
+      return absl::InvalidArgumentError("a backend gives its granule in describe_device");
     TG_ASSIGN_OR_RETURN(own, TableBackend::Create(*settings.backend));
   }
   TG_ASSIGN_OR_RETURN(auto runtime, own != nullptr
@@ -75,7 +77,15 @@ tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtim
 }
 
 tg_status tg_runtime_close(tg_runtime* runtime) {
-  return Guard([=] { return runtimes.Close(runtime); });
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const RuntimeHandle* const handle, runtimes.Find(runtime));
+    TG_RETURN_IF_ERROR(handle->dependents.CheckClosable("runtime", "offloaders or graphs"));
+    // While the handle is still open, so that the last releases can call back in.
+    SyncManager& sync = handle->embedded->sync();
+    absl::Status status = sync.Shutdown(sync.options().shutdown_timeout);
+    status.Update(runtimes.Close(runtime));
+    return status;
+  });
 }
 
 tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info) {
@@ -100,13 +110,10 @@ tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats) {
 }
 
 tg_status tg_poll(tg_runtime* runtime) {
-  return Guard([=]() -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const RuntimeHandle* const handle, runtimes.Find(runtime));
-    // A callback may close the handle.
-    const std::shared_ptr<EmbeddedRuntime> kept = handle->embedded;
-    kept->sync().Poll();
+  return Guard(On(runtime, [](EmbeddedRuntime& r) {
+    r.sync().Poll();
     return absl::OkStatus();
-  });
+  }));
 }
 
 tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,

@@ -36,12 +36,17 @@ absl::StatusOr<tg_stream> EmbeddedRuntime::NewStream(int device, std::string_vie
   // First, so that nothing can fail once the stream exists.
   TG_RETURN_IF_ERROR(runtime_->pool(device).status());
   TG_ASSIGN_OR_RETURN(const Stream stream, sync().NewStream(name, device));
-  TG_RETURN_IF_ERROR(Remember(stream, /*lazy=*/true).status());
+  TG_RETURN_IF_ERROR(Remember({.stream = stream, .lazy = true}).status());
   return stream.native();
 }
 
 absl::Status EmbeddedRuntime::ImportStream(StreamHandle handle, Import mode) {
-  return ImportKnown(handle, mode).status();
+  TG_ASSIGN_OR_RETURN(const Known known, ImportKnown(handle, mode));
+  const bool lazy = mode == Import::kLazy && !known.thread_relative;
+  if (known.lazy == lazy && known.stream.device() == handle.device) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the stream is already known as ", known.lazy ? "lazy" : "eager", " on device ",
+                   known.stream.device(), ". Import it before its first use, or retire it first."));
 }
 
 absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::ImportKnown(StreamHandle handle,
@@ -52,17 +57,21 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::ImportKnown(StreamHandle
     const auto found = streams_.find(handle.native);
     if (found != streams_.end() && found->second.stream == stream) return found->second;
   }
-  if (mode == Import::kEager) return Remember(stream, /*lazy=*/false);
   TG_ASSIGN_OR_RETURN(const StreamInfo info, runtime_->backend().DescribeStream(handle));
-  return Remember(stream, !info.thread_relative);
+  return Remember({.stream = stream,
+                   .lazy = mode == Import::kLazy && !info.thread_relative,
+                   .thread_relative = info.thread_relative});
 }
 
-absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(const Stream& stream, bool lazy) {
+absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(Known known) {
+  const Stream& stream = known.stream;
   TG_ASSIGN_OR_RETURN(Pool pool, runtime_->pool(stream.device()));
   const std::scoped_lock lock(lock_);
   std::unique_ptr<Pool>& lasting = pools_[stream.device()];
   if (lasting == nullptr) lasting = std::make_unique<Pool>(std::move(pool));
-  return streams_[stream.native()] = {stream, lasting.get(), lazy};
+  known.pool = lasting.get();
+  known.serial = ++versions;
+  return streams_[stream.native()] = known;
 }
 
 absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream native) {
@@ -98,8 +107,7 @@ absl::Status EmbeddedRuntime::Retire(tg_stream native) {
   version_ = ++versions;
   lock.unlock();
   const absl::Status retired = sync().Retire(known.stream);
-  if (!retired.ok() && sync().Check(known.stream).ok())
-    Remember(known.stream, known.lazy).IgnoreError();
+  if (!retired.ok() && sync().Check(known.stream).ok()) Remember(known).IgnoreError();
   return retired;
 }
 

@@ -20,6 +20,7 @@
 #include "tidegate/base/internal/spin_lock.h"
 #include "tidegate/embed/internal/address_book.h"
 #include "tidegate/embed/internal/boundary.h"
+#include "tidegate/embed/internal/dependents.h"
 #include "tidegate/embed/internal/handle_table.h"
 #include "tidegate/runtime/runtime.h"
 
@@ -57,28 +58,33 @@ class EmbeddedRuntime {
     Pool* pool = nullptr;
     // Its owner will say before the handle comes to mean another stream.
     bool lazy = false;
+    bool thread_relative = false;
+    // Tells it from other streams that have had its handle.
+    uint64_t serial = 0;
   };
 
   struct alignas(64) Held {
     Allocation allocation;
     // Null for the arena.
     Pool* pool = nullptr;
-    // Null is a stream too, so the runtime's own address stands for none.
-    tg_stream native = nullptr;
+    // The serial of the stream that it was allocated on, or 0.
+    uint64_t home = 0;
   };
 
-  // The lazy stream that a thread allocated on last, which it finds again without the lock.
+  // The lazy stream that a thread named last, which it finds again without the lock.
   struct Recent {
     uint64_t version = 0;
     Known known;
   };
 
-  absl::StatusOr<void*> AllocateOnNew(Bytes size, tg_stream native, Recent& recent);
+  // Valid until the calling thread's next call.
+  absl::StatusOr<const Known*> IdentifyQuickly(tg_stream native);
+  absl::Status IdentifyAsRecent(tg_stream native, Recent& recent);
   absl::StatusOr<void*> Keep(const absl::StatusOr<Allocation>& allocation, Pool& pool,
-                             tg_stream native);
+                             uint64_t home);
   absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
   absl::StatusOr<Known> Identify(tg_stream native);
-  absl::StatusOr<Known> Remember(const Stream& stream, bool lazy);
+  absl::StatusOr<Known> Remember(Known known);
   absl::StatusOr<Held> Find(const void* address, bool in_arena);
 
   const ProcessStamp process_;
@@ -98,11 +104,13 @@ class EmbeddedRuntime {
   absl::flat_hash_map<const void*, std::vector<Stream>> host_users_;
 };
 
-// What a tg_runtime stands for. Offloaders and graphs share the runtime, so it outlives them.
+// What a tg_runtime stands for.
 struct RuntimeHandle {
   static constexpr const char* kKind = "runtime";
 
+  // Exported tensors share it, and may outlive the handle.
   std::shared_ptr<EmbeddedRuntime> embedded;
+  Dependents dependents;
 };
 
 inline constinit HandleTable<tg_runtime, RuntimeHandle, 'R', 1024> runtimes;

@@ -1,7 +1,9 @@
 // The C interface, as a framework would call it.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -13,83 +15,14 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "tests/embed/c_api_fixture.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tidegate.h"
-
-#define EXPECT_TG_OK(call) EXPECT_EQ(call, TG_OK) << tg_last_error()
-#define EXPECT_TG_ERROR(call, status, text)                                    \
-  do {                                                                         \
-    EXPECT_EQ(call, status);                                                   \
-    EXPECT_NE(std::strstr(tg_last_error(), text), nullptr) << tg_last_error(); \
-  } while (false)
 
 namespace tidegate::test {
 namespace {
 
-constexpr uint64_t kGranule = 64 << 10;
-
 void Count(void* counter) { ++*static_cast<int*>(counter); }
-
-class CApiTest : public testing::Test {
- protected:
-  CApiTest() { Open({.device = "host", .budget = 64 * kGranule, .granule = kGranule}); }
-  ~CApiTest() override { Close(); }
-
-  void Open(tg_runtime_options options) {
-    options.struct_size = sizeof(options);
-    options.polling = TG_POLLING_MANUAL;
-    options.on_race = options.on_warning = [](void* all, const char* message) {
-      static_cast<std::string*>(all)->append(message);
-    };
-    options.user = &messages_;
-    ASSERT_EQ(tg_runtime_open(&options, &runtime_), TG_OK) << tg_last_error();
-    if (options.backend != nullptr) return;
-    EXPECT_TG_OK(tg_stream_create(runtime_, -1, "a", &a_));
-    EXPECT_TG_OK(tg_stream_create(runtime_, 0, nullptr, &b_));
-  }
-  void Close() {
-    LetGo();
-    EXPECT_TG_OK(tg_runtime_close(runtime_));
-    EXPECT_EQ(messages_, "");
-  }
-  void Reopen(const tg_runtime_options& options) {
-    Close();
-    Open(options);
-  }
-
-  void Hold(tg_stream stream) {
-    held_ = true;
-    EXPECT_TG_OK(tg_run_on_stream(
-        runtime_, stream, [](void* held) { static_cast<std::atomic<bool>*>(held)->wait(true); },
-        &held_));
-  }
-  void LetGo() {
-    held_ = false;
-    held_.notify_all();
-  }
-
-  void* Allocate(uint64_t size, tg_stream stream) {
-    void* address = nullptr;
-    EXPECT_TG_OK(tg_pool_allocate(runtime_, size, stream, &address));
-    return address;
-  }
-  tg_point Mark(tg_stream stream) {
-    tg_point point = 0;
-    EXPECT_TG_OK(tg_mark(runtime_, stream, &point));
-    return point;
-  }
-  tg_memory_stats PoolStats() {
-    tg_memory_stats stats = {sizeof(stats)};
-    EXPECT_TG_OK(tg_pool_stats(runtime_, -1, &stats));
-    return stats;
-  }
-
-  std::string messages_;
-  std::atomic<bool> held_ = false;
-  tg_runtime* runtime_ = nullptr;
-  tg_stream a_ = nullptr;
-  tg_stream b_ = nullptr;
-};
 
 TEST_F(CApiTest, ReleasesWaitForOrderOrCompletion) {
   Hold(a_);
@@ -180,6 +113,37 @@ TEST_F(CApiTest, ThreadsNeverLoseTrackOfAPointer) {
   EXPECT_EQ(PoolStats().live, 0);
 }
 
+TEST_F(CApiTest, ReleasesThatTheCloseRunsCanCallBackIn) {
+  std::pair<tg_runtime*, void*> held = {runtime_, Allocate(256, a_)};
+  const tg_point point = Mark(a_);
+  const auto release = [](void* user) {
+    auto& [runtime, address] = *static_cast<std::pair<tg_runtime*, void*>*>(user);
+    EXPECT_TG_OK(tg_pool_free_sync(runtime, std::exchange(address, nullptr)));
+  };
+  EXPECT_TG_OK(tg_release_when_complete(runtime_, &point, 1, release, &held));
+  Reopen({.device = "host"});
+  EXPECT_EQ(held.second, nullptr);
+}
+
+TEST_F(CApiTest, ChildOfAForkGetsErrorsAndCanClose) {
+  tg_adamw* adamw = nullptr;
+  EXPECT_TG_OK(tg_adamw_open(2, &adamw));
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    double sum = 0;
+    void* address = nullptr;
+    const bool refused = tg_adamw_sum_squares(adamw, nullptr, 0, &sum) == TG_FAILED_PRECONDITION &&
+                         tg_pool_allocate(runtime_, 1, a_, &address) == TG_FAILED_PRECONDITION &&
+                         tg_runtime_close(runtime_) == TG_FAILED_PRECONDITION;
+    _exit(refused && tg_adamw_close(adamw) == TG_OK ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_TG_OK(tg_adamw_close(adamw));
+}
+
 TEST_F(CApiTest, CheckerReportsAMissingWait) {
   Reopen({.device = "host", .check = 1});
   void* const logits = Allocate(256, a_);
@@ -238,10 +202,16 @@ TEST_F(CApiTest, OffloadsWeightsFromAFileAndFromMemory) {
   EXPECT_TG_OK(tg_lease_address(lease, 1, &address));
   EXPECT_TG_OK(tg_fill(runtime_, a_, address, 'x', kGranule));
 
-  // Handles may be closed in any order.
-  Reopen({.device = "host"});
-  EXPECT_TG_OK(tg_offloader_close(offloader));
+  EXPECT_TG_ERROR(tg_runtime_close(runtime_), TG_FAILED_PRECONDITION, "open offloaders");
+  EXPECT_TG_ERROR(tg_offloader_close(offloader), TG_FAILED_PRECONDITION, "open leases");
   EXPECT_TG_OK(tg_lease_close(lease));
+  const auto close = [](void* open) {
+    EXPECT_TG_ERROR(tg_offloader_close(static_cast<tg_offloader*>(open)), TG_FAILED_PRECONDITION,
+                    "callback");
+  };
+  EXPECT_TG_OK(tg_release_when_complete(runtime_, nullptr, 0, close, offloader));
+  EXPECT_TG_OK(tg_poll(runtime_));
+  EXPECT_TG_OK(tg_offloader_close(offloader));
   EXPECT_TRUE(in_memory == std::string(kGranule, 'x'));
 }
 
@@ -379,7 +349,18 @@ TEST_F(CApiTest, PoolRunsOverAFrameworksOwnMemory) {
   EXPECT_TG_OK(tg_pool_free(runtime_, first, &queue));
   EXPECT_EQ(Allocate(1000, &queue), first);
   EXPECT_EQ(framework.records, 0);
+
+  // A new stream with the same handle is covered by the free, as any other would be.
+  EXPECT_TG_OK(tg_stream_import(runtime_, -1, &queue, TG_IMPORT_LAZY));
+  EXPECT_TG_ERROR(tg_stream_import(runtime_, -1, &queue, TG_IMPORT_EAGER), TG_FAILED_PRECONDITION,
+                  "known as lazy");
+  EXPECT_TG_OK(tg_stream_retire(runtime_, &queue));
+  Framework::Queue other;
+  Mark(&other);  // It takes the retired stream's slot.
+  queue.submitted = 1;
   EXPECT_TG_OK(tg_pool_free(runtime_, first, &queue));
+  EXPECT_EQ(PoolStats().pending, 1024);
+  queue.finished = 1;
   Reopen({.device = "host"});
 }
 
