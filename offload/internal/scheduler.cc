@@ -13,6 +13,21 @@
 #include "tidegate/offload/internal/pass.h"
 
 namespace tidegate::internal {
+namespace {
+
+// Tells a checker for how long the caller's memory is a home. Otherwise it would take the end of
+// another loan of those bytes, such as an upload's, for the end of the memory.
+void DeclareLoan(Backend& backend, Bytes size, std::string label, Home& home) {
+  if (!backend.wants_annotations()) return;
+  backend.Annotate({Annotation::What::kBorrow, home.memory, size, std::nullopt, label});
+  auto end = [&backend, size, label = std::move(label),
+              owner = std::move(home.owner)](const void* memory) {
+    backend.Annotate({Annotation::What::kRelease, memory, size, std::nullopt, label});
+  };
+  home.owner = std::shared_ptr<const void>(home.memory, std::move(end));
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
                                                              const OffloadOptions& options) {
@@ -81,6 +96,7 @@ absl::StatusOr<StorageId> Scheduler::AddStorage(std::string name, Bytes size, Ho
   storage.size = size;
   storage.footprint = Footprint(size, device_.granule);
   storage.at_home = home.exists();
+  if (home.callers) DeclareLoan(sync_->backend(), size, storage.name, home);
   storage.home = std::move(home);
   storage.node = busy_.insert(busy_.end(), &storage);
   request_.storages.push_back(size);

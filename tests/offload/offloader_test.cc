@@ -8,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <filesystem>
+#include <latch>
 #include <mutex>
 #include <random>
 #include <string>
@@ -381,6 +382,18 @@ TEST(OffloaderOnHostTest, WhatAGraphWritesGoesHomeAfterEveryLaunch) {
     ASSERT_OK(model->Flush());
     EXPECT_EQ(model.homes[0][0], launch);
   }
+}
+
+TEST(OffloaderOnHostTest, AnotherLoanOfAHomeMayEndWhileItLoads) {
+  Model model("host", kLayer);
+  model.AddLayers(2, HomeKind::kConstMemory);
+  const Gate gate(model.runtime->backend(), model.stream.handle());
+  model.Run({0, 1});
+  std::latch ended(1);
+  EXPECT_OK(HostBuffer::Wrap(model.runtime->shared_sync(), model.homes[1].data(), kLayer,
+                             [&ended] { ended.count_down(); }));
+  ended.wait();
+  EXPECT_EQ(model.runtime->checker()->races(), 0);
 }
 
 TEST(OffloaderOnHostTest, TheCallingThreadCanCompute) {
