@@ -25,17 +25,19 @@ void MustC(tg_status status) {
     Die(absl::InternalError(tg_last_error()));
 }
 
-// Each way has a `Handle`, `Allocate(size)` and `Free(handle, size)`.
-struct CppPool {
+struct CppRuntime {
   using Handle = Allocation;
 
+  std::unique_ptr<Runtime> runtime = OpenRuntime();
+  Stream stream = Must(runtime->NewStream("trace"));
+};
+
+// Each way has a `Handle`, `Allocate(size)` and `Free(handle, size)`.
+struct CppPool : CppRuntime {
   Handle Allocate(uint64_t size) const {
     return Must(runtime->pool().Allocate(Bytes(size), stream));
   }
   void Free(const Handle& handle, uint64_t /*size*/) const { Must(runtime->pool().Free(handle)); }
-
-  std::unique_ptr<Runtime> runtime = OpenRuntime();
-  Stream stream = Must(runtime->NewStream("trace"));
 };
 
 struct CRuntime {
@@ -92,8 +94,9 @@ struct Cccl : CRuntime {
   CcclResource resource{runtime};
 };
 
-struct CppSyncPool : CppPool {
+struct CppSyncPool : CppRuntime {
   Handle Allocate(uint64_t size) const { return Must(runtime->pool().AllocateSync(Bytes(size))); }
+  void Free(const Handle& handle, uint64_t /*size*/) const { Must(runtime->pool().Free(handle)); }
 };
 
 // The adapter asks ONNX Runtime only for its description, so the benchmarks need not link it.
@@ -106,7 +109,7 @@ struct Onnx : CRuntime {
   OnnxAllocator allocator{runtime, api};
 };
 
-struct CppArena : CppPool {
+struct CppArena : CppRuntime {
   Handle Allocate(uint64_t size) const { return Must(runtime->arena().Allocate(Bytes(size))); }
   void Free(const Handle& handle, uint64_t /*size*/) const {
     Must(runtime->arena().Free(handle, Fence()));
@@ -121,7 +124,7 @@ struct Pmr : CRuntime {
 };
 
 // What shares memory in C++ is a blob, which allocates when it is first written.
-struct CppBlob : CppPool {
+struct CppBlob : CppRuntime {
   using Handle = Blob;
 
   Handle Allocate(uint64_t size) const {
@@ -193,8 +196,10 @@ BENCHMARK(BM_Embedded<Pmr, CppArena>)->Unit(benchmark::kMillisecond);
 BENCHMARK(BM_Embedded<Dlpack, CppBlob>)->Unit(benchmark::kMillisecond);
 
 void BM_EmbeddedOnnx(benchmark::State& state) {
-  if (!OpenRuntime()->device_info().host_accessible)
-    return state.SkipWithMessage("the adapter is for the CPU");
+  if (!OpenRuntime()->device_info().host_accessible) {
+    state.SkipWithMessage("the adapter is for the CPU");
+    return;
+  }
   BM_Embedded<Onnx, CppSyncPool>(state);
 }
 BENCHMARK(BM_EmbeddedOnnx)->Unit(benchmark::kMillisecond);

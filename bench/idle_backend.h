@@ -42,13 +42,14 @@ class IdleBackend final : public ForwardingBackend {
     return *static_cast<uint64_t*>(event.native) <= finished_;
   }
 
- private:
+ protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {
     const bool needed =
         call == Call::kDescribeDevice || call == Call::kReserve || call == Call::kUnreserve;
     return needed ? forward() : absl::OkStatus();
   }
 
+ private:
   // An event holds the number of its last record; a stream needs only an address.
   std::deque<uint64_t> objects_;
   uint64_t records_ = 0;

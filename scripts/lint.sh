@@ -56,7 +56,10 @@ lint() {
   }
   check clang-format on_files clang-format --dry-run --Werror \
     < <(grep -E '\.(c|cc|cu|cuh|h)$' <<<"$files")
-  check buildifier on_files buildifier -mode=check -lint=warn \
+  # These ask for loads from the real rules_cc, which Bazel 7 does not need and the build does without.
+  local exempt=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test
+  exempt+=,-native-cc-toolchain,-native-cc-toolchain-suite
+  check buildifier on_files buildifier -mode=check -lint=warn -warnings="$exempt" \
     < <(grep -E '/(BUILD|WORKSPACE)$|\.(bazel|bzl)$' <<<"$files")
   check shellcheck on_files shellcheck --external-sources < <(only_shell_scripts <<<"$files")
   check ruff on_files ruff check --no-cache --quiet < <(grep -E '\.pyi?$' <<<"$files")

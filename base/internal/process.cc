@@ -76,7 +76,7 @@ class ProcessHooks {
   std::atomic<bool> exiting_ = false;
 };
 
-ProcessStamp::ProcessStamp() : era_(current_era_) { ProcessHooks::Get(); }
+ProcessStamp::ProcessStamp() : era_(current_era_.load()) { ProcessHooks::Get(); }
 
 absl::Status ProcessStamp::Expired() {
   if (ProcessHooks::Get().exiting()) return absl::AbortedError("the process is exiting");

@@ -37,7 +37,8 @@ template <typename Body>
 
 absl::Status IsNull(const char* name);
 
-inline absl::Status NotNull(const void* pointer, const char* name) {
+template <typename T>
+absl::Status NotNull(const T* pointer, const char* name) {
   return pointer != nullptr ? absl::OkStatus() : IsNull(name);
 }
 

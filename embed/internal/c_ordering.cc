@@ -99,7 +99,7 @@ tg_status tg_graph_begin(tg_runtime* runtime, const tg_stream* streams, size_t c
     TG_ASSIGN_OR_RETURN(const RuntimeHandle* const owner, runtimes.Find(runtime));
     TG_ASSIGN_OR_RETURN(const auto natives, SpanOf(streams, count, "the array of streams"));
     std::vector<Stream> joining;
-    for (const tg_stream native : natives) {
+    for (tg_stream native : natives) {
       TG_ASSIGN_OR_RETURN(joining.emplace_back(), owner->embedded->Resolve(native));
     }
     TG_ASSIGN_OR_RETURN(GraphCapture capture,

@@ -166,7 +166,7 @@ absl::StatusOr<Bytes> Mover::SubmitPiece(const std::shared_ptr<Job>& job,
                    const bool accessible = job->transfer().accessible;
                    end(read.ok() ? CopyNow(memory, buffer + head.count(), size, accessible) : read);
                  }});
-  } else if (const absl::Status copied = CopyNow(buffer, memory, size, transfer.accessible);
+  } else if (absl::Status copied = CopyNow(buffer, memory, size, transfer.accessible);
              copied.ok()) {
     std::ranges::fill(pages.subspan(size.count()), std::byte{0});
     io_->Submit({file, offset, pages, true, end});

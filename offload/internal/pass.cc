@@ -17,7 +17,8 @@ constexpr Bytes kLargestTotal = 1024 * 1024_GiB;
 absl::Status Check(const PlanRequest& request) {
   Bytes total;
   for (const Bytes size : request.storages) {
-    if (size > kLargestTotal || (total += size) > kLargestTotal) {
+    total += size;
+    if (size > kLargestTotal || total > kLargestTotal) {
       return absl::InvalidArgumentError(
           absl::StrCat("the storages add up to more than ", kLargestTotal));
     }

@@ -69,11 +69,12 @@ TEST(ProcessTest, ChildOfAForkGetsErrorsAndTheParentGoesOn) {
               sync.Query(pending).status(), sync.HostWait(stream), sync.Retire(stream),
               sync.NewStream("new").status(), sync.NewHostTimeline("new").status(),
               sync.ImportStream(stream.handle(), Import::kLazy).status(),
-              sync.ReleaseWhenComplete(pending, [] {}), sync.OnComplete(pending, [](auto) {}),
-              sync.Shutdown(absl::InfiniteDuration()), runtime->pool().Free(raw),
-              runtime->pool().Allocate(1_KiB, stream).status(), runtime->pool().Trim().status(),
-              runtime->pool().budget().SetLimit(0_B), runtime->NewHostBuffer(1_KiB).status(),
-              host.WriteOnHost().status(), Copy(host, blob, stream)}) {
+              sync.ReleaseWhenComplete(pending, [] {}),
+              sync.OnComplete(pending, [](const auto&) {}), sync.Shutdown(absl::InfiniteDuration()),
+              runtime->pool().Free(raw), runtime->pool().Allocate(1_KiB, stream).status(),
+              runtime->pool().Trim().status(), runtime->pool().budget().SetLimit(0_B),
+              runtime->NewHostBuffer(1_KiB).status(), host.WriteOnHost().status(),
+              Copy(host, blob, stream)}) {
           EXPECT_ERROR(status, kFailedPrecondition, "fork()");
         }
         sync.Poll();
@@ -156,6 +157,9 @@ TEST(ProcessTest, IdlePollerNeverWakes) {
   EXPECT_EQ(runtime->sync().stats().poll_rounds, rounds);
 }
 
+// NOLINTNEXTLINE(concurrency-mt-unsafe): it locks each arena that it reads.
+int HeapBytes() { return mallinfo().uordblks; }
+
 TEST(ProcessTest, HundredThousandStreamsLeaveMemoryFlat) {
   const auto runtime = Must(Runtime::Open("host"));
   const Stream lasting = Must(runtime->NewStream("lasting"));
@@ -172,9 +176,9 @@ TEST(ProcessTest, HundredThousandStreamsLeaveMemoryFlat) {
     }
   };
   churn(5'000);
-  const int before = mallinfo().uordblks;
+  const int before = HeapBytes();
   churn(95'000);
-  EXPECT_LT(mallinfo().uordblks, before + (1 << 20));
+  EXPECT_LT(HeapBytes(), before + (1 << 20));
   EXPECT_LE(runtime->pool().stats().peak_reserved, 4_MiB);
 }
 

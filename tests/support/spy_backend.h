@@ -46,9 +46,7 @@ class SpyBackend final : public ForwardingBackend {
     errors_[Index(call)] = std::move(error);
   }
 
- private:
-  static size_t Index(Call call) { return static_cast<size_t>(call); }
-
+ protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {
     ++calls_[Index(call)];
     std::unique_lock lock(mu_);
@@ -57,6 +55,9 @@ class SpyBackend final : public ForwardingBackend {
     lock.unlock();
     return hook ? hook(forward) : forward();
   }
+
+ private:
+  static size_t Index(Call call) { return static_cast<size_t>(call); }
 
   std::array<std::atomic<int64_t>, kCallKinds> calls_{};
   std::mutex mu_;
