@@ -37,7 +37,7 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
     runtime.sync().Retire(in).IgnoreError();
     return out.status();
   }
-  const std::shared_ptr<Scheduler> scheduler(
+  std::shared_ptr<Scheduler> scheduler(
       std::make_unique<Scheduler>(runtime, options, in, *out).release(),
       [](Scheduler* last) { Destroy(std::unique_ptr<Scheduler>(last)); });
   scheduler->evictor_ =
@@ -56,9 +56,15 @@ Scheduler::Scheduler(Runtime& runtime, const OffloadOptions& options, const Stre
       residence_(runtime, options, in, out) {}
 
 void Scheduler::Destroy(std::unique_ptr<Scheduler> scheduler) {
-  if (!scheduler->process_.valid()) return Leak(std::move(scheduler));
+  if (!scheduler->process_.valid()) {
+    Leak(std::move(scheduler));
+    return;
+  }
   // A callback's captures may hold the last lease, and a callback may not wait.
-  if (CallbackScope::active()) return std::thread(Destroy, std::move(scheduler)).detach();
+  if (CallbackScope::active()) {
+    std::thread(Destroy, std::move(scheduler)).detach();
+    return;
+  }
   const absl::Status closed = scheduler->Close();
   if (closed.ok()) return;
   scheduler->sync_->options().warn(
