@@ -288,6 +288,87 @@ tg_status tg_declare(tg_runtime* runtime, tg_stream stream, int32_t access, cons
 tg_status tg_declare_on_host(tg_runtime* runtime, int32_t access, const void* address,
                              uint64_t size, const char* label);
 
+// --- Checkpoints in the safetensors format. Only their headers are read.
+
+typedef struct tg_checkpoint tg_checkpoint;
+
+// Its pointers are valid until the checkpoint is closed.
+typedef struct tg_checkpoint_entry {
+  size_t struct_size;
+  const char* name;
+  // As safetensors spells it: "BF16", "F8_E4M3".
+  const char* dtype;
+  const int64_t* shape;
+  uint64_t dimensions;
+  // Where its bytes are.
+  const char* path;
+  uint64_t offset;
+  uint64_t size;
+} tg_checkpoint_entry;
+
+// `path` is a .safetensors file, a .safetensors.index.json, or a folder that holds either.
+tg_status tg_checkpoint_open(const char* path, tg_checkpoint** checkpoint);
+tg_status tg_checkpoint_close(tg_checkpoint* checkpoint);
+tg_status tg_checkpoint_count(tg_checkpoint* checkpoint, uint64_t* count);
+// They are sorted by name.
+tg_status tg_checkpoint_tensor(tg_checkpoint* checkpoint, uint64_t index,
+                               tg_checkpoint_entry* entry);
+
+// --- Mapped homes: bytes on a disk or in memory, which ordinary code can read and write at an
+// address that never changes. They need no runtime, and may be closed in any order.
+
+typedef struct tg_homes tg_homes;
+typedef struct tg_home tg_home;
+
+typedef struct tg_home_info {
+  size_t struct_size;
+  uint64_t size;
+  // It starts as part of a file, which is never written, or as a copy of `contents`, or as zeros.
+  const char* path;
+  uint64_t offset;
+  const void* contents;
+  // Not 0 puts it in memory, whatever the limit. Not with `path`, nor is the next.
+  int32_t in_memory;
+  // Not 0 makes writes cheaper and unnoticed, so it cannot be a storage's home.
+  int32_t untracked;
+} tg_home_info;
+
+// Homes are in memory up to the limit, and then in a spill file. `spill_dir` may be null.
+tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes);
+tg_status tg_homes_close(tg_homes* homes);
+tg_status tg_homes_usage(tg_homes* homes, uint64_t* in_memory, uint64_t* spilled);
+
+tg_status tg_home_open(tg_homes* homes, const tg_home_info* info, tg_home** home);
+tg_status tg_home_close(tg_home* home);
+// Valid until the home is closed, and its offloader too.
+tg_status tg_home_address(tg_home* home, void** address);
+// Takes the pages of an untracked home out of the process's memory, and keeps the contents.
+tg_status tg_home_trim(tg_home* home);
+
+// --- Dividing a tree of modules into the units of an offloader
+
+enum {
+  TG_CALLED_BY_FORWARD = 0,
+  // A container, whose children are called from above.
+  TG_NEVER_CALLED = 1,
+  TG_CALLED_BY_ENCODE_AND_DECODE = 2
+};
+
+typedef struct tg_module {
+  // The place of an earlier module, or -1 for a root.
+  int64_t parent;
+  int64_t entry_points;
+  // Its own, not its children's, as places in `sizes`. Tied weights have one.
+  const uint32_t* storages;
+  uint64_t storage_count;
+} tg_module;
+
+// Gives each module the place of the one that leads its unit, or -1 if that unit is empty. With a
+// `split_above` of 0 each leaf is a unit. Otherwise a subtree is one unless it is larger, or no one
+// call spans it. What is left over stays with its owner.
+tg_status tg_find_units(const tg_module* modules, size_t count, const uint64_t* sizes,
+                        size_t size_count, uint64_t split_above, int64_t* leaders);
+
 // --- Offloading your own weights. A storage is bytes that move as one, and a unit is the storages
 // that some work needs at once. Both are numbered from 0, in the order in which they were added.
 
@@ -323,6 +404,8 @@ typedef struct tg_storage_info {
   // Not 0 if changes go back to `memory`, and if that is pinned.
   int32_t writable;
   int32_t pinned;
+  // Or a mapped home, which gives the size too. One from a file cannot be written under a lease.
+  tg_home* home;
 } tg_storage_info;
 
 typedef struct tg_plan {
@@ -386,6 +469,10 @@ tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
 // and the second says that it has been changed.
 tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage);
+// Finds out which of these storages have been written through their mapped homes, and makes that
+// their contents. Null means all. It also takes the homes' pages out of the process's memory.
+tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* storages,
+                                   size_t count);
 // Both write all changes home and wait. Parking also empties the device, until the next lease.
 tg_status tg_offloader_flush(tg_offloader* offloader);
 tg_status tg_offloader_park(tg_offloader* offloader);

@@ -1,0 +1,7 @@
+"""Tidegate runs and trains models that are larger than their device. See `tidegate.torch`."""
+
+from tidegate import _c
+from tidegate._errors import BudgetError, Error
+
+__all__ = ["BudgetError", "Error", "__version__"]
+__version__: str = _c.library.tg_version().decode()
