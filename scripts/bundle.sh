@@ -5,6 +5,7 @@
 OLDEST_SYSTEM="GLIBC_2.35 GLIBCXX_3.4.30 CXXABI_1.3.13 GCC_12.0.0"
 # What every such system has. Anything else must be in the bundle.
 SYSTEM_LIBRARIES='^(lib(c|m|dl|rt|pthread|stdc[+][+]|gcc_s)|ld-linux-x86-64)[.]so[.]'
+BAZEL_BIN=$ROOT/bazel-bin
 
 binutils() {
   LC_ALL=C "$TOOLCHAIN/bin/x86_64-conda-linux-gnu-$1" "${@:2}"
@@ -13,7 +14,7 @@ binutils() {
 # Prints the place of a Bazel target's output.
 built() {
   local target=${1#//}
-  echo "$ROOT/bazel-bin/${target/://}"
+  echo "$BAZEL_BIN/${target/://}"
 }
 
 # Prints "NAME PATH" for each library that the files load, directly or not. One that is missing has
@@ -117,6 +118,20 @@ check_stands_alone() {
     ldd -r "$file" 2>&1 | grep -F 'undefined symbol' || true
   done)
   [[ -z $problems ]] || die "$bundle would not run on Debian 12 or Ubuntu 22.04."$'\n'"$problems"
+}
+
+# Puts the command and the library, with their private libraries, in bin/ and lib/ of the folder $1.
+bundle_core() {
+  local command=$1/bin/tidegate library=$1/lib/libtidegate.so.0
+  install -D "$(built //tools:tidegate)" "$command"
+  install -D "$(built //embed:libtidegate.so)" "$library"
+  bundle_libraries "$1/lib/tidegate" "$library" "$command"
+  isolate_libraries "$1/lib/tidegate" "$library" "$command"
+  check_stands_alone "$1" "$library" "$command"
+}
+
+print_size() {
+  echo "$1 has $(du --apparent-size --block-size=1M "$1" | cut -f1) MiB."
 }
 
 # Leaves in the folder $1 the licences of the toolchain's libraries that were copied into the other

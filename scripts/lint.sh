@@ -36,6 +36,15 @@ only_shell_scripts() {
   done
 }
 
+# Checks the files on standard input, if there are any, against the types of the real packages.
+run_mypy() {
+  local files
+  files=$(cat)
+  [[ -n $files ]] || return 0
+  ensure_environment pytorch || return
+  on_files mypy --cache-dir="$CACHE/mypy" --python-executable="$CACHE/pytorch/bin/python" <<<"$files"
+}
+
 run_clang_tidy() {
   local found targets
   # A query also finds the targets tagged "manual", which a wildcard in a build leaves out.
@@ -64,8 +73,7 @@ lint() {
   check shellcheck on_files shellcheck --external-sources < <(only_shell_scripts <<<"$files")
   check ruff on_files ruff check --no-cache --quiet < <(grep -E '\.pyi?$' <<<"$files")
   check ruff-format on_files ruff format --no-cache --check < <(grep -E '\.pyi?$' <<<"$files")
-  check mypy on_files mypy --cache-dir="$CACHE/mypy" \
-    < <(grep -E '\.py$' <<<"$files" | grep -v '^\./tests/')
+  check mypy run_mypy < <(grep -E '\.py$' <<<"$files" | grep -v '^\./tests/')
   check clang-tidy run_clang_tidy "$@"
   return "$failed"
 }

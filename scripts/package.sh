@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# ./dev package: a tarball that works wherever it is unpacked. See docs/install.md.
+# ./dev package: a tarball that works wherever it is unpacked, and the wheel. See docs/install.md.
 
-# shellcheck source=scripts/bundle.sh
-source "$ROOT/scripts/bundle.sh"
+# shellcheck source=scripts/wheel.sh
+source "$ROOT/scripts/wheel.sh"
 
 # An adapter's header that includes the C++ API is for Bazel projects alone.
 install_headers() {
@@ -17,17 +17,13 @@ install_headers() {
 # Fills the folder $1, for the version $2.
 fill_prefix() {
   local prefix=$1 version=$2 template
-  local command=$1/bin/tidegate training=$1/bin/tidegate-training library=$1/lib/libtidegate.so.0
-  install -D "$(built //tools:tidegate)" "$command"
-  install -D "$(built //tools:tidegate-training)" "$training"
-  install -D "$(built //embed:libtidegate.so)" "$library"
-  ln -s "${library##*/}" "$prefix/lib/libtidegate.so"
-
-  bundle_libraries "$prefix/lib/tidegate" "$library" "$command"
-  isolate_libraries "$prefix/lib/tidegate" "$library" "$command"
+  local training=$1/bin/tidegate-training
+  bundle_core "$prefix"
+  ln -s libtidegate.so.0 "$prefix/lib/libtidegate.so"
+  install "$(built //tools:tidegate-training)" "$training"
   # oneDNN needs a newer libstdc++, which nothing else may find.
   bundle_libraries "$prefix/lib/tidegate-training" "$training"
-  check_stands_alone "$prefix" "$library" "$command" "$training"
+  check_stands_alone "$prefix" "$training"
 
   install_headers "$prefix"
   mkdir -p "$prefix/lib/cmake/tidegate" "$prefix/lib/pkgconfig"
@@ -38,7 +34,7 @@ fill_prefix() {
   cp "$ROOT/LICENSE" "$prefix/share/licenses/tidegate"
 }
 
-# Sets $TARBALL.
+# Sets $TARBALL and $WHEEL.
 package() {
   local version name draft=$ROOT/dist/package.draft
   build //tools:tidegate //tools:tidegate-training //embed:libtidegate.so
@@ -52,5 +48,6 @@ package() {
     --file="$draft/tarball" --directory="$draft" "$name"
   mv "$draft/tarball" "$TARBALL"
   rm -rf "$draft"
-  echo "$TARBALL has $(du --apparent-size --block-size=1M "$TARBALL" | cut -f1) MiB."
+  print_size "$TARBALL"
+  wheel
 }

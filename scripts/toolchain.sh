@@ -107,3 +107,28 @@ ensure_toolchain() {
     toolchain_is_current || install_toolchain
   ) 9>"$CACHE/toolchain.lock" >&2
 }
+
+# Keeps the environment $CACHE/$1 equal to third_party/$1.txt. Nothing that Bazel builds depends on
+# one of these, so any change simply replaces it.
+ensure_environment() {
+  local prefix=$CACHE/$1 pins=$ROOT/third_party/$1.txt installer
+  # Exists from before the folder does, which marks that as ours, and is empty until all is there.
+  local stamp=$prefix.installed
+  (
+    trap 'exit 130' INT TERM
+    flock --nonblock 9 || { echo "dev: waiting for another install to finish" && flock 9; }
+    if [[ -d $prefix ]] && cmp --silent "$stamp" "$pins"; then exit; fi
+    [[ -e $stamp || ! -e $prefix ]] ||
+      die "$prefix exists and is not ours. Move it, or set TIDEGATE_CACHE to another folder."
+    find_installer >/dev/null || download_micromamba
+    installer=$(find_installer)
+    : >"$stamp"
+    rm -rf "$prefix"
+    echo "dev: installing third_party/$1.txt in $prefix with $installer"
+    cp "$pins" "$prefix.txt"
+    "$installer" create --yes --quiet --prefix "$prefix" --override-channels \
+      --channel conda-forge --file "$prefix.txt" </dev/null ||
+      die "$installer could not install $pins (status $?). Its own message is above."
+    mv "$prefix.txt" "$stamp"
+  ) 9>"$prefix.lock" >&2
+}

@@ -27,9 +27,11 @@ absl::Status HandOver(const Command& command, std::span<const std::string_view> 
   argv.push_back(nullptr);
   execv(path.c_str(), argv.data());
   const std::string cause = std::generic_category().message(errno);
-  return absl::UnavailableError(
-      absl::StrCat(command.name, " needs ", path.string(), ", which cannot be run: ", cause,
-                   ". Keep it beside tidegate; in a checkout, `./dev build` builds both."));
+  return absl::UnavailableError(absl::StrCat(
+      command.name, " comes with the tarball (`./dev package`), not the Python wheel. It needs ",
+      path.string(), ", which cannot be run: ", cause,
+      ". From the tarball, keep both programs in one folder; in a checkout, `./dev build` builds "
+      "both."));
 }
 
 }  // namespace tidegate::tools

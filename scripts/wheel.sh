@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# The wheel. hatchling makes it as pyproject.toml says, and packaging/hatch_build.py calls back here
+# for its native files.
+
+# shellcheck source=scripts/bundle.sh
+source "$ROOT/scripts/bundle.sh"
+
+# Builds in an output base that goes when this ends, with its server. Only the disk cache stays.
+build_once() {
+  OUTPUT_BASE=$(mktemp -d "$CACHE/wheel-build.XXXXXX")
+  trap 'bazel shutdown || true; chmod -R u+w "$OUTPUT_BASE"; rm -rf "$OUTPUT_BASE"' EXIT
+  trap 'exit 130' INT TERM HUP
+  # The links in the checkout keep pointing at its usual output.
+  build --experimental_convenience_symlinks=ignore "$@"
+  BAZEL_BIN=$(echo "$OUTPUT_BASE"/execroot/*/bazel-out/k8-opt/bin)
+}
+
+# Fills the folder $1 with the native files of the Python package, and prints their platform tag.
+wheel_files() {
+  local folder glibc=${OLDEST_SYSTEM%% *} targets=(//tools:tidegate //embed:libtidegate.so)
+  (($# == 1)) || die "wheel-files needs one folder."
+  folder=$(realpath -m "$1")
+  [[ ! -e $folder ]] || die "$folder exists. Name a new folder."
+  # pip builds in a clone that it then deletes, for which Bazel would keep a server and 1 GB.
+  if [[ -e $ROOT/bazel-bin ]]; then build "${targets[@]}"; else build_once "${targets[@]}"; fi
+  bundle_core "$folder"
+  bundle_licences "$folder/licenses" "$folder/lib/tidegate"
+  # The manylinux of that glibc allows the rest of $OLDEST_SYSTEM too.
+  glibc=${glibc#GLIBC_}
+  echo "manylinux_${glibc/./_}_x86_64"
+}
+
+# Sets $WHEEL.
+wheel() {
+  build //tools:tidegate //embed:libtidegate.so
+  ensure_environment wheel
+  rm -f "$ROOT"/dist/tidegate-*.whl
+  (cd "$ROOT" && "$CACHE/wheel/bin/python" -IB -m hatchling build --target=wheel >/dev/null)
+  WHEEL=$(echo "$ROOT"/dist/tidegate-*.whl)
+  print_size "$WHEEL"
+}
