@@ -12,7 +12,7 @@ def main() -> NoReturn:
     # The program unblocks them once it can turn them into an exit status.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
-        os.execv(program, [program, *sys.argv[1:]])
+        os.execv(program, [str(program), *sys.argv[1:]])
     except OSError as error:
         sys.exit(
             f"tidegate: cannot run {program}: {error.strerror}. "
