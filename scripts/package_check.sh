@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# ./dev package-check: uses the tarball and the source as another project would, outside the checkout.
-# Each check ends with the line "package-check: NAME passed" or "... failed".
+# ./dev package-check: uses the tarball, the wheel and the source as another project would, outside
+# the checkout. Each check ends with the line "package-check: NAME passed" or "... failed".
 
 # shellcheck source=scripts/package.sh
 source "$ROOT/scripts/package.sh"
 
-PACKAGE_CHECKS=(command pkg-config cmake isolation bazel)
+PACKAGE_CHECKS=(command pkg-config cmake isolation bazel wheel pip-git)
 CONSUMERS=$ROOT/tests/package
 
 # Runs [NAME=VALUE...] COMMAND with nothing of this environment.
@@ -74,14 +74,18 @@ strangers_bazel() {
     --output_user_root="$TOOLCHAIN/share/bazel" --output_base="$scratch/bazel-output" "${@:2}"
 }
 
+# Makes the new folder $1 a git repository of the files as they are now, committed or not.
+snapshot_source() {
+  copy_source "$1"
+  as_stranger git -C "$1" init --quiet
+  as_stranger git -C "$1" add --all
+  as_stranger git -C "$1" -c user.name=check -c user.email= commit --quiet --message=Snapshot
+  as_stranger git -C "$1" tag snapshot
+}
+
 check_bazel() {
   local origin=$scratch/origin file
-  # The files as they are now, committed or not.
-  copy_source "$origin"
-  as_stranger git -C "$origin" init --quiet
-  as_stranger git -C "$origin" add --all
-  as_stranger git -C "$origin" -c user.name=check -c user.email= commit --quiet --message=Snapshot
-  as_stranger git -C "$origin" tag snapshot
+  snapshot_source "$origin"
   cp -r "$CONSUMERS/bazel/." .
   for file in *.in .bazelrc.in; do
     sed -e "s|@ORIGIN@|$origin|" -e "s|@TOOLCHAIN@|$TOOLCHAIN|" "$file" >"${file%.in}"
@@ -91,6 +95,36 @@ check_bazel() {
   expect_line '^released after the work, with our own Abseil$' bazel-bin/ordering
   strangers_bazel TIDEGATE_TOOLCHAIN="$TOOLCHAIN" build //:checksum //:public_targets
   expect_line '^cbf43926$' bazel-bin/checksum
+}
+
+# Installs with pip's arguments for the system's Python, and uses the result. conda's Python would
+# bring a newer libstdc++, and so hide a need for one.
+install_and_use() {
+  ensure_environment wheel
+  as_stranger python3 -m venv --without-pip venv
+  "$CACHE/wheel/bin/python" -m pip --python venv/bin/python install --no-cache-dir "$@"
+  as_stranger venv/bin/python -I "$CONSUMERS/wheel_check.py"
+}
+
+check_wheel() {
+  local package
+  install_and_use --no-index "$WHEEL"
+  package=$(echo "$PWD"/venv/lib/python3*/site-packages/tidegate)
+  check_stands_alone "$package" "$package"/{bin/tidegate,lib/libtidegate.so.0}
+  if (cd "$ROOT" && setarch i686 "$CACHE/wheel/bin/python" -IB -m hatchling build --target=wheel \
+    --directory="$OLDPWD") 2>refusal; then
+    die "a wheel was built for i686."
+  fi
+  grep 'needs a 64-bit Python on Linux on x86-64 .* on i686' refusal
+}
+
+check_pip-git() {
+  local before
+  snapshot_source origin
+  before=$(echo "$CACHE"/wheel-build.* "$TOOLCHAIN"/share/bazel/*)
+  install_and_use "git+file://$PWD/origin"
+  [[ $(echo "$CACHE"/wheel-build.* "$TOOLCHAIN"/share/bazel/*) == "$before" ]] ||
+    die "pip's build left Bazel's output behind."
 }
 
 package_check() {
@@ -103,11 +137,12 @@ package_check() {
   scratch=$(mktemp -d "$CACHE/package-check.XXXXXX")
   trap 'chmod -R u+w "$scratch"; rm -rf "$scratch"' EXIT
   mkdir "$scratch/home"
-  for name in cc c++ git; do
+  for name in cc c++ git python3; do
     as_stranger which "$name" >/dev/null || die "this check needs the system's $name."
   done
   prefix=$scratch/moved
-  if [[ $* != bazel ]]; then
+  # The other two start from the source.
+  if printf '%s\n' "$@" | grep -vxE 'bazel|pip-git' >/dev/null; then
     package
     tar --extract --file="$TARBALL" --directory="$scratch"
     mv "$scratch"/tidegate-* "$prefix"
