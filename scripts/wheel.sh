@@ -5,13 +5,13 @@
 # shellcheck source=scripts/bundle.sh
 source "$ROOT/scripts/bundle.sh"
 
-# Builds in an output base that goes when this ends, with its server. Only the disk cache stays.
+# Builds with no server, in an output base that goes when this ends. Only the disk cache stays.
 build_once() {
   OUTPUT_BASE=$(mktemp -d "$CACHE/wheel-build.XXXXXX")
-  trap 'bazel shutdown || true; chmod -R u+w "$OUTPUT_BASE"; rm -rf "$OUTPUT_BASE"' EXIT
+  trap 'chmod -R u+w "$OUTPUT_BASE"; rm -rf "$OUTPUT_BASE"' EXIT
   trap 'exit 130' INT TERM HUP
   # The links in the checkout keep pointing at its usual output.
-  build --experimental_convenience_symlinks=ignore "$@"
+  bazel --batch build --show_result=0 --experimental_convenience_symlinks=ignore "$@" >&2
   BAZEL_BIN=$(echo "$OUTPUT_BASE"/execroot/*/bazel-out/k8-opt/bin)
 }
 
@@ -21,7 +21,7 @@ wheel_files() {
   (($# == 1)) || die "wheel-files needs one folder."
   folder=$(realpath -m "$1")
   [[ ! -e $folder ]] || die "$folder exists. Name a new folder."
-  # pip builds in a clone that it then deletes, for which Bazel would keep a server and 1 GB.
+  # pip builds in a clone that it then deletes, for which Bazel would keep a server and an output base.
   if [[ -e $ROOT/bazel-bin ]]; then build "${targets[@]}"; else build_once "${targets[@]}"; fi
   bundle_core "$folder"
   bundle_licences "$folder/licenses" "$folder/lib/tidegate"
