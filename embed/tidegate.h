@@ -535,6 +535,89 @@ double tg_learning_rate_factor(int64_t step, int64_t max_steps, int64_t warmup_s
                                int64_t decay_steps, double min_ratio);
 int64_t tg_recurrent_depth(int64_t step, int64_t target, int64_t start, int64_t ramp);
 
+enum { TG_OWNER_OTHER = 0, TG_OWNER_NORM = 1, TG_OWNER_EMBEDDING = 2 };
+
+typedef struct tg_parameter_info {
+  size_t struct_size;
+  const char* name;
+  const int64_t* shape;
+  uint64_t dimensions;
+  // The kind of layer that it belongs to. For a tied one, the first.
+  int32_t owner;
+  int32_t no_weight_decay;
+} tg_parameter_info;
+
+// Whether weight decay should shrink it. Spared are those of norms and embeddings, names that end
+// in "bias", tensors of fewer than two dimensions, and those with `no_weight_decay`.
+tg_status tg_parameter_decays(const tg_parameter_info* parameter, int32_t* decays);
+
+// --- Timing ways of running a training step against each other, on the same batches
+
+typedef struct tg_batch_summary {
+  int32_t rows;
+  int32_t length;
+  // Without the padding.
+  int64_t tokens;
+  // Of its contents, by any function that the variants share.
+  uint32_t checksum;
+} tg_batch_summary;
+
+typedef struct tg_counter {
+  const char* name;
+  double value;
+} tg_counter;
+
+// One variant at one batch size. Each callback gets a fresh one. What it makes the pointers point
+// to must last until the next callback.
+typedef struct tg_trial {
+  size_t struct_size;
+  void* user;
+  const char* variant;
+  int64_t batch_size;
+  // Set by `step`, with a summary for each micro-batch.
+  const tg_batch_summary* batches;
+  uint64_t batch_count;
+  const tg_counter* counters;
+  uint64_t counter_count;
+  double loader_seconds;
+  // Set by `stop`, if the variant has device memory.
+  uint64_t peak_allocated;
+  uint64_t peak_reserved;
+  // Set with a status other than TG_OK.
+  const char* error;
+} tg_trial;
+
+// Here a zero is a zero: there are no defaults.
+typedef struct tg_throughput_options {
+  size_t struct_size;
+  // A folder that is empty or does not exist yet. It gets report.json.
+  const char* output;
+  // Speed-ups are over the one named "eager".
+  const char* const* variants;
+  uint64_t variant_count;
+  const int32_t* batch_sizes;
+  uint64_t batch_size_count;
+  int32_t warmup;
+  int32_t steps;
+  // For the report. Tidegate adds its own version.
+  const char* device;
+  const char* const* version_names;
+  const char* const* versions;
+  uint64_t version_count;
+  // Begins from the same weights, seed and batch each time. It is not timed.
+  tg_status (*start)(tg_trial* trial);
+  // Asks for the next batch, runs a step on it, and returns when the device is done.
+  tg_status (*step)(tg_trial* trial);
+  // Follows every `start`, also one that failed, and frees the variant's memory. It may be null.
+  void (*stop)(tg_trial* trial);
+  void* user;
+} tg_throughput_options;
+
+// Runs each variant at each batch size, on the calling thread, where the callbacks may block.
+// TG_OUT_OF_MEMORY from one is a result, and the run goes on. Any other error ends it and is
+// written to the report, as is a step in which two variants saw different batches.
+tg_status tg_measure_throughput(const tg_throughput_options* options);
+
 #ifdef __cplusplus
 }
 #endif

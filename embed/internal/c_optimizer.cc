@@ -1,13 +1,15 @@
-// The C interface's optimizer and schedules.
+// The C interface's optimizer, its rule for weight decay, and the schedules.
 
 #include <cmath>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
 #include "tidegate/training/adamw.h"
+#include "tidegate/training/parameter_groups.h"
 #include "tidegate/training/schedule.h"
 
 using namespace tidegate;            // NOLINT(google-build-using-namespace)
@@ -127,4 +129,22 @@ double tg_learning_rate_factor(int64_t step, int64_t max_steps, int64_t warmup_s
 
 int64_t tg_recurrent_depth(int64_t step, int64_t target, int64_t start, int64_t ramp) {
   return RecurrentDepth(step, {target, start, ramp});
+}
+
+tg_status tg_parameter_decays(const tg_parameter_info* parameter, int32_t* decays) {
+  return Guard(decays, [=]() -> absl::StatusOr<int32_t> {
+    using Owner = ParameterInfo::Owner;
+    static_assert(Owner{TG_OWNER_NORM} == Owner::kNorm &&
+                  Owner{TG_OWNER_EMBEDDING} == Owner::kEmbedding);
+    TG_RETURN_IF_ERROR(NotNull(parameter, "tg_parameter_info"));
+    TG_ASSIGN_OR_RETURN(const tg_parameter_info given, ReadStruct(parameter, "tg_parameter_info"));
+    TG_RETURN_IF_ERROR(CheckConstant(given.owner, TG_OWNER_EMBEDDING, "the owner"));
+    TG_ASSIGN_OR_RETURN(const auto shape, SpanOf(given.shape, given.dimensions, "the shape"));
+    const ParameterInfo info = {.name = std::string(TextOf(given.name)),
+                                .shape = {shape.begin(), shape.end()},
+                                .owner = static_cast<Owner>(given.owner),
+                                .no_weight_decay = given.no_weight_decay != 0};
+    TG_ASSIGN_OR_RETURN(const auto groups, MakeParameterGroups({&info, 1}, /*weight_decay=*/1));
+    return groups.front().weight_decay > 0 ? 1 : 0;
+  });
 }

@@ -1,0 +1,106 @@
+"""Makes the pool PyTorch's CUDA allocator."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from tidegate import _c
+from tidegate._errors import Error
+
+_IMPORT_LAZY = 1
+# A hook that is not set does nothing, and without the first memory is reused too early.
+HOOKS = {
+    "set_record_stream_fn": "tg_torch_record_stream",
+    "set_reset_fn": "tg_torch_empty_cache",
+    "set_memory_fraction_fn": "tg_torch_set_memory_fraction",
+    "set_begin_allocate_to_pool": "tg_torch_refuse_capture",
+}
+_STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
+
+
+class _RuntimeOptions(_c.Struct):
+    _fields_ = [
+        ("device", ctypes.c_char_p),
+        ("budget", ctypes.c_uint64),
+        ("host_budget", ctypes.c_uint64),
+        ("granule", ctypes.c_uint64),
+        ("polling", ctypes.c_int32),
+        ("foreign_streams", ctypes.c_int32),
+    ]
+
+
+class _MemoryStats(_c.Struct):
+    _fields_ = [(name, ctypes.c_uint64) for name in _STATS]
+
+
+_attach = _c.function("tg_torch_attach", _c.Pointer)
+_pool_stats = _c.function("tg_pool_stats", _c.Pointer, ctypes.c_int32, _c.Pointer)
+_reset_peaks = _c.function("tg_pool_reset_peaks", _c.Pointer, ctypes.c_int32)
+
+
+def open_runtime(device: str, **options: int) -> _c.Handle:
+    return _c.Handle("runtime", ctypes.byref(_RuntimeOptions(device=_c.text(device), **options)))
+
+
+class Pool:
+    """The pool that serves PyTorch on one GPU."""
+
+    def __init__(self, device: str, budget: int) -> None:
+        # PyTorch never destroys its own streams, so they can be lazy.
+        self._runtime = open_runtime(device, budget=budget, foreign_streams=_IMPORT_LAZY)
+        _attach(self._runtime)
+
+    def stats(self) -> dict[str, int]:
+        """Bytes as requested (live), freed but still in use (pending), and held (reserved)."""
+        stats = _MemoryStats()
+        _pool_stats(self._runtime, -1, ctypes.byref(stats))
+        return {f"{name}_bytes": getattr(stats, name) for name in _STATS}
+
+    def reset_peaks(self) -> None:
+        _reset_peaks(self._runtime, -1)
+
+
+#: By the number of the GPU. They are never closed, because tensors outlive the interpreter.
+installed: dict[int, Pool] = {}
+
+
+def _index(device: int | str | torch.device) -> int:
+    parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if parsed.type != "cuda":
+        raise ValueError(f"the allocator serves CUDA devices, not {parsed}")
+    return parsed.index or 0
+
+
+def install_allocator(
+    budget: int | float | str | None = None, *, devices: Sequence[int | str | torch.device] = (0,)
+) -> dict[int, Pool]:
+    """Makes the pool PyTorch's CUDA allocator for good. Call it before PyTorch first uses CUDA.
+
+    Each of `devices` gets a pool with that budget, and no other GPU can be used. The pools are
+    returned by the number of their GPU, for `stats()`, since PyTorch's own statistics now raise.
+    """
+    limit = 0 if budget is None else _c.size("budget", budget)
+    if budget is not None and limit == 0:
+        raise ValueError("budget is 0, in which nothing fits. For no limit, give None.")
+    if isinstance(devices, int | str | torch.device) or not devices:
+        raise ValueError(f"devices is {devices!r}, but must list the GPUs to serve, as [0] does")
+    indices = sorted({_index(device) for device in devices})
+    if installed:
+        raise Error("the allocator is already installed")
+    if not torch.cuda.is_available():
+        raise Error(
+            f"there is no CUDA allocator to replace: PyTorch {torch.__version__} finds no GPU"
+        )
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        raise Error(
+            "it is too late: PyTorch has already used CUDA, and keeps its own allocator. Call "
+            "install_allocator() first, even before torch.cuda.set_device()."
+        )
+    pools = {index: Pool(f"cuda:{index}", limit) for index in indices}
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(_c.PATH, "tg_torch_alloc", "tg_torch_free")
+    for setter, hook in HOOKS.items():
+        address = ctypes.cast(_c.library[hook], _c.Pointer).value
+        getattr(allocator.allocator(), setter)(address)  # type: ignore[no-untyped-call]
+    torch.cuda.memory.change_current_allocator(allocator)
+    installed.update(pools)
+    return dict(pools)
