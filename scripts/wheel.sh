@@ -22,7 +22,7 @@ wheel_files() {
   folder=$(realpath -m "$1")
   [[ ! -e $folder ]] || die "$folder exists. Name a new folder."
   # pip builds in a clone that it then deletes, for which Bazel would keep a server and an output base.
-  if [[ -e $ROOT/bazel-bin ]]; then build "${targets[@]}"; else build_once "${targets[@]}"; fi
+  if [[ -L $ROOT/bazel-bin ]]; then build "${targets[@]}"; else build_once "${targets[@]}"; fi
   bundle_core "$folder"
   bundle_licences "$folder/licenses" "$folder/lib/tidegate"
   # The manylinux of that glibc allows the rest of $OLDEST_SYSTEM too.
