@@ -37,6 +37,11 @@ absl::StatusOr<StorageId> Offloader::AddStorage(std::string name, const HostRang
                              .owner = home.owner});
 }
 
+absl::StatusOr<StorageId> Offloader::AddStorage(std::string name,
+                                                std::shared_ptr<MappedHome> home) {
+  return scheduler_->Do(&Scheduler::AddMappedStorage, std::move(name), std::move(home));
+}
+
 absl::StatusOr<StorageId> Offloader::AddStorage(std::string name, Bytes size) {
   return scheduler_->Do(&Scheduler::AddStorage, std::move(name), size, Home());
 }
@@ -88,6 +93,10 @@ absl::Status Offloader::Flush(StorageId storage) {
 
 absl::Status Offloader::Reload(StorageId storage) {
   return scheduler_->Do(&Scheduler::Reload, storage);
+}
+
+absl::Status Offloader::TakeWrites(std::optional<std::span<const StorageId>> storages) {
+  return scheduler_->Do(&Scheduler::TakeWrites, storages);
 }
 
 absl::Status Offloader::Flush() { return scheduler_->Do(&Scheduler::Flush); }

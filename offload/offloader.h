@@ -32,6 +32,7 @@
 #include "absl/status/statusor.h"
 #include "tidegate/offload/file_range.h"
 #include "tidegate/offload/lease.h"
+#include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/offload_options.h"
 #include "tidegate/offload/plan.h"
 #include "tidegate/runtime/runtime.h"
@@ -61,6 +62,9 @@ class Offloader {
   // The file is never written: a changed storage gets another home.
   absl::StatusOr<StorageId> AddStorage(std::string name, const FileRange& home);
   absl::StatusOr<StorageId> AddStorage(std::string name, const HostRange& home);
+  // Give a home to one offloader only. One that is mapped from a file cannot be written under a
+  // lease.
+  absl::StatusOr<StorageId> AddStorage(std::string name, std::shared_ptr<MappedHome> home);
   // It has no contents until it is written, and reading it before that is an error.
   absl::StatusOr<StorageId> AddStorage(std::string name, Bytes size);
 
@@ -110,6 +114,11 @@ class Offloader {
   // is using it. Reload() says that it has been changed. Take no lease in between.
   absl::Status Flush(StorageId storage);
   absl::Status Reload(StorageId storage);
+
+  // Makes what has been written through their mapped homes the contents of these storages, or of
+  // all, and takes the homes' pages out of the process's memory. It costs about 1 µs for each MiB
+  // that was not. Work under a lease that is open sees the change after the next lease.
+  absl::Status TakeWrites(std::optional<std::span<const StorageId>> storages = std::nullopt);
 
   // Writes every changed storage home, and waits for that.
   absl::Status Flush();

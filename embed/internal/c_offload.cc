@@ -1,11 +1,13 @@
 // The C interface's offloader and leases.
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "tidegate/embed/internal/c_homes.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
 #include "tidegate/offload/offloader.h"
 
@@ -45,9 +47,14 @@ auto OnOffloader(const tg_offloader* handle, Body body) {
 absl::StatusOr<StorageId> AddStorage(Offloader& offloader, const tg_storage_info& info) {
   std::string name(TextOf(info.name, "unnamed"));
   const Bytes size(info.size);
+  const std::array homes = {info.path != nullptr, info.memory != nullptr, info.home != nullptr};
+  if (std::ranges::count(homes, true) > 1)
+    return absl::InvalidArgumentError("give a storage only one of a path, memory and a home");
+  if (info.home != nullptr) {
+    TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(info.home));
+    return offloader.AddStorage(std::move(name), handle->home);
+  }
   if (info.path != nullptr) {
-    if (info.memory != nullptr)
-      return absl::InvalidArgumentError("give a storage a path or memory, not both");
     TG_ASSIGN_OR_RETURN(const FileRange range, FileRange::Open(info.path, info.offset, size));
     return offloader.AddStorage(std::move(name), range);
   }
@@ -195,6 +202,15 @@ tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage
 
 tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Reload(StorageId{storage}); }));
+}
+
+tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* storages,
+                                   size_t count) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    if (storages == nullptr) return o.TakeWrites();
+    TG_ASSIGN_OR_RETURN(const std::vector<StorageId> ids, StoragesOf(storages, count));
+    return o.TakeWrites(ids);
+  }));
 }
 
 tg_status tg_offloader_flush(tg_offloader* offloader) {

@@ -41,6 +41,9 @@ class File {
   static absl::StatusOr<std::shared_ptr<File>> CreateSpill(const std::string& dir,
                                                            const WarningSink& warn);
 
+  // The same in memory, where pages can be pinned.
+  static absl::StatusOr<std::shared_ptr<File>> CreateInMemory();
+
   File(Private, int descriptor) : buffered_(descriptor) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -60,6 +63,11 @@ class File {
   // kUnavailable, with nothing changed, if the disk or the process's limit has no room.
   absl::StatusOr<uint64_t> Grow(Bytes more);
 
+  // Gives room that Grow() has taken back to the system, and returns whether it could.
+  bool Punch(uint64_t offset, Bytes length) const;
+  // Takes such room again, as zeros.
+  absl::Status Retake(uint64_t offset, Bytes length);
+
   // Whether these bytes lie in room that Grow() has taken, which is all that may be written.
   bool IsWritable(uint64_t offset, Bytes length) const;
   absl::Status Write(uint64_t offset, std::span<const std::byte> buffer);
@@ -67,11 +75,16 @@ class File {
   // The best descriptor for such a transfer. The file owns it.
   int DescriptorFor(uint64_t offset, std::span<const std::byte> buffer) const;
 
+  // The one that goes through the page cache.
+  int descriptor() const { return buffered_; }
+
   // False once the file system has refused to bypass the page cache.
   bool bypasses_cache() const { return direct_works_; }
 
  private:
   static absl::StatusOr<std::shared_ptr<File>> CreateSpillIn(const std::string& dir);
+
+  absl::Status NoRoom(Bytes more, int error) const;
 
   // Whether a transfer that failed with `error` is worth another try.
   bool ShouldRetry(int descriptor, int error) const;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/status.h"
 #include "tidegate/offload/internal/file.h"
 
 namespace tidegate::internal {
@@ -46,6 +48,16 @@ uint64_t LargestFile() {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_FSIZE, &limit);
   return std::min<uint64_t>(limit.rlim_cur, std::numeric_limits<off_t>::max());
+}
+
+// Returns the error's number, or 0.
+int TakeRoom(int descriptor, uint64_t offset, Bytes length) {
+  int error = EINTR;
+  while (error == EINTR) {
+    error =
+        posix_fallocate(descriptor, static_cast<off_t>(offset), static_cast<off_t>(length.count()));
+  }
+  return error;
 }
 
 }  // namespace
@@ -89,6 +101,36 @@ absl::StatusOr<std::shared_ptr<File>> File::CreateSpillIn(const std::string& dir
   return file;
 }
 
+absl::StatusOr<std::shared_ptr<File>> File::CreateInMemory() {
+  const int descriptor = memfd_create("tidegate", MFD_CLOEXEC);
+  if (descriptor < 0) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot create a file in memory: ", std::generic_category().message(errno)));
+  }
+  auto file = std::make_shared<File>(Private{}, descriptor);
+  file->spill_ = true;
+  file->info_.path = "(host memory)";
+  return file;
+}
+
+bool File::Punch(uint64_t offset, Bytes length) const {
+  return fallocate(buffered_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                   static_cast<off_t>(offset), static_cast<off_t>(length.count())) == 0;
+}
+
+absl::Status File::Retake(uint64_t offset, Bytes length) {
+  if (Punch(offset, length)) {
+    const int error = TakeRoom(buffered_, offset, length);
+    return error == 0 ? absl::OkStatus() : NoRoom(length, error);
+  }
+  const std::vector<std::byte> zeros(std::min(length, 1_MiB).count());
+  for (uint64_t at = 0; at < length.count(); at += zeros.size()) {
+    TG_RETURN_IF_ERROR(
+        Write(offset + at, std::span(zeros).first(std::min(zeros.size(), length.count() - at))));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> File::Grow(Bytes more) {
   if (!spill_) return absl::FailedPreconditionError(info_.path + ": only a spill file can grow");
   const std::scoped_lock lock(growing_);
@@ -96,15 +138,17 @@ absl::StatusOr<uint64_t> File::Grow(Bytes more) {
   if (more == 0_B) return size;
   // Asking the kernel for more than the limit would raise SIGXFSZ.
   const uint64_t largest = LargestFile();
-  int error = size > largest || more.count() > largest - size ? EFBIG : EINTR;
-  while (error == EINTR) {
-    error = posix_fallocate(buffered_, static_cast<off_t>(size), static_cast<off_t>(more.count()));
-  }
+  const int error =
+      size > largest || more.count() > largest - size ? EFBIG : TakeRoom(buffered_, size, more);
   if (error == 0) return size_.fetch_add(more.count());
   // A failed call may keep what it took, which would leave the disk full for everyone.
   [[maybe_unused]] const int ignored = ftruncate(buffered_, static_cast<off_t>(size));
+  return NoRoom(more, error);
+}
+
+absl::Status File::NoRoom(Bytes more, int error) const {
   return absl::UnavailableError(absl::StrCat(
-      info_.path, ": cannot add ", more, " to its ", Bytes(size), ": ",
+      info_.path, ": cannot add ", more, " to its ", Bytes(size_.load()), ": ",
       std::generic_category().message(error),
       error == EFBIG ? ". Raise `ulimit -f`" : ". Make room", ", or spill to another folder."));
 }

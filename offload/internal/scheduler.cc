@@ -102,7 +102,8 @@ absl::StatusOr<StorageId> Scheduler::AddStorage(std::string name, Bytes size, Ho
   storage.size = size;
   storage.footprint = Footprint(size, device_.granule);
   storage.at_home = home.exists();
-  if (home.callers) DeclareLoan(sync_->backend(), size, storage.name, home);
+  if (home.callers && home.memory != nullptr)
+    DeclareLoan(sync_->backend(), size, storage.name, home);
   storage.home = std::move(home);
   storage.node = busy_.insert(busy_.end(), &storage);
   request_.storages.push_back(size);
@@ -159,18 +160,25 @@ absl::StatusOr<Plan> Scheduler::CheckedPlan() {
   return plan;
 }
 
-absl::Status Scheduler::TooSmall(const Plan& plan, UnitId unit) const {
+absl::Status Scheduler::TooSmall(const Plan& plan, UnitId unit, Bytes beside) const {
   Bytes needed;
   for (const Member& member : units_[Index(unit)]) needed += member.storage->footprint;
-  const Bytes smallest = std::max(plan.smallest_budget, RoundUp(needed, device_.granule)) +
+  const Bytes smallest = std::max(plan.smallest_budget, RoundUp(needed, device_.granule) + beside) +
                          RoundUp(reserved_, device_.granule);
   const Bytes limit = budget_.limit();
   return absl::ResourceExhaustedError(absl::StrCat(
       limit <= device_.memory ? absl::StrCat("budget ", limit)
                               : absl::StrCat(device_.name, ", which has ", device_.memory, ","),
       " is too small: unit ", Quote(request_.units[Index(unit)].name), " needs ", needed,
+      beside > Bytes() ? absl::StrCat(", while others that are in use take ", beside) : "",
       ". The smallest budget that works is ", smallest, " (", smallest.count(),
       " bytes). Raise the budget, or split the unit."));
+}
+
+absl::Status Scheduler::Storage::CheckWritable() const {
+  if (!read_only) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat(Quote(name), " is mapped from a file, and can be changed only at that address"));
 }
 
 absl::StatusOr<Scheduler::Storage*> Scheduler::FindUnleased(StorageId id,
@@ -200,6 +208,7 @@ absl::Status Scheduler::Read(StorageId id, std::span<std::byte> to) {
 
 absl::Status Scheduler::Write(StorageId id, std::span<const std::byte> from) {
   TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, from.size()));
+  TG_RETURN_IF_ERROR(storage->CheckWritable());
   return from.empty() ? absl::OkStatus() : residence_.Write(*storage, from);
 }
 

@@ -6,7 +6,8 @@
 // nothing for the sake of a later step, and costs the same however many units there are.
 //
 // Every method goes through Do(). scheduler.cc has the model and its contents, scheduler_leases.cc
-// the leases, and scheduler_memory.cc the plan, prefetching and eviction.
+// the leases, scheduler_memory.cc the plan, prefetching and eviction, and scheduler_mapped.cc the
+// homes that the caller writes to.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_H_
@@ -34,6 +35,7 @@
 #include "tidegate/offload/internal/itinerary.h"
 #include "tidegate/offload/internal/residence.h"
 #include "tidegate/offload/lease.h"
+#include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/plan.h"
 
 namespace tidegate::internal {
@@ -69,6 +71,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status Park();
   absl::StatusOr<OffloadStats> Stats();
 
+  absl::StatusOr<StorageId> AddMappedStorage(std::string name, std::shared_ptr<MappedHome> mapped);
+  absl::Status TakeWrites(std::optional<std::span<const StorageId>> ids);
+
   absl::StatusOr<Lease> Acquire(LeaseTerms terms);
   absl::Status Release(const LeaseTerms& terms);
   absl::StatusOr<std::span<std::byte>> Find(const LeaseTerms& terms, StorageId id, bool to_write);
@@ -88,7 +93,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   struct Storage : Copies {
     bool idle() const { return has_memory() && !resident && wanted == 0 && leases.empty(); }
 
+    absl::Status CheckWritable() const;
+
     StorageId id{};
+    std::shared_ptr<MappedHome> mapped;
+    // It is mapped from a file, so a change on the device would never show there.
+    bool read_only = false;
     bool resident = false;
     bool held = false;
     // By how many steps and Prefetch() calls.
@@ -117,7 +127,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status Close();
   // For a call that takes `size` bytes of it, if given.
   absl::StatusOr<Storage*> FindUnleased(StorageId id, std::optional<size_t> size);
-  absl::Status TooSmall(const Plan& plan, UnitId unit) const;
+  // `beside` is the room that other units' leases take.
+  absl::Status TooSmall(const Plan& plan, UnitId unit, Bytes beside = {}) const;
 
   // --- scheduler_leases.cc
 
@@ -125,8 +136,14 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status CheckTerms(const LeaseTerms& terms);
   void Count(const LeaseTerms& terms, bool opening);
   absl::Status Bring(const LeaseTerms& terms);
+  Bytes LeasedBeside(UnitId unit) const;
   absl::Status AwaitLoad(Storage& storage);
   absl::Status OrderAfterEarlierUses(const LeaseTerms& terms);
+
+  // --- scheduler_mapped.cc
+
+  absl::StatusOr<Home> HomeOf(const std::shared_ptr<MappedHome>& mapped);
+  absl::Status TakeWritesTo(Storage& storage);
 
   // --- scheduler_memory.cc
 
@@ -193,6 +210,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   size_t next_victim_ = 0;
   uint64_t leases_taken_ = 0;
   uint64_t misses_ = 0;
+  bool warned_of_pinning_ = false;
 
   // Last, so that its threads end first.
   Residence residence_;

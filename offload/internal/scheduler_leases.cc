@@ -66,7 +66,7 @@ absl::Status Scheduler::CheckTerms(const LeaseTerms& terms) {
           "unit ", Quote(request_.units[Index(terms.unit)].name),
           " can move, and a graph would keep its addresses. Call Hold() for it first."));
     }
-    if (!wanted.writes) TG_RETURN_IF_ERROR(storage.CheckContents());
+    TG_RETURN_IF_ERROR(wanted.writes ? storage.CheckWritable() : storage.CheckContents());
     for (const OpenLease& open : storage.leases) {
       if (open.stream == wanted.stream || !(open.writes || wanted.writes)) continue;
       return absl::FailedPreconditionError(
@@ -108,9 +108,9 @@ absl::Status Scheduler::Bring(const LeaseTerms& terms) {
     status = Fetch(terms.unit, Urgency::kNeeded);
     if (absl::IsResourceExhausted(status)) {
       TG_ASSIGN_OR_RETURN(const Plan plan, PlanWithin(budget_.limit(), Bytes()));
-      if (request_.budget < std::max(missing, plan.smallest_budget)) {
-        return TooSmall(plan, request_.budget < missing ? terms.unit : plan.largest_unit);
-      }
+      const Bytes beside = LeasedBeside(terms.unit);
+      if (request_.budget < missing + beside) return TooSmall(plan, terms.unit, beside);
+      if (request_.budget < plan.smallest_budget) return TooSmall(plan, plan.largest_unit);
     }
   }
   TG_RETURN_IF_ERROR(status);
@@ -118,6 +118,18 @@ absl::Status Scheduler::Bring(const LeaseTerms& terms) {
   FetchAhead();
   for (const Member& member : members) TG_RETURN_IF_ERROR(AwaitLoad(*member.storage));
   return absl::OkStatus();
+}
+
+Bytes Scheduler::LeasedBeside(UnitId unit) const {
+  const Members& members = units_[Index(unit)];
+  Bytes room;
+  for (const Storage& storage : storages_) {
+    // The unit's own have one lease from this call. As in the plan, they may straddle granules.
+    const auto own = static_cast<size_t>(std::ranges::count(members, &storage, &Member::storage));
+    if (storage.leases.size() > own)
+      room += RoundUp(storage.footprint, device_.granule) + device_.granule;
+  }
+  return room;
 }
 
 absl::Status Scheduler::AwaitLoad(Storage& storage) {

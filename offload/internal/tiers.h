@@ -29,7 +29,7 @@ struct Home {
   uint64_t offset = 0;
   bool pinned = false;
   bool writable = false;
-  // The memory is the caller's.
+  // The caller can see it, also after the offloader is gone.
   bool callers = false;
   std::shared_ptr<const void> owner;
 };

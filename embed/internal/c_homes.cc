@@ -1,0 +1,83 @@
+// The C interface's mapped homes.
+
+#include "tidegate/embed/internal/c_homes.h"
+
+#include <string>
+#include <utility>
+
+using namespace tidegate;            // NOLINT(google-build-using-namespace)
+using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+struct HomesHandle {
+  static constexpr const char* kKind = "set of homes";
+
+  MappedHomes homes;
+};
+
+constinit HandleTable<tg_homes, HomesHandle, 'H', 1 << 12> home_sets;
+
+absl::StatusOr<std::shared_ptr<MappedHome>> Open(MappedHomes& homes, const tg_home_info& info) {
+  const Bytes size(info.size);
+  if (info.path == nullptr) {
+    const std::span contents(static_cast<const std::byte*>(info.contents),
+                             info.contents != nullptr ? info.size : 0);
+    return homes.New(size, {contents, info.in_memory != 0, info.untracked == 0});
+  }
+  if (info.contents != nullptr || info.in_memory != 0 || info.untracked != 0)
+    return absl::InvalidArgumentError("a home with a path takes only an offset and a size");
+  TG_ASSIGN_OR_RETURN(const FileRange range, FileRange::Open(info.path, info.offset, size));
+  return homes.Of(range);
+}
+
+}  // namespace
+
+tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes) {
+  return Guard(homes, [=] {
+    return home_sets.Add(std::make_unique<HomesHandle>(
+        HomesHandle{MappedHomes({Bytes(memory_limit), std::string(TextOf(spill_dir))})}));
+  });
+}
+
+tg_status tg_homes_close(tg_homes* homes) {
+  return Guard([=] { return home_sets.Close(homes); });
+}
+
+tg_status tg_homes_usage(tg_homes* homes, uint64_t* in_memory, uint64_t* spilled) {
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const HomesHandle* const handle, home_sets.Find(homes));
+    if (in_memory != nullptr) *in_memory = handle->homes.in_memory().count();
+    if (spilled != nullptr) *spilled = handle->homes.spilled().count();
+    return absl::OkStatus();
+  });
+}
+
+tg_status tg_home_open(tg_homes* homes, const tg_home_info* info, tg_home** home) {
+  return Guard(home, [=]() -> absl::StatusOr<tg_home*> {
+    TG_ASSIGN_OR_RETURN(HomesHandle* const handle, home_sets.Find(homes));
+    TG_RETURN_IF_ERROR(NotNull(info, "tg_home_info"));
+    TG_ASSIGN_OR_RETURN(const tg_home_info given, ReadStruct(info, "tg_home_info"));
+    TG_ASSIGN_OR_RETURN(auto opened, Open(handle->homes, given));
+    return mapped_homes.Add(std::make_unique<HomeHandle>(HomeHandle{std::move(opened)}));
+  });
+}
+
+tg_status tg_home_close(tg_home* home) {
+  return Guard([=] { return mapped_homes.Close(home); });
+}
+
+tg_status tg_home_address(tg_home* home, void** address) {
+  return Guard(address, [=]() -> absl::StatusOr<void*> {
+    TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(home));
+    return handle->home->bytes().data();
+  });
+}
+
+tg_status tg_home_trim(tg_home* home) {
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(home));
+    handle->home->Trim();
+    return absl::OkStatus();
+  });
+}

@@ -1,0 +1,25 @@
+// What a tg_home stands for.
+
+#ifndef TIDEGATE_EMBED_INTERNAL_C_HOMES_H_
+#define TIDEGATE_EMBED_INTERNAL_C_HOMES_H_
+
+#include <memory>
+
+#include "tidegate/embed/internal/boundary.h"
+#include "tidegate/embed/internal/handle_table.h"
+#include "tidegate/offload/mapped_home.h"
+
+namespace tidegate::internal {
+
+struct HomeHandle {
+  static constexpr const char* kKind = "home";
+
+  std::shared_ptr<MappedHome> home;
+};
+
+// A weight can have four: its own, its gradient's and two for an optimizer.
+inline constinit HandleTable<tg_home, HomeHandle, 'h', 1 << 19> mapped_homes;
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_EMBED_INTERNAL_C_HOMES_H_
