@@ -52,14 +52,24 @@ class Struct(ctypes.Structure):
 class Handle:
     """Stands for an open handle in calls, and closes it when it is collected."""
 
-    def __init__(self, kind: str, *arguments: object, needs: object = None) -> None:
-        """Calls tg_KIND_open(). `needs` is kept alive until the handle is closed."""
+    def __init__(self, kind: str, *arguments: object, needs: object = None, how: str = "open"):
+        """Calls tg_KIND_HOW(). `needs` is kept alive until the handle is closed."""
         self._as_parameter_ = handle = Pointer()
-        close = library[f"tg_{kind}_close"]
-        self.close = weakref.finalize(self, lambda _: close(handle), needs)
+        self._close = close = getattr(library, f"tg_{kind}_close")
+        self._finalizer = weakref.finalize(self, lambda _: close(handle), needs)
         # Tensors may use it for as long as the interpreter runs.
-        self.close.atexit = False
-        _check(library[f"tg_{kind}_open"](*arguments, ctypes.byref(handle)))
+        self._finalizer.atexit = False
+        try:
+            _check(getattr(library, f"tg_{kind}_{how}")(*arguments, ctypes.byref(handle)))
+        except BaseException:
+            # Ctrl-C arrives when a call that waited has returned.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """It may be repeated, as it must be if Ctrl-C comes in between."""
+        self._close(self._as_parameter_)
+        self._finalizer.detach()
 
 
 def text(value: str | os.PathLike[str] | None) -> bytes | None:

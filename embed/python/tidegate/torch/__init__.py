@@ -1,0 +1,26 @@
+"""Runs or trains a PyTorch model within a memory budget.
+
+handle = tidegate.torch.offload(model, budget="256MiB")
+"""
+
+from tidegate.torch import _version  # noqa: F401  It refuses a PyTorch that the rest cannot import.
+
+# isort: split
+from tidegate.torch._adamw import AdamW
+from tidegate.torch._allocator import install_allocator
+from tidegate.torch._groups import parameter_groups
+from tidegate.torch._handle import Handle
+from tidegate.torch._offload import offload
+from tidegate.torch._schedule import WarmupCosine, recurrent_depth
+from tidegate.torch._throughput import measure_throughput
+
+__all__ = [
+    "AdamW",
+    "Handle",
+    "WarmupCosine",
+    "install_allocator",
+    "measure_throughput",
+    "offload",
+    "parameter_groups",
+    "recurrent_depth",
+]

@@ -1,0 +1,186 @@
+"""Device copies as autograd sees them: gradients pass through them, and they are never saved."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from tidegate.torch._memory import CPU, Geometry, tag, tag_of
+from tidegate.torch._streamer import Streamer
+
+_set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
+_top_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class _Origin(NamedTuple):
+    """The tag of a storage that can be made again: a device copy, or a cast of one."""
+
+    streamer: Streamer
+    number: int
+    unit: int | None
+    weight: Tensor
+    #: The part of the device copy that was cast, and how.
+    cast: tuple[Geometry, dict[str, Any]] | None = None
+
+    def again(self) -> torch.UntypedStorage:
+        memory, _ = self.streamer.lend(self.number, self.unit)
+        tag(memory, self._replace(cast=None))
+        if self.cast is not None:
+            geometry, options = self.cast
+            memory = torch.ops.aten._to_copy(geometry.over(memory), **options).untyped_storage()
+        return memory
+
+
+class DeviceCopy(Tensor):
+    """What `module.weight` is during a call. Operators treat it as a plain tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    weight: Tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(name)
+        return getattr(self.weight, name)
+
+    @property
+    def _is_param(self) -> bool:
+        return isinstance(self.weight, torch.nn.Parameter)
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        return self.weight.grad
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        """So that `self.weight += 1` can assign it back."""
+
+    @property
+    def data(self) -> Tensor:
+        """Unlike PyTorch's it shares the version, so that a write through it is noticed."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise RuntimeError("an offloaded weight cannot change its shape or dtype in forward")
+        self.detach().copy_(value.detach())
+
+
+class _PassGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, streamer: Streamer, copy: list[Tensor]) -> Tensor:
+        # In a list, or autograd would take the result for a view of an input.
+        ctx.set_materialize_grads(False)
+        ctx.streamer = streamer
+        return copy[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        ctx.streamer.trained = True
+        return None if gradient is None else gradient.to(CPU), None, None
+
+
+def _recall(reference: "weakref.ref[DeviceCopy]") -> None:
+    """Points a copy that outlived its call, as in an exception's frames, at the home."""
+    if (copy := reference()) is not None:
+        _set_data(copy, copy.weight.detach())
+
+
+def device_copy(streamer: Streamer, number: int, unit: int | None, weight: Tensor) -> Tensor:
+    """Like the weight it requires a gradient in every mode: some operators choose by that."""
+    with torch.inference_mode(False):
+        memory, loan = streamer.lend(number, unit)
+        tag(memory, _Origin(streamer, number, unit, weight))
+        watch = Geometry.of(weight).over(memory)
+        copy = Tensor._make_subclass(DeviceCopy, watch)
+        copy.weight = weight
+        if loan is not None:
+            loan.recalls.append(partial(_recall, weakref.ref(copy)))
+            if streamer.watches_writes(number):
+                watch.data = watch.new_empty(0)
+                loan.watches.append((number, watch, watch._version))
+        if weight.requires_grad:
+            _PassGradient.apply(weight, streamer, [copy])  # type: ignore[no-untyped-call]
+        return copy
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _check_unchanged(tensor: Tensor, version: int) -> None:
+    """Autograd leaves this to whoever sets hooks."""
+    if _version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of shape {list(tensor.shape)} is at version {tensor._version}; "
+            f"expected version {version} instead"
+        )
+
+
+def _unpack_weight(origin: _Origin, geometry: Geometry, version: int) -> Tensor:
+    _check_unchanged(origin.weight, version)
+    return geometry.over(origin.again())
+
+
+def _unpack_other(tensor: Tensor, version: int) -> Tensor:
+    _check_unchanged(tensor, version)
+    return tensor
+
+
+def _pack(outer: Any, tensor: Tensor) -> Callable[[], Tensor]:
+    origin = tag_of(tensor)
+    if isinstance(origin, _Origin) and (origin.cast is None or tensor._version == 0):
+        return partial(_unpack_weight, origin, Geometry.of(tensor), _version_of(origin.weight))
+    if outer is not None:
+        pack, unpack = outer
+        return partial(unpack, pack(tensor))
+    # Detached, or an operator's result would keep itself alive.
+    return partial(_unpack_other, tensor.detach(), _version_of(tensor))
+
+
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    return packed()
+
+
+class _CastWatcher(TorchDispatchMode):
+    """Under autocast it is a weight's cast that autograd saves."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._to_copy.default:
+            origin = tag_of(args[0])
+            if isinstance(origin, _Origin) and origin.cast is None:
+                cast = Geometry.of(args[0]), kwargs or {}
+                tag(result.untyped_storage(), origin._replace(cast=cast))
+        return result
+
+
+def call_without_saving_weights(device: torch.device, call: Callable[[], Any]) -> Any:
+    """Other tensors go to the hooks that were in force, such as those of checkpointing."""
+    if not torch.is_grad_enabled():
+        return call()
+    outer = _top_hooks(False)
+    needs_hooks = outer is None or outer[1] is not _unpack
+    needs_watcher = torch.is_autocast_enabled(device.type) and not any(
+        isinstance(mode, _CastWatcher)
+        for mode in _get_current_dispatch_mode_stack()  # type: ignore[no-untyped-call]
+    )
+    if not (needs_hooks or needs_watcher):
+        return call()
+    with contextlib.ExitStack() as stack:
+        if needs_hooks:
+            hooks = torch.autograd.graph.saved_tensors_hooks(partial(_pack, outer), _unpack)
+            stack.enter_context(hooks)
+        if needs_watcher:
+            stack.enter_context(_CastWatcher())  # type: ignore[no-untyped-call]
+        return call()

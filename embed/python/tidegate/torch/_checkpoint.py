@@ -1,0 +1,164 @@
+"""Finds a model's weights in a safetensors checkpoint."""
+
+import ctypes
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from ctypes import c_char_p, c_int64, c_uint64
+from typing import NamedTuple
+
+import torch
+
+from tidegate import _c
+from tidegate._c import Pointer
+from tidegate.torch._survey import Weight
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+# What PEFT, torch.compile and checkpoint_wrapper add to the name of a weight that they wrap.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod"
+    r"|_checkpoint_wrapped_module)\."
+)
+# As the first BERT checkpoints spell them.
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class _Entry(_c.Struct):
+    _fields_ = [
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("dimensions", c_uint64),
+        ("path", c_char_p),
+        ("offset", c_uint64),
+        ("size", c_uint64),
+    ]
+
+
+_count = _c.function("tg_checkpoint_count", Pointer, Pointer)
+_tensor = _c.function("tg_checkpoint_tensor", Pointer, c_uint64, Pointer)
+
+
+class Entry(NamedTuple):
+    """A tensor in a checkpoint."""
+
+    name: str
+    dtype_name: str
+    shape: tuple[int, ...]
+    path: bytes
+    offset: int
+    size: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.dtype_name not in _DTYPES:
+            raise TypeError(f'"{self.name}" is stored as {self.dtype_name}, which PyTorch lacks')
+        return _DTYPES[self.dtype_name]
+
+
+def _read(path: str | os.PathLike[str]) -> Iterator[Entry]:
+    checkpoint, count = _c.Handle("checkpoint", _c.text(os.path.abspath(path))), c_uint64()
+    _count(checkpoint, ctypes.byref(count))
+    for index in range(count.value):
+        e = _Entry()
+        _tensor(checkpoint, index, ctypes.byref(e))
+        shape = tuple(e.shape[: e.dimensions])
+        yield Entry(os.fsdecode(e.name), e.dtype.decode(), shape, e.path, e.offset, e.size)
+
+
+def _plain(name: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        if name.endswith(old):
+            name = name.removesuffix(old) + new
+    return _WRAPPERS.sub("", name)
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut it before a component, from ("", name) on."""
+    for at in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+        yield name[:at], name[at:]
+
+
+def _best_prefixes(ours: Iterable[str], theirs: Iterable[str]) -> tuple[str, str]:
+    """What to take off the model's names, or put before them, so that most are in the checkpoint.
+
+    A checkpoint is often of the model inside this one, or of one around it.
+    """
+    ours, theirs = set(ours), set(theirs)
+    votes = Counter(
+        (head, "") for name in ours for head, rest in _splits(name) if rest in theirs
+    ) + Counter(
+        ("", head) for name in theirs for head, rest in _splits(name) if head and rest in ours
+    )
+    ranked = sorted(votes, key=lambda pair: (-votes[pair], pair))
+    if len(ranked) > 1 and ranked[0] != ("", "") and votes[ranked[0]] == votes[ranked[1]]:
+        first, second = ("".join(pair) for pair in ranked[:2])
+        raise ValueError(
+            f'the checkpoint and the model match as well at "{first}" as at "{second}". '
+            "Save it with the model's own names"
+        )
+    return ranked[0] if ranked else ("", "")
+
+
+def _spellings(name: str, dropped: str, added: str) -> Iterator[str]:
+    """A head beside the inner model, such as lm_head, loses only the part that they share."""
+    for head, rest in reversed(list(_splits(name))):
+        if dropped.startswith(head):
+            yield added + rest
+            if added:
+                yield rest
+            return
+
+
+def _check(weight: Weight, entry: Entry) -> None:
+    tensor, name = weight.tensor, weight.names[0]
+    if tuple(tensor.shape) != entry.shape:
+        raise ValueError(
+            f'"{name}" has the shape {list(tensor.shape)}, but "{entry.name}" in '
+            f"{os.fsdecode(entry.path)} has {list(entry.shape)}"
+        )
+    if not weight.is_buffer and entry.dtype.is_floating_point != tensor.dtype.is_floating_point:
+        raise TypeError(
+            f'"{name}" is {tensor.dtype}, but is stored as {entry.dtype_name}. Quantised '
+            "checkpoints are not supported"
+        )
+
+
+def find_entries(weights: Sequence[Weight], path: str | os.PathLike[str]) -> Mapping[Weight, Entry]:
+    """Those of the weights that the checkpoint has, under any of their names."""
+    entries: dict[str, list[Entry]] = defaultdict(list)
+    for entry in _read(path):
+        entries[_plain(entry.name)].append(entry)
+    prefixes = _best_prefixes((_plain(name) for w in weights for name in w.names), entries)
+    found = {}
+    for weight in weights:
+        same = [
+            entry
+            for name in weight.names
+            for spelling in _spellings(_plain(name), *prefixes)
+            for entry in entries.get(spelling, ())
+        ]
+        if same:
+            # A wrapper's own copy and the original have one plain name.
+            found[weight] = next((e for e in same if e.name in weight.names), same[0])
+            _check(weight, found[weight])
+    if weights and not found:
+        theirs = f'"{next(iter(entries))}"' if entries else "nothing"
+        raise ValueError(
+            f"{os.fspath(path)} has none of the model's weights: it begins with {theirs}, and "
+            f'the model with "{weights[0].names[0]}"'
+        )
+    return found

@@ -1,0 +1,111 @@
+"""Where weights, their gradients and an optimizer's state live while they are off the device."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import c_char_p, c_int32, c_uint64
+
+import torch
+from torch import Tensor
+
+from tidegate import _c
+from tidegate._c import Pointer
+from tidegate.torch._memory import CPU, Geometry, borrow, tag, tag_of
+
+
+class _Info(_c.Struct):
+    _fields_ = [
+        ("size", c_uint64),
+        ("path", c_char_p),
+        ("offset", c_uint64),
+        ("contents", Pointer),
+        ("in_memory", c_int32),
+        ("untracked", c_int32),
+    ]
+
+
+_usage = _c.function("tg_homes_usage", Pointer, Pointer, Pointer)
+_address = _c.function("tg_home_address", Pointer, Pointer)
+_trim = _c.function("tg_home_trim", Pointer)
+
+
+class Home(_c.Handle):
+    """The tag of a storage that is a mapped home. It must not keep that storage alive."""
+
+    def __init__(self, homes: "Homes", info: _Info) -> None:
+        super().__init__("home", homes, ctypes.byref(info))
+        self.homes = homes
+        #: For one that an offloader has, takes what was written to it.
+        self.take_writes: Callable[[], None] | None = None
+
+
+class Homes(_c.Handle):
+    """Host memory up to a limit, and then a spill file."""
+
+    def __init__(self, memory_limit: int, spill_dir: str | os.PathLike[str] | None) -> None:
+        super().__init__("homes", c_uint64(memory_limit), _c.text(spill_dir))
+
+    def _open(self, info: _Info) -> torch.UntypedStorage:
+        home, address = Home(self, info), Pointer()
+        _address(home, ctypes.byref(address))
+        storage, _ = borrow(address.value or 0, info.size, CPU, home)
+        tag(storage, home)
+        return storage
+
+    def copy_of(
+        self, dense: Tensor, *, tracked: bool = False, in_memory: bool = False
+    ) -> torch.UntypedStorage:
+        """A home with the tensor's bytes, as they lie in memory."""
+        dense = dense.to(CPU)
+        contents = dense.data_ptr()
+        return self._open(
+            _Info(size=dense.nbytes, contents=contents, in_memory=in_memory, untracked=not tracked)
+        )
+
+    def zeros(self, size: int) -> torch.UntypedStorage:
+        return self._open(_Info(size=size, untracked=True))
+
+    def in_file(self, path: bytes, offset: int, size: int) -> torch.UntypedStorage:
+        return self._open(_Info(size=size, path=path, offset=offset))
+
+    def usage(self) -> tuple[int, int]:
+        """The bytes in memory, and in the spill file."""
+        in_memory, spilled = c_uint64(), c_uint64()
+        _usage(self, ctypes.byref(in_memory), ctypes.byref(spilled))
+        return in_memory.value, spilled.value
+
+
+def home_of(tensor: Tensor) -> Home | None:
+    home = tag_of(tensor)
+    return home if isinstance(home, Home) else None
+
+
+def zeros_beside(parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Like torch.zeros_like(), but at home if the parameter is."""
+    home = home_of(parameter)
+    if home is None:
+        return torch.zeros_like(parameter, dtype=dtype)
+    like = torch.empty_like(parameter, dtype=dtype, device="meta")
+    return Geometry.of(like).over(home.homes.zeros(like.nbytes))
+
+
+def put_away(tensor: Tensor) -> None:
+    """Takes a tensor that lives at home out of the process's memory, until it is next touched."""
+    home = home_of(tensor)
+    if home is not None and home.take_writes is not None:
+        home.take_writes()
+    elif home is not None:
+        _trim(home)
+
+
+def send_gradient_home(parameter: Tensor) -> None:
+    """A hook for when a gradient has been accumulated."""
+    home, gradient = home_of(parameter), parameter.grad
+    if home is None or gradient is None or gradient.layout is not torch.strided:
+        return
+    # One that is part of a graph, or of a bucket, is needed where it is.
+    movable = not gradient.requires_grad and gradient._base is None
+    geometry = Geometry.of(gradient)._replace(offset=0)
+    if movable and home_of(gradient) is None and geometry.extent == gradient.nbytes:
+        parameter.grad = gradient = geometry.over(home.homes.copy_of(gradient))
+    put_away(gradient)

@@ -1,0 +1,17 @@
+"""Refuses, on import, a PyTorch that is missing or too old."""
+
+import re
+
+# The first that tells which saved-tensor hooks are in force, so that ours can chain to them.
+MINIMUM = (2, 8)
+_NEEDS = "tidegate.torch needs PyTorch {}.{} or later".format(*MINIMUM)
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(f"{_NEEDS}. Run: pip install torch", name="torch") from None
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < MINIMUM:
+    raise ImportError(f"{_NEEDS}, and this is {torch.__version__}. Run: pip install -U torch")
