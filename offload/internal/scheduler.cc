@@ -160,17 +160,16 @@ absl::StatusOr<Plan> Scheduler::CheckedPlan() {
   return plan;
 }
 
-absl::Status Scheduler::TooSmall(const Plan& plan, UnitId unit, Bytes beside) const {
+absl::Status Scheduler::TooSmall(const Plan& plan, UnitId unit) const {
   Bytes needed;
   for (const Member& member : units_[Index(unit)]) needed += member.storage->footprint;
-  const Bytes smallest = std::max(plan.smallest_budget, RoundUp(needed, device_.granule) + beside) +
+  const Bytes smallest = std::max(plan.smallest_budget, RoundUp(needed, device_.granule)) +
                          RoundUp(reserved_, device_.granule);
   const Bytes limit = budget_.limit();
   return absl::ResourceExhaustedError(absl::StrCat(
       limit <= device_.memory ? absl::StrCat("budget ", limit)
                               : absl::StrCat(device_.name, ", which has ", device_.memory, ","),
       " is too small: unit ", Quote(request_.units[Index(unit)].name), " needs ", needed,
-      beside > Bytes() ? absl::StrCat(", while others that are in use take ", beside) : "",
       ". The smallest budget that works is ", smallest, " (", smallest.count(),
       " bytes). Raise the budget, or split the unit."));
 }

@@ -85,8 +85,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   struct OpenLease {
     friend bool operator==(const OpenLease&, const OpenLease&) = default;
 
-    // 0 for the host.
-    StreamId stream{};
+    // Unset for the host.
+    std::optional<Stream> stream;
     bool writes = false;
   };
 
@@ -127,8 +127,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status Close();
   // For a call that takes `size` bytes of it, if given.
   absl::StatusOr<Storage*> FindUnleased(StorageId id, std::optional<size_t> size);
-  // `beside` is the room that other units' leases take.
-  absl::Status TooSmall(const Plan& plan, UnitId unit, Bytes beside = {}) const;
+  absl::Status TooSmall(const Plan& plan, UnitId unit) const;
 
   // --- scheduler_leases.cc
 
@@ -136,7 +135,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status CheckTerms(const LeaseTerms& terms);
   void Count(const LeaseTerms& terms, bool opening);
   absl::Status Bring(const LeaseTerms& terms);
-  Bytes LeasedBeside(UnitId unit) const;
   absl::Status AwaitLoad(Storage& storage);
   absl::Status OrderAfterEarlierUses(const LeaseTerms& terms);
 

@@ -10,8 +10,7 @@
 namespace tidegate::internal {
 
 Scheduler::OpenLease Scheduler::OpenLeaseOf(const LeaseTerms& terms, const Member& member) {
-  return {terms.stream ? terms.stream->id() : StreamId{},
-          member.written || terms.access == LeaseAccess::kWrite};
+  return {terms.stream, member.written || terms.access == LeaseAccess::kWrite};
 }
 
 absl::StatusOr<Lease> Scheduler::Acquire(LeaseTerms terms) {
@@ -69,11 +68,10 @@ absl::Status Scheduler::CheckTerms(const LeaseTerms& terms) {
     TG_RETURN_IF_ERROR(wanted.writes ? storage.CheckWritable() : storage.CheckContents());
     for (const OpenLease& open : storage.leases) {
       if (open.stream == wanted.stream || !(open.writes || wanted.writes)) continue;
-      return absl::FailedPreconditionError(
-          absl::StrCat("cannot ", wanted.writes ? "write " : "read ", Quote(storage.name),
-                       " while a lease to ", open.writes ? "write" : "read", " it is open ",
-                       open.stream == StreamId{} ? "on the host" : "on another stream",
-                       ". Close that lease first."));
+      return absl::FailedPreconditionError(absl::StrCat(
+          "cannot ", wanted.writes ? "write " : "read ", Quote(storage.name), " while a lease to ",
+          open.writes ? "write" : "read", " it is open ",
+          open.stream ? "on another stream" : "on the host", ". Close that lease first."));
     }
   }
   return absl::OkStatus();
@@ -108,9 +106,9 @@ absl::Status Scheduler::Bring(const LeaseTerms& terms) {
     status = Fetch(terms.unit, Urgency::kNeeded);
     if (absl::IsResourceExhausted(status)) {
       TG_ASSIGN_OR_RETURN(const Plan plan, PlanWithin(budget_.limit(), Bytes()));
-      const Bytes beside = LeasedBeside(terms.unit);
-      if (request_.budget < missing + beside) return TooSmall(plan, terms.unit, beside);
-      if (request_.budget < plan.smallest_budget) return TooSmall(plan, plan.largest_unit);
+      if (request_.budget < std::max(missing, plan.smallest_budget)) {
+        return TooSmall(plan, request_.budget < missing ? terms.unit : plan.largest_unit);
+      }
     }
   }
   TG_RETURN_IF_ERROR(status);
@@ -118,18 +116,6 @@ absl::Status Scheduler::Bring(const LeaseTerms& terms) {
   FetchAhead();
   for (const Member& member : members) TG_RETURN_IF_ERROR(AwaitLoad(*member.storage));
   return absl::OkStatus();
-}
-
-Bytes Scheduler::LeasedBeside(UnitId unit) const {
-  const Members& members = units_[Index(unit)];
-  Bytes room;
-  for (const Storage& storage : storages_) {
-    // The unit's own have one lease from this call. As in the plan, they may straddle granules.
-    const auto own = static_cast<size_t>(std::ranges::count(members, &storage, &Member::storage));
-    if (storage.leases.size() > own)
-      room += RoundUp(storage.footprint, device_.granule) + device_.granule;
-  }
-  return room;
 }
 
 absl::Status Scheduler::AwaitLoad(Storage& storage) {

@@ -89,6 +89,10 @@ absl::Status Scheduler::TakeWritesTo(Storage& storage) {
   // A file that is cached in memory stays so.
   const bool cached = storage.read_only && storage.home.memory != nullptr;
   if (cached) std::ranges::copy(mapped.bytes(), storage.home.memory);
+  // The load must follow what has been submitted under leases that are still open.
+  for (const OpenLease& open : storage.leases) {
+    if (open.stream) storage.reads.Add(sync_->Mark(*open.stream));
+  }
   storage.Forget();
   storage.at_home = true;
   fetched_to_ = wanted_from_;

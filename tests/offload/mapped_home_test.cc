@@ -107,6 +107,7 @@ TEST_P(MappedHomeTest, ChangesOnTheDeviceShowAtHome) {
 
 TEST_P(MappedHomeTest, AChangeDuringALeaseShowsInTheNext) {
   const Lease lingering = Must(model_->Acquire(UnitId{1}, model_.stream));
+  model_.Work(lingering, UnitId{1}, model_.stream);
   Change(1, 7, 'b');
   ASSERT_OK(model_->TakeWrites());
   model_.Run({1});
@@ -116,15 +117,6 @@ TEST_P(MappedHomeTest, ACheckpointsHomeIsNotWrittenOnTheDevice) {
   EXPECT_TRUE(absl::IsFailedPrecondition(
       model_->Acquire(UnitId{2}, model_.stream, LeaseAccess::kWrite).status()));
   EXPECT_TRUE(absl::IsFailedPrecondition(model_->Write(StorageId{2}, BytesOf(model_.expected[0]))));
-}
-
-TEST_P(MappedHomeTest, NestedLeasesSayWhatBudgetTheyNeed) {
-  const Lease first = Must(model_->Acquire(UnitId{0}, model_.stream));
-  const Lease second = Must(model_->Acquire(UnitId{1}, model_.stream));
-  const absl::Status third = model_->Acquire(UnitId{2}, model_.stream).status();
-  EXPECT_TRUE(absl::IsResourceExhausted(third));
-  EXPECT_NE(third.message().find("smallest budget that works is 128 KiB"), std::string::npos)
-      << third;
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, MappedHomeTest,

@@ -58,7 +58,7 @@ class Handle:
         self._close = close = getattr(library, f"tg_{kind}_close")
         self._finalizer = weakref.finalize(self, lambda _: close(handle), needs)
         # Tensors may use it for as long as the interpreter runs.
-        self._finalizer.atexit = False
+        self._finalizer.atexit = False  # type: ignore[misc]
         try:
             _check(getattr(library, f"tg_{kind}_{how}")(*arguments, ctypes.byref(handle)))
         except BaseException:

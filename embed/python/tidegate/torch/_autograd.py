@@ -48,7 +48,7 @@ class DeviceCopy(Tensor):
         return getattr(self.weight, name)
 
     @property
-    def _is_param(self) -> bool:
+    def _is_param(self) -> bool:  # type: ignore[override]
         return isinstance(self.weight, torch.nn.Parameter)
 
     @property
@@ -109,6 +109,10 @@ def device_copy(streamer: Streamer, number: int, unit: int | None, weight: Tenso
         return copy
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -125,6 +129,9 @@ def _check_unchanged(tensor: Tensor, version: int) -> None:
 
 def _unpack_weight(origin: _Origin, geometry: Geometry, version: int) -> Tensor:
     _check_unchanged(origin.weight, version)
+    if in_backward() and torch.is_grad_enabled() and (hooks := _hooks()):
+        # With create_graph it is saved again. The engine pops the hooks when this node is done.
+        hooks.__enter__()
     return geometry.over(origin.again())
 
 
@@ -148,6 +155,14 @@ def _unpack(packed: Callable[[], Tensor]) -> Tensor:
     return packed()
 
 
+def _hooks() -> torch.autograd.graph.saved_tensors_hooks | None:
+    """None if they are in force already."""
+    outer = _top_hooks(False)
+    if outer is not None and outer[1] is _unpack:
+        return None
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, outer), _unpack)
+
+
 class _CastWatcher(TorchDispatchMode):
     """Under autocast it is a weight's cast that autograd saves."""
 
@@ -169,17 +184,14 @@ def call_without_saving_weights(device: torch.device, call: Callable[[], Any]) -
     """Other tensors go to the hooks that were in force, such as those of checkpointing."""
     if not torch.is_grad_enabled():
         return call()
-    outer = _top_hooks(False)
-    needs_hooks = outer is None or outer[1] is not _unpack
+    hooks = _hooks()
     needs_watcher = torch.is_autocast_enabled(device.type) and not any(
-        isinstance(mode, _CastWatcher)
-        for mode in _get_current_dispatch_mode_stack()  # type: ignore[no-untyped-call]
+        isinstance(mode, _CastWatcher) for mode in _get_current_dispatch_mode_stack()
     )
-    if not (needs_hooks or needs_watcher):
+    if not (hooks or needs_watcher):
         return call()
     with contextlib.ExitStack() as stack:
-        if needs_hooks:
-            hooks = torch.autograd.graph.saved_tensors_hooks(partial(_pack, outer), _unpack)
+        if hooks:
             stack.enter_context(hooks)
         if needs_watcher:
             stack.enter_context(_CastWatcher())  # type: ignore[no-untyped-call]

@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
-from tidegate.torch._autograd import DeviceCopy, call_without_saving_weights, device_copy
+from tidegate.torch._autograd import (
+    DeviceCopy,
+    call_without_saving_weights,
+    device_copy,
+    in_backward,
+)
 from tidegate.torch._homes import put_away, send_gradient_home
 from tidegate.torch._patches import Patches
 from tidegate.torch._streamer import Streamer
@@ -19,14 +24,10 @@ from tidegate.torch._survey import Unit, entry_points, own_tensors
 _Method = Callable[..., Any]
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def to_device(device: torch.device, inputs: Any) -> Any:
     """Containers stay the same objects unless something in the inputs has to move."""
     leaves, shape = pytree.tree_flatten(inputs, lambda node: isinstance(node, PackedSequence))
-    moved = [x.to(device) if isinstance(x, Tensor | PackedSequence) else x for x in leaves]
+    moved = [x.to(device=device) if isinstance(x, Tensor | PackedSequence) else x for x in leaves]
     if all(new is old for new, old in zip(moved, leaves, strict=True)):
         return inputs
     return pytree.tree_unflatten(moved, shape)
@@ -63,7 +64,7 @@ class Calls:
         self, module: nn.Module, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         streamer, outermost = self._streamer, not self._thread.in_call
-        if outermost and not _in_backward():
+        if outermost and not in_backward():
             self._before()
             streamer.begin_call(id(module))
             if streamer.device.type != "cpu":
@@ -81,7 +82,7 @@ class Calls:
 
     def _look_up(self, unit: int, tensor: Tensor) -> Tensor:
         # Checkpointing may run again a function that is no module's.
-        if not (self._thread.in_call or (_in_backward() and torch.is_grad_enabled())):
+        if not (self._thread.in_call or (in_backward() and torch.is_grad_enabled())):
             return tensor
         number = self._streamer.number_of(tensor)
         if number is None:
@@ -89,7 +90,7 @@ class Calls:
         if tensor.requires_grad and tensor.is_leaf:
             hooks = tensor._post_accumulate_grad_hooks
             if not hooks or send_gradient_home not in hooks.values():
-                hook = tensor.register_post_accumulate_grad_hook(send_gradient_home)  # type: ignore[no-untyped-call]
+                hook = tensor.register_post_accumulate_grad_hook(send_gradient_home)
                 self._patches.on_undo(hook.remove)
         return device_copy(self._streamer, number, unit, tensor)
 

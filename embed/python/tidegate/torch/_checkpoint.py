@@ -14,7 +14,7 @@ from tidegate import _c
 from tidegate._c import Pointer
 from tidegate.torch._survey import Weight
 
-_DTYPES = {
+_DTYPES: dict[str, torch.dtype] = {
     "BOOL": torch.bool,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,

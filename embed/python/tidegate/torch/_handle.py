@@ -177,7 +177,7 @@ class Handle:
             was_meta = origin.type == "meta"
             ours = home is not None and home.homes is self._homes and (fits or not was_meta)
             if ours or first.device != (CPU if was_meta else origin):
-                number = self._streamer and self._streamer.number_of(first)
+                number = self._streamer.number_of(first) if self._streamer else None
                 memory = copy_out(group, CPU if was_meta else origin)
                 if self._streamer is not None and number is not None:
                     self._streamer.memory[number] = memory

@@ -96,7 +96,7 @@ def offload(
 
     # Nothing fails from here on.
     origins = {weight: weight.tensor.device for weight in weights}
-    for storage, memory in zip(division.kept + division.streamed, kept + streamed, strict=True):
+    for storage, memory in zip(division.kept + division.streamed, [*kept, *streamed], strict=True):
         if memory is not None:
             move(storage, memory)
     for weight in weights:

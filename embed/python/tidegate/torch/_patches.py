@@ -32,7 +32,7 @@ class _Wrapper:
         return operator.itemgetter(0), ((self.__wrapped__,),)
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator]
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def _call_uncompiled(around: Around, *arguments: Any) -> Any:
     return around(*arguments)
 
@@ -111,7 +111,7 @@ class Patches:
         original = type(module)
 
         def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-            return object.__new__, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
+            return object.__new__, (original,), self.__getstate__()
 
         members = {
             name: property(lambda _: value),

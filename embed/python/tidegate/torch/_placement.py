@@ -65,7 +65,7 @@ def point(tensor: Tensor, data: Tensor) -> None:
     if tensor.is_meta:
         if isinstance(tensor, nn.Parameter):
             data = nn.Parameter(data, tensor.requires_grad)
-        torch._C._swap_tensor_impl(tensor, data)  # type: ignore[attr-defined]
+        torch._C._swap_tensor_impl(tensor, data)
         return
     gradient, tensor.grad = tensor.grad, None
     tensor.data = data
