@@ -34,7 +34,8 @@ bundle_gpu_check() {
   install "$ROOT/scripts/gpu_check_run.sh" "$draft/run"
   install -D --mode=644 --target-directory="$draft/traces" "$ROOT"/bench/traces/*.csv
   install -D --mode=644 --target-directory="$draft/python" \
-    "$ROOT"/{examples/embed/torch_allocator.py,tests/embed/adapters/torch_check.py}
+    "$ROOT"/tests/{embed/adapters/torch_check.py,cuda/offload_check.py}
+  (cd "$ROOT/embed/python" && find tidegate -name '*.py' -exec cp --parents -t "$draft/python" {} +)
 
   size=$(du --summarize --apparent-size --block-size=1M "$draft" | cut -f1)
   ((size < GPU_CHECK_LIMIT_MIB)) || die "$draft has $size MiB; the limit is $GPU_CHECK_LIMIT_MIB."

@@ -17,6 +17,9 @@ Runs the named checks on cuda:0, or all of them. With no GPU it fails.
                       It needs libcublas.so.13, about 3 GiB of device memory and 6 GiB on the host
   torch               Makes the pool PyTorch's allocator. It needs a PyTorch for CUDA in python3,
                       or in the interpreter that PYTHON names
+  offload             Compares offloaded transformers models with resident ones, and times one
+                      beside Accelerate. It needs that PyTorch, transformers and accelerate.
+                      With --stand-in, PyTorch computes on the CPU
   thrust              Runs a Thrust scan with its memory in the pool
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
   --stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
@@ -36,7 +39,7 @@ stand_in=false
 CANNOT_RUN=77
 for argument; do
   case $argument in
-    conformance | runtime | stream | replay | optimizer | train | torch | thrust | bench)
+    conformance | runtime | stream | replay | optimizer | train | torch | offload | thrust | bench)
       checks+=("$argument")
       ;;
     --stand-in)
@@ -52,7 +55,8 @@ for argument; do
   esac
 done
 named=${#checks[@]}
-((named > 0)) || checks=(conformance runtime stream replay optimizer train torch thrust bench)
+((named > 0)) ||
+  checks=(conformance runtime stream replay optimizer train torch offload thrust bench)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -120,13 +124,29 @@ check_train() {
   on_gpu train_linear "${train_sizes[@]}"
 }
 
-check_torch() {
+# Runs a bundled script with the bundled package.
+in_python() {
   local python=${PYTHON:-python3}
   if ! command -v "$python" >/dev/null; then
     echo "run: there is no $python. Set PYTHON to an interpreter that has PyTorch." >&2
     return "$CANNOT_RUN"
   fi
-  "${wrapper[@]}" "$python" -B "$here/python/torch_check.py" "$here/bin/libtidegate.so"
+  PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} TIDEGATE_LIBRARY=$here/bin/libtidegate.so \
+    TMPDIR=$scratch "${wrapper[@]}" "$python" -B "$here/python/$1" "${@:2}"
+}
+
+check_torch() {
+  in_python torch_check.py "$here/bin/libtidegate.so"
+}
+
+check_offload() {
+  if ! $stand_in; then
+    in_python offload_check.py cuda:0
+    return
+  fi
+  in_python offload_check.py cpu || return
+  echo "run: it passes on the CPU, but PyTorch's CUDA kernels need NVIDIA's own driver" >&2
+  return "$CANNOT_RUN"
 }
 
 check_thrust() {
