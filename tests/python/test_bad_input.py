@@ -1,0 +1,242 @@
+"""Bad input gets an error that names the cause, and the model carries on."""
+
+import itertools
+import signal
+import sys
+
+import pytest
+import steps
+import tidegate
+import torch
+import zoo
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from watch import Watch
+
+BUDGET = 3 * zoo.LAYER
+
+
+def fingerprint(model):
+    """Changes if anything is installed on a module, or a tensor is replaced or moved."""
+    modules = [
+        {k: (type(v), len(v) if isinstance(v, dict) else None) for k, v in vars(module).items()}
+        for module in model.modules()
+    ]
+    return modules, [(id(p), p.data_ptr()) for p in model.layers.parameters()]
+
+
+def test_too_small_for_a_unit_names_the_smallest_budget_that_works(offload):
+    model = zoo.Stack()
+    before = fingerprint(model)
+    with pytest.raises(tidegate.BudgetError, match=r"layers\.\d") as raised:
+        offload(model, budget=zoo.PAGE)
+    assert fingerprint(model) == before
+
+    smallest = raised.value.smallest_budget
+    with pytest.raises(tidegate.BudgetError):
+        offload(model, budget=smallest - 1)
+    steps.assert_unchanged_by(offload, zoo.Stack, steps.evaluate_and_train, smallest)
+
+
+def test_too_small_on_the_first_pass_raises_then(offload):
+    class NeedsFive(zoo.Stack):
+        def body(self, x):
+            return super().body(x) @ torch.stack([m.weight for m in self.layers[:5]]).sum(0)
+
+    model = NeedsFive()
+    handle = offload(model, budget=BUDGET)
+    with pytest.raises(tidegate.BudgetError) as raised:
+        steps.backward(model)
+    assert raised.value.smallest_budget > BUDGET
+    assert handle.stats()["peak_device_bytes"] <= BUDGET
+    handle.remove()
+    steps.assert_same(steps.train(model), steps.train(NeedsFive()))
+    steps.assert_unchanged_by(offload, NeedsFive, steps.train, raised.value.smallest_budget)
+
+
+def test_trainable_weights_that_cannot_stay_on_the_device(offload):
+    model = zoo.Stack()
+    before = fingerprint(model)
+    with pytest.raises(tidegate.BudgetError) as raised:
+        offload(model, budget=BUDGET, trainable="device")
+    assert fingerprint(model) == before
+    offload(model, budget=raised.value.smallest_budget, trainable="device")
+    steps.assert_same(steps.train(model), steps.train(zoo.Stack()))
+
+
+@pytest.mark.parametrize("budget", [BUDGET, "64MiB"])
+@pytest.mark.parametrize(
+    "part", [lambda m: m, lambda m: m.layers[1], nn.Sequential], ids=["same", "child", "parent"]
+)
+def test_a_second_offload_is_refused(offload, budget, part):
+    model = zoo.Stack()
+    offload(model, budget=budget)
+    before = fingerprint(model)
+    with pytest.raises(ValueError, match="already"):
+        offload(part(model), budget=budget)
+    assert fingerprint(model) == before
+    steps.assert_same(steps.train(model), steps.train(zoo.Stack()))
+
+
+class Packed(torch.Tensor):
+    """Stands for the tensor subclasses of quantisation libraries."""
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Parameter(torch.eye(4).to_sparse()),
+        lambda: nn.Parameter(torch.quantize_per_tensor(torch.eye(4), 1, 0, torch.qint8), False),
+        lambda: nn.Parameter(torch.eye(4).as_subclass(Packed)),
+        nn.UninitializedParameter,
+    ],
+    ids=["sparse", "quantised", "subclass", "lazy"],
+)
+def test_an_unsupported_parameter_is_refused_by_name(offload, make):
+    model = zoo.Stack()
+    model.last = nn.ParameterDict({"odd": make()})  # Last, so that a half-done job would show.
+    before = fingerprint(model)
+    with pytest.raises(TypeError, match=r"last\.odd"):
+        offload(model, budget=BUDGET)
+    assert fingerprint(model) == before
+
+
+def test_a_meta_model_without_a_checkpoint_is_refused_by_name(offload):
+    model = zoo.Stack().to("meta")
+    with pytest.raises((TypeError, ValueError), match=r"layers\.0\.weight"):
+        offload(model, budget=BUDGET)
+
+
+@pytest.mark.parametrize(
+    "option, value",
+    [
+        ("budget", "plenty"),
+        ("budget", -1),
+        ("budget", None),
+        ("host_budget", "plenty"),
+        ("split_above", "plenty"),
+        ("trainable", "sometimes"),
+        ("device", "abacus"),
+    ],
+)
+def test_a_bad_option_is_named(offload, option, value):
+    model = zoo.Stack()
+    before = fingerprint(model)
+    with pytest.raises((TypeError, ValueError), match=f"{option}|{value}"):
+        offload(model, **{"budget": BUDGET, option: value})
+    assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("option", ["spill_dir", "checkpoint"])
+def test_a_bad_path_is_named(offload, tmp_path, option):
+    (tmp_path / "notes.txt").write_text("neither a folder nor a checkpoint")
+    model = zoo.Stack()
+    before = fingerprint(model)
+    with pytest.raises((OSError, ValueError, tidegate.Error), match="notes.txt"):
+        offload(model, budget=BUDGET, **{option: tmp_path / "notes.txt"})
+    assert fingerprint(model) == before
+
+
+def fail():
+    raise ArithmeticError
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+class StopsAtProduct(TorchDispatchMode):
+    """Calls `stop` inside the n-th matrix product, while its weight is in use."""
+
+    def __init__(self, n, stop):
+        super().__init__()
+        self._countdown, self._stop = n, stop
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self._countdown -= 1
+            if self._countdown == 0:
+                self._stop()
+        return func(*args, **(kwargs or {}))
+
+
+def assert_next_step_works(model, expected):
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    model.zero_grad()
+    steps.assert_same((steps.backward(model), steps.gradients(model)), expected)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+@pytest.mark.parametrize("checkpointing", ["plain", "reentrant", "non_reentrant"])
+@pytest.mark.parametrize(
+    "stop, error", [(fail, ArithmeticError), (press_ctrl_c, KeyboardInterrupt)]
+)
+def test_the_next_step_works_after(offload, tmp_path, stop, error, checkpointing):
+    plain, model = (zoo.with_checkpointing(zoo.gpt2(), checkpointing) for _ in range(2))
+    expected = steps.backward(plain), steps.gradients(plain)
+    budget = zoo.size(model) // 3
+    offload(model, budget=budget)
+    # Forward has 17 products. The later ones are in backward or in a recomputation.
+    for n in (7, 17, 21, 30):
+        with pytest.raises(error), StopsAtProduct(n, stop):
+            steps.backward(model)
+        assert_next_step_works(model, expected)
+    with Watch(model, tmp_path) as watch:
+        steps.backward(model)
+    watch.assert_within(budget)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_tracebacks_that_are_kept_do_not_use_up_the_budget(offload):
+    """A notebook keeps the last traceback, and with it the weights in its frames."""
+    plain, model = zoo.Stack(), zoo.Stack()
+    with pytest.raises(tidegate.BudgetError) as refused:
+        offload(model, budget=zoo.PAGE)
+    offload(model, budget=refused.value.smallest_budget)
+    with pytest.raises(KeyboardInterrupt) as kept, StopsAtProduct(3, press_ctrl_c):
+        steps.backward(model)
+    assert_next_step_works(model, (steps.backward(plain), steps.gradients(plain)))
+    assert kept.tb is not None
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+# Python drops an exception that is raised inside a finalizer.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_may_arrive_inside_tidegate(offload):
+    """Python handles signals as a function starts and as a C call returns: try each in turn."""
+    plain, model = zoo.Stack(depth=3), zoo.Stack(depth=3)
+    expected = steps.backward(plain), steps.gradients(plain)
+    handle = offload(model, budget=2 * zoo.LAYER)
+    package, countdown = tidegate.__path__[0], 0
+
+    def profile(frame, event, argument):
+        nonlocal countdown
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(package):
+            countdown -= 1
+            if countdown == 0:
+                press_ctrl_c()
+
+    for n in itertools.count(1):
+        countdown = n
+        try:
+            sys.setprofile(profile)
+            steps.backward(model)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert_next_step_works(model, expected)
+        if countdown > 0:
+            break
+    assert n > 10
+    handle.park()
+    assert handle.stats()["device_bytes"] == 0
