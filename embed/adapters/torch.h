@@ -1,5 +1,5 @@
 // Tidegate's pool as PyTorch's pluggable CUDA allocator. These functions are in libtidegate.so, and
-// examples/embed/torch_allocator.py in Tidegate's source installs them.
+// Python's tidegate.torch.install_allocator() installs them.
 //
 // Attach a runtime for each device, and give PyTorch every function below. A hook that is not set
 // does nothing, so without tg_torch_record_stream() memory is reused while a stream still needs it.

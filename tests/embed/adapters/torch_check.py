@@ -1,17 +1,18 @@
-"""Checks the allocator inside the real PyTorch, on a GPU: torch_check.py PATH/libtidegate.so
+"""Checks the allocator and AdamW in the real PyTorch, on a GPU: torch_check.py PATH/libtidegate.so
 
-It needs examples/embed/torch_allocator.py on the module path. The exit status is 77 if this
-machine's PyTorch cannot run it.
+It needs the tidegate package on the module path. The exit status is 77 if this machine's PyTorch
+cannot run it.
 """
 
 import ctypes
+import os
 import sys
 import unittest
 from typing import NoReturn
 
 MIB = 1 << 20
 BUDGET = 512 * MIB
-LIBRARY = sys.argv.pop(1)
+os.environ["TIDEGATE_LIBRARY"] = sys.argv.pop(1)
 
 
 def cannot_run(why: str) -> NoReturn:
@@ -24,17 +25,9 @@ try:
 except ImportError as error:
     cannot_run(f"{sys.executable} cannot import PyTorch ({error}). Set PYTHON to one that can.")
 
-import torch_allocator  # noqa: E402
-
-
-class Stats(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_uint64) for name in ("struct_size", "live", "pending", "reserved")]
-
-
-def stats() -> Stats:
-    result = Stats(ctypes.sizeof(Stats))
-    assert library.tg_pool_stats(runtime, -1, ctypes.byref(result)) == 0
-    return result
+import tidegate.torch  # noqa: E402
+from tidegate import _c  # noqa: E402
+from tidegate.torch import _allocator  # noqa: E402
 
 
 def filled(value: int, size: int = 16 * MIB) -> torch.Tensor:
@@ -43,15 +36,15 @@ def filled(value: int, size: int = 16 * MIB) -> torch.Tensor:
 
 class AllocatorTest(unittest.TestCase):
     def test_tensors_are_in_the_pool_until_the_cache_is_emptied(self) -> None:
-        before = stats().live
+        before = pool.stats()["live_bytes"]
         tensor = filled(1, 128 * MIB)
-        self.assertEqual(stats().live, before + 128 * MIB)
-        held = stats().reserved
+        self.assertEqual(pool.stats()["live_bytes"], before + 128 * MIB)
+        held = pool.stats()["reserved_bytes"]
         del tensor
-        self.assertEqual(stats().live, before)
+        self.assertEqual(pool.stats()["live_bytes"], before)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        self.assertLess(stats().reserved, held)
+        self.assertLess(pool.stats()["reserved_bytes"], held)
 
     def test_record_stream_keeps_memory_for_a_slow_reader(self) -> None:
         side = torch.cuda.Stream()
@@ -101,16 +94,33 @@ class AllocatorTest(unittest.TestCase):
             self.assertTrue(filled(4).cpu().eq(4).all())
 
 
-library = ctypes.CDLL(LIBRARY)
+class AdamWTest(unittest.TestCase):
+    def test_a_side_stream_gives_the_bits_of_the_host(self) -> None:
+        def train(device: str, dtype: torch.dtype) -> tuple[torch.Tensor, float | None]:
+            torch.manual_seed(0)
+            weight = torch.randn(300, 333, dtype=dtype).to(device).requires_grad_()
+            optimizer = tidegate.torch.AdamW([weight], lr=0.1, max_grad_norm=1)
+            for _ in range(3):
+                weight.grad = torch.randn(300, 333, dtype=dtype).to(device)
+                optimizer.step()
+            return weight.detach().cpu(), optimizer.grad_norm
+
+        for dtype in torch.float32, torch.bfloat16:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                result = train("cuda", dtype)
+            torch.testing.assert_close(result, train("cpu", dtype), rtol=0, atol=0)
+
+
 if not torch.cuda.is_available():
     # This much needs only the driver, so it runs over the stand-in too.
-    runtime = torch_allocator.attach(library, "cuda:0", BUDGET)
-    assert all(hasattr(library, hook) for hook in torch_allocator.HOOKS.values())
-    library.tg_torch_alloc.restype = ctypes.c_void_p
-    assert library.tg_torch_alloc(ctypes.c_size_t(MIB), 0, None) and stats().live == MIB
+    pool = _allocator.Pool("cuda:0", BUDGET)
+    assert all(hasattr(_c.library, hook) for hook in _allocator.HOOKS.values())
+    _c.library.tg_torch_alloc.restype = ctypes.c_void_p
+    assert _c.library.tg_torch_alloc(ctypes.c_size_t(MIB), 0, None)
+    assert pool.stats()["live_bytes"] == MIB
     cannot_run(f"the library loads and allocates, but PyTorch {torch.__version__} finds no GPU.")
 
-runtime = torch_allocator.install(LIBRARY, "cuda:0", BUDGET)
+pool = tidegate.torch.install_allocator(BUDGET)[0]
 # This is freed while the interpreter exits.
 survivor = filled(0)
 unittest.main(verbosity=2)

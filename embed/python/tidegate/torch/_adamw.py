@@ -1,12 +1,14 @@
 """The library's AdamW as a PyTorch optimizer."""
 
+import ctypes
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
 import torch
+
 from tidegate.torch import _adamw_pass
-from tidegate.torch._homes import put_away, zeros_beside
+from tidegate.torch._homes import home_of, put_away, zeros_beside
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 #: The fp32 weights of a 16-bit parameter, which would round most updates away.
@@ -44,6 +46,11 @@ def _check_state(name: str, parameter: torch.Tensor, state: dict[str, Any]) -> N
             )
 
 
+def _is_beside(parameter: torch.Tensor, array: torch.Tensor) -> bool:
+    at_home_alike = (home_of(array) is None) == (home_of(parameter) is None)
+    return array.device == parameter.device and array.dtype == torch.float32 and at_home_alike
+
+
 def _copy_beside(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     copy = zeros_beside(parameter, torch.float32).copy_(values.detach())
     put_away(copy)
@@ -58,6 +65,12 @@ def _in_memory_order(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Ten
 def _gradient(parameter: torch.Tensor) -> torch.Tensor:
     assert parameter.grad is not None
     return _in_memory_order(parameter.grad, parameter).float().contiguous()
+
+
+def _release_temporaries(parameter: torch.Tensor) -> None:
+    """The C library keeps those that were freed, and seldom reuses them, as they are aligned."""
+    if parameter.dtype != torch.float32 and home_of(parameter) is not None:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class AdamW(torch.optim.Optimizer):
@@ -120,6 +133,7 @@ class AdamW(torch.optim.Optimizer):
             for _, parameter, setting in work:
                 setting.gradient_norm = self.grad_norm
                 self._update(parameter, setting)
+                _release_temporaries(parameter)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -185,6 +199,7 @@ class AdamW(torch.optim.Optimizer):
             begun.append(_adamw_pass.sum_squares(_gradient(parameter)))
             assert parameter.grad is not None
             put_away(parameter.grad)
+            _release_temporaries(parameter)
         sums = [wait() for wait in begun]
         self.grad_norm = math.sqrt(math.fsum(sums))
         for (name, _), value in zip(parameters, sums, strict=True):
@@ -194,7 +209,7 @@ class AdamW(torch.optim.Optimizer):
                 )
 
     def _prepare(self, parameter: torch.Tensor) -> None:
-        """Makes its state, or brings that along if the parameter has been moved or cast."""
+        """Makes its state, or brings that along if it has been moved, offloaded or cast."""
         state = self.state.get(parameter) or {
             "step": _step_count(0),
             **{key: zeros_beside(parameter, torch.float32) for key in _MOMENTS},
@@ -206,10 +221,7 @@ class AdamW(torch.optim.Optimizer):
             # The update fills it in, as it does after any other change to the parameter.
             state[_MASTER] = zeros_beside(parameter, torch.float32)
         for key in _ARRAYS:
-            if key in state and (state[key].device, state[key].dtype) != (
-                parameter.device,
-                torch.float32,
-            ):
+            if key in state and not _is_beside(parameter, state[key]):
                 state[key] = _copy_beside(parameter, state[key])
 
     def _update(self, parameter: torch.Tensor, settings: _adamw_pass.Update) -> None:

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable
 
 import torch
+
 from tidegate import _c
-from tidegate.torch._allocator import open_runtime
+from tidegate._offloader import Runtime
 
 
 class Update(_c.Struct):
@@ -49,7 +50,7 @@ def _adamw() -> _c.Handle:
     return _open(os.getpid(), torch.get_num_threads())
 
 
-_runtime = functools.cache(open_runtime)
+_runtime = functools.cache(Runtime)
 
 
 def _stream(device: torch.device) -> tuple[_c.Handle, int] | None:

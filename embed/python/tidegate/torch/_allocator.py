@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
+
 from tidegate import _c
 from tidegate._errors import Error
+from tidegate._offloader import Runtime
 
-_IMPORT_LAZY = 1
 # A hook that is not set does nothing, and without the first memory is reused too early.
 HOOKS = {
     "set_record_stream_fn": "tg_torch_record_stream",
@@ -16,17 +17,6 @@ HOOKS = {
     "set_begin_allocate_to_pool": "tg_torch_refuse_capture",
 }
 _STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
-
-
-class _RuntimeOptions(_c.Struct):
-    _fields_ = [
-        ("device", ctypes.c_char_p),
-        ("budget", ctypes.c_uint64),
-        ("host_budget", ctypes.c_uint64),
-        ("granule", ctypes.c_uint64),
-        ("polling", ctypes.c_int32),
-        ("foreign_streams", ctypes.c_int32),
-    ]
 
 
 class _MemoryStats(_c.Struct):
@@ -38,16 +28,12 @@ _pool_stats = _c.function("tg_pool_stats", _c.Pointer, ctypes.c_int32, _c.Pointe
 _reset_peaks = _c.function("tg_pool_reset_peaks", _c.Pointer, ctypes.c_int32)
 
 
-def open_runtime(device: str, **options: int) -> _c.Handle:
-    return _c.Handle("runtime", ctypes.byref(_RuntimeOptions(device=_c.text(device), **options)))
-
-
 class Pool:
     """The pool that serves PyTorch on one GPU."""
 
     def __init__(self, device: str, budget: int) -> None:
-        # PyTorch never destroys its own streams, so they can be lazy.
-        self._runtime = open_runtime(device, budget=budget, foreign_streams=_IMPORT_LAZY)
+        self._runtime = Runtime(device)
+        self._runtime.set_budget(budget)
         _attach(self._runtime)
 
     def stats(self) -> dict[str, int]:
@@ -91,7 +77,7 @@ def install_allocator(
         raise Error(
             f"there is no CUDA allocator to replace: PyTorch {torch.__version__} finds no GPU"
         )
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         raise Error(
             "it is too late: PyTorch has already used CUDA, and keeps its own allocator. Call "
             "install_allocator() first, even before torch.cuda.set_device()."
@@ -100,7 +86,7 @@ def install_allocator(
     allocator = torch.cuda.memory.CUDAPluggableAllocator(_c.PATH, "tg_torch_alloc", "tg_torch_free")
     for setter, hook in HOOKS.items():
         address = ctypes.cast(_c.library[hook], _c.Pointer).value
-        getattr(allocator.allocator(), setter)(address)  # type: ignore[no-untyped-call]
+        getattr(allocator.allocator(), setter)(address)
     torch.cuda.memory.change_current_allocator(allocator)
     installed.update(pools)
     return dict(pools)

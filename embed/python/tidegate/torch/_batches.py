@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+
 from tidegate.torch._harness import BatchSummary
 
 # A step's time includes its checksum, so a large tensor is sampled.

@@ -5,8 +5,9 @@ import math
 import re
 from typing import Any
 
-from tidegate import _c
 from torch import nn
+
+from tidegate import _c
 
 _OTHER, _NORM, _EMBEDDING = range(3)
 # Models bring norms of their own, such as LlamaRMSNorm, that share no base class with PyTorch's.

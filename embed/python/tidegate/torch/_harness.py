@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
+
 from tidegate import _c
 from tidegate.torch._schedule import count
 
@@ -99,8 +100,8 @@ class _Bridge:
     def step(self, trial: _Trial) -> None:
         batch, trial.loader_seconds, counters = self._steps.step()
         trial.batches, trial.batch_count = ctypes.pointer(batch), 1
-        trial.counters = (_Counter * len(counters))(*((k.encode(), v) for k, v in counters.items()))
-        trial.counter_count = len(counters)
+        named = [_Counter(name.encode(), value) for name, value in counters.items()]
+        trial.counters, trial.counter_count = (_Counter * len(named))(*named), len(named)
 
     def stop(self, trial: _Trial) -> None:
         trial.peak_allocated, trial.peak_reserved = self._steps.stop()

@@ -4,6 +4,7 @@ import ctypes
 import operator
 
 import torch
+
 from tidegate import _c
 
 _factor = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 4, ctypes.c_double)(

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tidegate.torch
 import torch
+from torch import nn
+
+import tidegate.torch
 from tidegate import _c
 from tidegate.torch import _allocator, _batches, _harness
 from tidegate.torch._adamw import AdamW
 from tidegate.torch._groups import parameter_groups
-from torch import nn
 
 _VARIANTS = "eager", "compiled", "offloaded"
 
@@ -120,7 +121,7 @@ class _Training:
         before = _compilations() if self._compiled else {}
         optimizer.zero_grad()
         loss = self.loss(model, _batches.moved(batch, self.device))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
