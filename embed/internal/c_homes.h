@@ -17,8 +17,8 @@ struct HomeHandle {
   std::shared_ptr<MappedHome> home;
 };
 
-// A weight can have four: its own, its gradient's and two for an optimizer.
-inline constinit HandleTable<tg_home, HomeHandle, 'h', 1 << 19> mapped_homes;
+// Each is a mapping, and by default a process may have half as many of those.
+inline constinit HandleTable<tg_home, HomeHandle, 'h', 1 << 17> mapped_homes;
 
 }  // namespace tidegate::internal
 

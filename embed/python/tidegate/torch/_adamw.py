@@ -1,6 +1,5 @@
 """The library's AdamW as a PyTorch optimizer."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
@@ -67,12 +66,6 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor:
     return _in_memory_order(parameter.grad, parameter).float().contiguous()
 
 
-def _release_temporaries(parameter: torch.Tensor) -> None:
-    """The C library keeps those that were freed, and seldom reuses them, as they are aligned."""
-    if parameter.dtype != torch.float32 and home_of(parameter) is not None:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW` in one pass over memory, with clipping inside it.
 
@@ -133,7 +126,6 @@ class AdamW(torch.optim.Optimizer):
             for _, parameter, setting in work:
                 setting.gradient_norm = self.grad_norm
                 self._update(parameter, setting)
-                _release_temporaries(parameter)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -199,7 +191,6 @@ class AdamW(torch.optim.Optimizer):
             begun.append(_adamw_pass.sum_squares(_gradient(parameter)))
             assert parameter.grad is not None
             put_away(parameter.grad)
-            _release_temporaries(parameter)
         sums = [wait() for wait in begun]
         self.grad_norm = math.sqrt(math.fsum(sums))
         for (name, _), value in zip(parameters, sums, strict=True):

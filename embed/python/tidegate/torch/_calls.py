@@ -27,7 +27,8 @@ _Method = Callable[..., Any]
 def to_device(device: torch.device, inputs: Any) -> Any:
     """Containers stay the same objects unless something in the inputs has to move."""
     leaves, shape = pytree.tree_flatten(inputs, lambda node: isinstance(node, PackedSequence))
-    moved = [x.to(device=device) if isinstance(x, Tensor | PackedSequence) else x for x in leaves]
+    movable = (Tensor, PackedSequence)
+    moved = [x.to(device) if isinstance(x, movable) else x for x in leaves]  # type: ignore[arg-type]
     if all(new is old for new, old in zip(moved, leaves, strict=True)):
         return inputs
     return pytree.tree_unflatten(moved, shape)

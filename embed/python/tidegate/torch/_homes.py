@@ -29,6 +29,11 @@ _address = _c.function("tg_home_address", Pointer, Pointer)
 _trim = _c.function("tg_home_trim", Pointer)
 
 
+def release_freed_memory() -> None:
+    """The C library keeps tensors' memory, and seldom uses it again, because it is aligned."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 class Home(_c.Handle):
     """The tag of a storage that is a mapped home. It must not keep that storage alive."""
 
@@ -44,6 +49,14 @@ class Homes(_c.Handle):
 
     def __init__(self, memory_limit: int, spill_dir: str | os.PathLike[str] | None) -> None:
         super().__init__("homes", c_uint64(memory_limit), _c.text(spill_dir))
+        self._untrimmed = 0
+
+    def note_put_away(self, size: int) -> None:
+        """What goes home often leaves a copy of that size behind, which has been freed."""
+        self._untrimmed += size
+        if self._untrimmed >= 16 << 20:
+            self._untrimmed = 0
+            release_freed_memory()
 
     def _open(self, info: _Info) -> torch.UntypedStorage:
         home, address = Home(self, info), Pointer()
@@ -92,10 +105,13 @@ def zeros_beside(parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def put_away(tensor: Tensor) -> None:
     """Takes a tensor that lives at home out of the process's memory, until it is next touched."""
     home = home_of(tensor)
-    if home is not None and home.take_writes is not None:
+    if home is None:
+        return
+    if home.take_writes is not None:
         home.take_writes()
-    elif home is not None:
+    else:
         _trim(home)
+    home.homes.note_put_away(tensor.nbytes)
 
 
 def send_gradient_home(parameter: Tensor) -> None:

@@ -1,6 +1,5 @@
 """The one call."""
 
-import ctypes
 import os
 from functools import partial
 from typing import Literal
@@ -14,7 +13,7 @@ from tidegate._offloader import Offloader, Runtime
 from tidegate.torch._budget import Division
 from tidegate.torch._checkpoint import Entry, find_entries
 from tidegate.torch._handle import Handle
-from tidegate.torch._homes import Homes
+from tidegate.torch._homes import Homes, release_freed_memory
 from tidegate.torch._memory import CPU
 from tidegate.torch._meta import compute_values
 from tidegate.torch._patches import is_wrapped
@@ -102,8 +101,7 @@ def offload(
     for weight in weights:
         if weight.tensor.numel() == 0 and weight.tensor.device != target:
             point(weight.tensor, torch.empty_like(weight.tensor, device=target))
-    # The C library keeps what is freed, and that is the memory that this call is to save.
-    ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
     return Handle(model, target, limit, division, origins, homes, streamer)
 
 
