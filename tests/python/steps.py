@@ -3,6 +3,7 @@
 import tidegate
 import torch
 import zoo
+from torch.utils import _pytree as pytree
 
 
 def snapshot(named):
@@ -48,9 +49,19 @@ def evaluate_and_train(model):
     return {"before": evaluate(model), "training": train(model), "after": evaluate(model)}
 
 
+def _is_same(a, b):
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b)
+    return a is None and b is None
+
+
 def assert_same(actual, expected):
     """Nested lists and dicts of tensors are equal to the last bit, and hold no NaN."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    leaves, shape = pytree.tree_flatten(actual)
+    expected_leaves, expected_shape = pytree.tree_flatten(expected)
+    if shape != expected_shape or not all(map(_is_same, leaves, expected_leaves)):
+        # Far slower, but it says where they differ and by how much.
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def in_a_third(model, attempt):

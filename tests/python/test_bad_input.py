@@ -1,6 +1,5 @@
 """Bad input gets an error that names the cause, and the model carries on."""
 
-import itertools
 import signal
 import sys
 
@@ -216,17 +215,17 @@ def test_ctrl_c_may_arrive_inside_tidegate(offload):
     plain, model = zoo.Stack(depth=3), zoo.Stack(depth=3)
     expected = steps.backward(plain), steps.gradients(plain)
     handle = offload(model, budget=2 * zoo.LAYER)
-    package, countdown = tidegate.__path__[0], 0
+    package, tried = tidegate.__path__[0], set()
 
     def profile(frame, event, argument):
-        nonlocal countdown
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(package):
-            countdown -= 1
-            if countdown == 0:
-                press_ctrl_c()
+        place = frame.f_code.co_filename, frame.f_lineno, event
+        if event in ("call", "c_return") and place[0].startswith(package) and place not in tried:
+            tried.add(place)
+            press_ctrl_c()
 
-    for n in itertools.count(1):
-        countdown = n
+    before = None
+    while before != len(tried):
+        before = len(tried)
         try:
             sys.setprofile(profile)
             steps.backward(model)
@@ -235,8 +234,6 @@ def test_ctrl_c_may_arrive_inside_tidegate(offload):
         finally:
             sys.setprofile(None)
         assert_next_step_works(model, expected)
-        if countdown > 0:
-            break
-    assert n > 10
+    assert len(tried) > 10
     handle.park()
     assert handle.stats()["device_bytes"] == 0
