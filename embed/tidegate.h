@@ -470,9 +470,10 @@ tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage);
 // Finds out which of these storages have been written through their mapped homes, and makes that
-// their contents. Null means all. It also takes the homes' pages out of the process's memory.
+// their contents. Null means all. It also takes the homes' pages out of the process's memory, and
+// says how many were written.
 tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* storages,
-                                   size_t count);
+                                   size_t count, size_t* written);
 // Both write all changes home and wait. Parking also empties the device, until the next lease.
 tg_status tg_offloader_flush(tg_offloader* offloader);
 tg_status tg_offloader_park(tg_offloader* offloader);

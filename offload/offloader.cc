@@ -95,7 +95,7 @@ absl::Status Offloader::Reload(StorageId storage) {
   return scheduler_->Do(&Scheduler::Reload, storage);
 }
 
-absl::Status Offloader::TakeWrites(std::optional<std::span<const StorageId>> storages) {
+absl::StatusOr<size_t> Offloader::TakeWrites(std::optional<std::span<const StorageId>> storages) {
   return scheduler_->Do(&Scheduler::TakeWrites, storages);
 }
 

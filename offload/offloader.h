@@ -116,9 +116,11 @@ class Offloader {
   absl::Status Reload(StorageId storage);
 
   // Makes what has been written through their mapped homes the contents of these storages, or of
-  // all, and takes the homes' pages out of the process's memory. It costs about 1 µs for each MiB
-  // that was not. Work under a lease that is open sees the change after the next lease.
-  absl::Status TakeWrites(std::optional<std::span<const StorageId>> storages = std::nullopt);
+  // all, and takes the homes' pages out of the process's memory. It costs a few µs for each MiB
+  // that was not. Work under a lease that is open sees the change after the next lease. Returns how
+  // many had been written.
+  absl::StatusOr<size_t> TakeWrites(
+      std::optional<std::span<const StorageId>> storages = std::nullopt);
 
   // Writes every changed storage home, and waits for that.
   absl::Status Flush();

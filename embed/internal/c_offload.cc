@@ -205,12 +205,12 @@ tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage) {
 }
 
 tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* storages,
-                                   size_t count) {
-  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
-    if (storages == nullptr) return o.TakeWrites();
-    TG_ASSIGN_OR_RETURN(const std::vector<StorageId> ids, StoragesOf(storages, count));
-    return o.TakeWrites(ids);
-  }));
+                                   size_t count, size_t* written) {
+  return Guard(written, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<size_t> {
+                 if (storages == nullptr) return o.TakeWrites();
+                 TG_ASSIGN_OR_RETURN(const std::vector<StorageId> ids, StoragesOf(storages, count));
+                 return o.TakeWrites(ids);
+               }));
 }
 
 tg_status tg_offloader_flush(tg_offloader* offloader) {

@@ -72,7 +72,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::StatusOr<OffloadStats> Stats();
 
   absl::StatusOr<StorageId> AddMappedStorage(std::string name, std::shared_ptr<MappedHome> mapped);
-  absl::Status TakeWrites(std::optional<std::span<const StorageId>> ids);
+  absl::StatusOr<size_t> TakeWrites(std::optional<std::span<const StorageId>> ids);
 
   absl::StatusOr<Lease> Acquire(LeaseTerms terms);
   absl::Status Release(const LeaseTerms& terms);
@@ -141,7 +141,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // --- scheduler_mapped.cc
 
   absl::StatusOr<Home> HomeOf(const std::shared_ptr<MappedHome>& mapped);
-  absl::Status TakeWritesTo(Storage& storage);
+  absl::Status Adopt(Storage& storage, const TouchedPages& touched);
 
   // --- scheduler_memory.cc
 

@@ -63,23 +63,26 @@ absl::StatusOr<Home> Scheduler::HomeOf(const std::shared_ptr<MappedHome>& mapped
               .owner = std::shared_ptr<const void>(memory, unpin)};
 }
 
-absl::Status Scheduler::TakeWrites(std::optional<std::span<const StorageId>> ids) {
+absl::StatusOr<size_t> Scheduler::TakeWrites(std::optional<std::span<const StorageId>> ids) {
   if (CallbackScope::active()) {
     return absl::FailedPreconditionError("a callback or evictor may not wait for a storage");
   }
+  size_t written = 0;
   for (size_t i = 0; i < (ids ? ids->size() : storages_.size()); ++i) {
     if (ids) TG_RETURN_IF_ERROR(CheckId((*ids)[i], request_));
     Storage& storage = storages_[ids ? Index((*ids)[i]) : i];
     if (storage.mapped == nullptr) continue;
-    if (const absl::Status status = TakeWritesTo(storage); !status.ok())
+    const absl::StatusOr<TouchedPages> touched = HomeAccess::Touched(*storage.mapped);
+    const absl::Status status = touched.ok() ? Adopt(storage, *touched) : touched.status();
+    if (!status.ok())
       return WithContext(status, absl::StrCat("cannot keep the changes to ", Quote(storage.name)));
+    written += touched->written.empty() ? 0 : 1;
   }
-  return absl::OkStatus();
+  return written;
 }
 
-absl::Status Scheduler::TakeWritesTo(Storage& storage) {
+absl::Status Scheduler::Adopt(Storage& storage, const TouchedPages& touched) {
   MappedHome& mapped = *storage.mapped;
-  TG_ASSIGN_OR_RETURN(const TouchedPages touched, HomeAccess::Touched(mapped));
   if (touched.written.empty()) return HomeAccess::Commit(mapped, touched);
 
   // The pages that were not written get what the device has changed in them.

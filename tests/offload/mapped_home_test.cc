@@ -64,7 +64,7 @@ TEST_P(MappedHomeTest, WritesReachTheDeviceAndNeverTheCheckpoint) {
   for (int round = 0; round < 3; ++round) {
     model_.RunAll(2);
     for (int i = 0; i < 3; ++i) Change(i, round * (kSize.count() - 1) / 2, 'a');
-    ASSERT_OK(model_->TakeWrites());
+    EXPECT_EQ(Must(model_->TakeWrites()), 3);
     ExpectHomesAreCurrent();
   }
   model_.RunAll();
@@ -79,7 +79,7 @@ TEST_P(MappedHomeTest, ReadingMovesNothing) {
   model_.RunAll(2);
   const Bytes loaded = model_->stats().loaded;
   ExpectHomesAreCurrent();
-  ASSERT_OK(model_->TakeWrites());
+  EXPECT_EQ(Must(model_->TakeWrites()), 0);
   model_.RunAll();
   EXPECT_EQ(model_->stats().loaded, loaded);
   EXPECT_EQ(homes_.spilled(), kLayer);

@@ -134,6 +134,40 @@ def test_a_checkpoint_that_does_not_match_leaves_the_model_alone(saved, change, 
     assert "forward" not in vars(model)
 
 
+def test_names_that_transformers_changes_on_saving_match(tmp_path):
+    config = transformers.ViTConfig(**SMALL, intermediate_size=64, image_size=8, patch_size=4)
+    plain = transformers.ViTForImageClassification(config).eval()
+    plain.save_pretrained(tmp_path)
+    model = on_meta(transformers.ViTForImageClassification, config).eval()
+    tidegate.torch.offload(model, BUDGET, checkpoint=tmp_path)
+    images = torch.randn(1, 3, 8, 8)
+    assert torch.equal(model(images).logits, plain(images).logits)
+
+
+def test_names_left_over_on_both_sides_are_warned_of(saved):
+    state = copy.deepcopy(load_file(saved[1]))
+    state["3.offset"] = state.pop("3.bias")
+    save_file(state, saved[1])
+    with pytest.warns(UserWarning, match='"3.bias".*"3.offset"'):
+        tidegate.torch.offload(layers(), "48KiB", checkpoint=saved[1])
+
+
+def test_ddp_leaves_frozen_weights_in_the_checkpoint(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = on_meta(layers).requires_grad_(False)
+    handle = tidegate.torch.offload(model, "48KiB", checkpoint=saved[1])
+    model[0].bias.requires_grad_(True)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        wrapped(torch.randn(4, 64))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "0.bias" not in wrapped.parameters_to_ignore
+    assert handle.stats()["spilled_bytes"] < model[0].weight.nbytes
+
+
 def test_a_missing_checkpoint_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         tidegate.torch.offload(on_meta(layers), "48KiB", checkpoint=tmp_path / "nowhere")

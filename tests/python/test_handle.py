@@ -84,7 +84,8 @@ def test_remove_leaves_no_trace(budget):
     assert files() == before[1]
 
 
-def test_backward_works_after_remove_and_a_view_outlives_it():
+@pytest.mark.parametrize("park", [False, True])
+def test_backward_works_after_remove_and_a_view_outlives_it(park):
     class Leaky(nn.Linear):
         def forward(self, x):
             self.row = self.weight[1]
@@ -94,8 +95,9 @@ def test_backward_works_after_remove_and_a_view_outlives_it():
     model = copy.deepcopy(plain)
     handle = tidegate.torch.offload(model, 4 * LAYER)
     loss = model(X).sum()
-    with pytest.raises(RuntimeError, match="view of a weight"):
+    if park:
         handle.park()
+        assert handle.stats()["device_bytes"] == 0
     handle.remove()
     loss.backward()
     plain(X).sum().backward()
@@ -244,6 +246,60 @@ class ReadsItsChild(nn.Module):
 )
 def test_layers_with_their_own_ways(make, layers):
     assert_trains_alike(stack(make, 6), layers * LAYER)
+
+
+class Averaging(nn.Module):
+    """Writes to homes in the middle of a call, as BYOL does."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = stack(count=3), stack(count=3).requires_grad_(False)
+
+    def forward(self, x):
+        before = self.teacher[0](x)
+        for a, b in zip(self.student.parameters(), self.teacher.parameters(), strict=True):
+            b.data.lerp_(a.data, 0.5)
+        return self.teacher(x) * self.student(x) + before
+
+
+def test_a_write_to_a_home_during_a_call_is_seen():
+    assert_trains_alike(Averaging(), 5 * LAYER, trainable="home")
+
+
+def test_forward_may_unfreeze_a_weight():
+    plain = stack(lambda: Changing(lambda m: m.weight.requires_grad_()), 4).requires_grad_(False)
+    assert_trains_alike(plain, 35 * LAYER, trainable="home")
+
+
+def test_changing_a_saved_buffer_in_forward_is_still_an_error():
+    class Spoiling(nn.BatchNorm1d):
+        def forward(self, x):
+            y = x * self.running_var
+            self.running_var.add_(1)
+            return y
+
+    model = stack().append(Spoiling(WIDTH))
+    tidegate.torch.offload(model, 3 * LAYER)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model(X).sum().backward()
+
+
+def test_weights_that_move_to_shared_memory_stay_current():
+    model = stack()
+    tidegate.torch.offload(model, 3 * LAYER)
+    model(X)
+    for parameter in model[7].parameters():
+        parameter.share_memory_().detach().zero_()
+    assert not model(X).any()
+
+
+def test_a_module_that_is_added_later_can_be_converted():
+    model = stack()
+    tidegate.torch.offload(model, 3 * LAYER)
+    address = model[0].weight.data_ptr()
+    model.append(nn.Linear(WIDTH, 1).bfloat16()).float()
+    assert model(X).dtype == torch.float32
+    assert model[0].weight.data_ptr() == address
 
 
 def test_second_derivatives():

@@ -82,7 +82,7 @@ _add_unit = _c.function(
 _set_order = _c.function("tg_offloader_set_order", Pointer, Pointer, Pointer, c_size_t)
 _end_pass = _c.function("tg_offloader_end_pass", Pointer)
 _plan = _c.function("tg_offloader_plan", Pointer, Pointer, Pointer, c_size_t)
-_take_writes = _c.function("tg_offloader_take_writes", Pointer, Pointer, c_size_t)
+_take_writes = _c.function("tg_offloader_take_writes", Pointer, Pointer, c_size_t, Pointer)
 _flush = _c.function("tg_offloader_flush", Pointer)
 _flush_storage = _c.function("tg_offloader_flush_storage", Pointer, c_uint32)
 _park = _c.function("tg_offloader_park", Pointer)
@@ -169,8 +169,11 @@ class Offloader(_c.Handle):
         _plan(self, ctypes.byref(plan), resident, self._storages)
         return plan, list(resident)
 
-    def take_writes(self, storages: Sequence[int] | None = None) -> None:
-        _take_writes(self, None if storages is None else _numbers(storages), len(storages or ()))
+    def take_writes(self, storages: Sequence[int] | None = None) -> bool:
+        """Whether any of them, or of all, had been written through its home."""
+        given, written = None if storages is None else _numbers(storages), c_size_t()
+        _take_writes(self, given, len(storages or ()), ctypes.byref(written))
+        return written.value > 0
 
     def flush(self, storage: int | None = None) -> None:
         if storage is None:

@@ -1,7 +1,6 @@
 """Device copies as autograd sees them: gradients pass through them, and they are never saved."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tidegate.torch._memory import CPU, Geometry, tag, tag_of
-from tidegate.torch._streamer import Streamer
+from tidegate.torch._streamer import Loan, Streamer, Watch
 
-_set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 _top_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -41,6 +39,8 @@ class DeviceCopy(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     weight: Tensor
+    #: Has writes through another tensor noticed too.
+    watch: Callable[[Tensor], None]
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -60,15 +60,30 @@ class DeviceCopy(Tensor):
         """So that `self.weight += 1` can assign it back."""
 
     @property
+    def requires_grad(self) -> bool:
+        return self.weight.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.weight.requires_grad = value
+
+    def requires_grad_(self, requires_grad: bool = True) -> "DeviceCopy":
+        self.requires_grad = requires_grad
+        return self
+
+    @property
     def data(self) -> Tensor:
-        """Unlike PyTorch's it shares the version, so that a write through it is noticed."""
-        return self.detach()
+        """It has a version counter of its own."""
+        with torch.inference_mode(False):
+            alias = Geometry.of(self).over(self.untyped_storage())
+            self.watch(alias)
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise RuntimeError("an offloaded weight cannot change its shape or dtype in forward")
-        self.detach().copy_(value.detach())
+        self.data.copy_(value.detach())
 
 
 class _PassGradient(torch.autograd.Function):
@@ -85,10 +100,11 @@ class _PassGradient(torch.autograd.Function):
         return None if gradient is None else gradient.to(CPU), None, None
 
 
-def _recall(reference: "weakref.ref[DeviceCopy]") -> None:
-    """Points a copy that outlived its call, as in an exception's frames, at the home."""
-    if (copy := reference()) is not None:
-        _set_data(copy, copy.weight.detach())
+def _watch(loan: Loan | None, number: int, weight: Tensor | None, tensor: Tensor) -> None:
+    if loan is not None:
+        counter = tensor.detach()
+        counter.data = counter.new_empty(0)
+        loan.watches.append(Watch(number, counter, counter._version, weight))
 
 
 def device_copy(streamer: Streamer, number: int, unit: int | None, weight: Tensor) -> Tensor:
@@ -96,14 +112,9 @@ def device_copy(streamer: Streamer, number: int, unit: int | None, weight: Tenso
     with torch.inference_mode(False):
         memory, loan = streamer.lend(number, unit)
         tag(memory, _Origin(streamer, number, unit, weight))
-        watch = Geometry.of(weight).over(memory)
-        copy = Tensor._make_subclass(DeviceCopy, watch)
-        copy.weight = weight
-        if loan is not None:
-            loan.recalls.append(partial(_recall, weakref.ref(copy)))
-            if streamer.watches_writes(number):
-                watch.data = watch.new_empty(0)
-                loan.watches.append((number, watch, watch._version))
+        copy = Tensor._make_subclass(DeviceCopy, Geometry.of(weight).over(memory))
+        _watch(loan, number, weight, copy)
+        copy.weight, copy.watch = weight, partial(_watch, loan, number, None)
         if weight.requires_grad:
             _PassGradient.apply(weight, streamer, [copy])  # type: ignore[no-untyped-call]
         return copy
@@ -128,6 +139,7 @@ def _check_unchanged(tensor: Tensor, version: int) -> None:
 
 
 def _unpack_weight(origin: _Origin, geometry: Geometry, version: int) -> Tensor:
+    origin.streamer.note_writes()
     _check_unchanged(origin.weight, version)
     if in_backward() and torch.is_grad_enabled() and (hooks := _hooks()):
         # With create_graph it is saved again. The engine pops the hooks when this node is done.
@@ -143,6 +155,7 @@ def _unpack_other(tensor: Tensor, version: int) -> Tensor:
 def _pack(outer: Any, tensor: Tensor) -> Callable[[], Tensor]:
     origin = tag_of(tensor)
     if isinstance(origin, _Origin) and (origin.cast is None or tensor._version == 0):
+        origin.streamer.note_writes()
         return partial(_unpack_weight, origin, Geometry.of(tensor), _version_of(origin.weight))
     if outer is not None:
         pack, unpack = outer

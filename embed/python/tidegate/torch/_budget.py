@@ -1,6 +1,6 @@
 """Asks the planner which budget a model needs, before anything is moved."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tidegate._errors import BudgetError
@@ -39,7 +39,9 @@ class Division:
         planner.set_order([*nested, *((unit, 1) for unit in range(len(self.units)))])
         return self.kept_bytes + int(planner.plan()[0].smallest_budget)
 
-    def check(self, budget: int, together: Sequence[int] = ()) -> None:
+    def check(self, budget: int, groups: Iterable[Sequence[int]] = ((),)) -> None:
+        """Raises unless each unit fits, and each of these groups of them."""
+        together = max(groups, key=lambda group: self._size(*(self.units[u] for u in group)))
         smallest = self.smallest_budget(together)
         if smallest <= budget:
             return

@@ -65,13 +65,13 @@ class Calls:
         self, module: nn.Module, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         streamer, outermost = self._streamer, not self._thread.in_call
-        if outermost and not in_backward():
-            self._before()
-            streamer.begin_call(id(module))
-            if streamer.device.type != "cpu":
-                args, kwargs = to_device(streamer.device, (args, kwargs))
         try:
             self._thread.in_call = True
+            if outermost and not in_backward():
+                self._before()
+                streamer.begin_call(id(module))
+                if streamer.device.type != "cpu":
+                    args, kwargs = to_device(streamer.device, (args, kwargs))
             return call_without_saving_weights(streamer.device, partial(method, *args, **kwargs))
         finally:
             self._thread.in_call = not outermost
@@ -79,7 +79,7 @@ class Calls:
                 # It keeps a list of the weights that it last looked up.
                 module._flat_weights = [*map(module._parameters.get, module._flat_weights_names)]
             if outermost:
-                streamer.settle()
+                streamer.end_call()
 
     def _look_up(self, unit: int, tensor: Tensor) -> Tensor:
         # Checkpointing may run again a function that is no module's.

@@ -3,12 +3,15 @@
 import ctypes
 import os
 import re
+import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_uint64
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from tidegate import _c
 from tidegate._c import Pointer
@@ -79,6 +82,18 @@ def _read(path: str | os.PathLike[str]) -> Iterator[Entry]:
         yield Entry(os.fsdecode(e.name), e.dtype.decode(), shape, e.path, e.offset, e.size)
 
 
+def _renamings(model: nn.Module) -> list[Any]:
+    """transformers 5 spells some models' weights one way in files and another in memory."""
+    mapping: Any = sys.modules.get("transformers.conversion_mapping")
+    if not hasattr(mapping, "get_model_conversion_mapping"):
+        return []
+    base = sys.modules["transformers"].PreTrainedModel
+    inner = next((module for module in model.modules() if isinstance(module, base)), None)
+    conversions = [] if inner is None else mapping.get_model_conversion_mapping(inner)
+    # The others join or split tensors.
+    return [each for each in conversions if not getattr(each, "operations", None)]
+
+
 def _plain(name: str) -> str:
     for old, new in _OLD_NAMES.items():
         if name.endswith(old):
@@ -137,11 +152,18 @@ def _check(weight: Weight, entry: Entry) -> None:
         )
 
 
-def find_entries(weights: Sequence[Weight], path: str | os.PathLike[str]) -> Mapping[Weight, Entry]:
+def find_entries(
+    model: nn.Module, weights: Sequence[Weight], path: str | os.PathLike[str]
+) -> Mapping[Weight, Entry]:
     """Those of the weights that the checkpoint has, under any of their names."""
     entries: dict[str, list[Entry]] = defaultdict(list)
+    renamings = _renamings(model)
     for entry in _read(path):
-        entries[_plain(entry.name)].append(entry)
+        renamed = entry.name
+        for renaming in renamings:
+            renamed, _ = renaming.rename_source_key(renamed)
+        for name in dict.fromkeys(map(_plain, (entry.name, renamed))):
+            entries[name].append(entry)
     prefixes = _best_prefixes((_plain(name) for w in weights for name in w.names), entries)
     found = {}
     for weight in weights:
@@ -160,5 +182,20 @@ def find_entries(weights: Sequence[Weight], path: str | os.PathLike[str]) -> Map
         raise ValueError(
             f"{os.fspath(path)} has none of the model's weights: it begins with {theirs}, and "
             f'the model with "{weights[0].names[0]}"'
+        )
+    left_out = [weight for weight in weights if not weight.is_buffer and weight not in found]
+    taken = {entry.name for entry in found.values()}
+    names = {_plain(name) for weight in found for name in weight.names}
+    unused = [
+        e.name
+        for same in entries.values()
+        for e in same
+        if e.name not in taken and e.name not in names
+    ]
+    if left_out and unused:
+        warnings.warn(
+            f'{len(left_out)} parameters, such as "{left_out[0].names[0]}", are not in '
+            f'{os.fspath(path)}, and it has tensors that the model lacks, such as "{unused[0]}"',
+            stacklevel=4,
         )
     return found

@@ -1,7 +1,7 @@
 """An offloaded model, from the moment that its weights are in place until they are put back."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -40,6 +40,7 @@ class Handle:
         budget: int,
         division: Division,
         origins: dict[Weight, torch.device],
+        loaded: Container[Weight],
         homes: Homes,
         streamer: Streamer | None,
     ) -> None:
@@ -47,7 +48,8 @@ class Handle:
         self._device = device
         self._budget = budget
         self._division = division
-        self._origins = origins
+        # By id, with the tensor, which keeps that id.
+        self._origins = {id(w.tensor): (w.tensor, origin) for w, origin in origins.items()}
         self._homes = homes
         self._streamer = streamer
         self._patches = Patches()
@@ -57,11 +59,17 @@ class Handle:
 
         if streamer is not None:
             Calls(streamer, self._patches, self._unpark).install(model, division.units)
+            # DDP takes parameters on one kind of device only, and its broadcast writes to them all.
+            mixed = device != CPU and bool(division.kept)
+            spared = [w for s in division.streamed for w in s.weights if mixed or w in loaded]
+            self._patches.hide_from_ddp(
+                model, {n: w.tensor for w in spared if not w.is_buffer for n in w.names}
+            )
         elif device != CPU:
             for method in entry_points(model):
                 self._patches.wrap(model, method, self._move_inputs)
         for module in model.modules():
-            self._patches.wrap(module, "_apply", partial(self._refuse_conversion, module))
+            self._patches.wrap(module, "_apply", partial(self._convert_others, module))
             # Libraries ask a model for its device, and it answers with its first parameter's.
             has_device = isinstance(getattr(type(module), "device", None), property)
             if has_device and streamer is not None and device != CPU:
@@ -163,8 +171,7 @@ class Handle:
 
     def _put_back(self) -> None:
         """It goes by where the tensors are now, since any may have been replaced."""
-        origins = {id(weight.tensor): origin for weight, origin in self._origins.items()}
-        tensors = {id(weight.tensor): weight.tensor for weight in self._origins}
+        tensors = {key: tensor for key, (tensor, _) in self._origins.items()}
         tensors |= {id(t): t for m in self._model.modules() for _, t, _ in own_tensors(m)}
         sharing: dict[int, list[Tensor]] = defaultdict(list)
         for tensor in tensors.values():
@@ -173,7 +180,8 @@ class Handle:
         fits = 2 * sum(storage.size for storage in self._division.streamed) < _free_memory()
         for group in sharing.values():
             first = group[0]
-            origin, home = origins.get(id(first), first.device), home_of(first)
+            _, origin = self._origins.get(id(first), (first, first.device))
+            home = home_of(first)
             was_meta = origin.type == "meta"
             ours = home is not None and home.homes is self._homes and (fits or not was_meta)
             if ours or first.device != (CPU if was_meta else origin):
@@ -204,13 +212,17 @@ class Handle:
         args, kwargs = to_device(self._device, (args, kwargs))
         return method(*args, **kwargs)
 
-    def _refuse_conversion(
-        self, module: nn.Module, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> nn.Module:
-        """Stands for what is behind `.to()`, `.half()` and the like."""
-        convert = args[0] if args else kwargs["fn"]
-        kinds = {(t.dtype, t.dim()) for t in (*module.parameters(), *module.buffers())}
-        for dtype, dimensions in kinds:
+    def _convert_others(
+        self,
+        module: nn.Module,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """What is behind `.to()` and the like. Only tensors that came later may change."""
+        convert, *rest = args or (kwargs.pop("fn"),)
+        ours = [t for t in (*module.parameters(), *module.buffers()) if id(t) in self._origins]
+        for dtype, dimensions in {(tensor.dtype, tensor.dim()) for tensor in ours}:
             probe = torch.empty((2,) * min(dimensions, 5), dtype=dtype, device=self._device)
             was_shared = probe.is_shared()
             if convert(probe) is not probe or probe.is_shared() != was_shared:
@@ -218,4 +230,5 @@ class Handle:
                     f"the model is offloaded to {self._device}, so it cannot be moved or "
                     "converted. Do that before offload(), or call remove() on its handle first"
                 )
-        return module
+        spared = {id(t): t for tensor in ours for t in (tensor, tensor.grad)}
+        return method(lambda t: t if id(t) in spared else convert(t), *rest, **kwargs)

@@ -40,6 +40,9 @@ class Home(_c.Handle):
     def __init__(self, homes: "Homes", info: _Info) -> None:
         super().__init__("home", homes, ctypes.byref(info))
         self.homes = homes
+        address = Pointer()
+        _address(self, ctypes.byref(address))
+        self.address = address.value or 0
         #: For one that an offloader has, takes what was written to it.
         self.take_writes: Callable[[], None] | None = None
 
@@ -59,9 +62,8 @@ class Homes(_c.Handle):
             release_freed_memory()
 
     def _open(self, info: _Info) -> torch.UntypedStorage:
-        home, address = Home(self, info), Pointer()
-        _address(home, ctypes.byref(address))
-        storage, _ = borrow(address.value or 0, info.size, CPU, home)
+        home = Home(self, info)
+        storage, _ = borrow(home.address, info.size, CPU, home)
         tag(storage, home)
         return storage
 
@@ -90,7 +92,9 @@ class Homes(_c.Handle):
 
 def home_of(tensor: Tensor) -> Home | None:
     home = tag_of(tensor)
-    return home if isinstance(home, Home) else None
+    # share_memory_() gives a storage other memory, and leaves its tag.
+    at_home = isinstance(home, Home) and tensor.untyped_storage().data_ptr() == home.address
+    return home if isinstance(home, Home) and at_home else None
 
 
 def zeros_beside(parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,6 +1,8 @@
 """Tensors over memory that is not PyTorch's, and what they need to know of their own."""
 
 import ctypes
+import gc
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +62,17 @@ def borrow(
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return Geometry(torch.uint8, 0, (storage.nbytes(),), (1,)).over(storage)
+
+
+def redirect(replacements: Mapping[int, Callable[[], torch.UntypedStorage]]) -> None:
+    """Points every tensor whose storage is at one of these addresses at another. It is slow."""
+    for tensor in gc.get_objects():
+        if issubclass(type(tensor), Tensor) and tag_of(tensor) is not None:
+            replacement = replacements.get(tensor.untyped_storage().data_ptr())
+            if replacement is not None:
+                with torch.inference_mode(tensor.is_inference()):
+                    data = Geometry.of(tensor).over(replacement())
+                    Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
 def tag(storage: torch.UntypedStorage, value: object) -> None:

@@ -76,6 +76,6 @@ def compute_values(
             raise ValueError(f"{names}: on the meta device, with no values. Give a checkpoint")
         raise ValueError(
             f"{names}: on the meta device, and not in {checkpoint}. Tie or set such weights "
-            "first. accelerate.init_empty_weights() builds a model whose buffers are set"
+            "first, or save the checkpoint with the model's own names"
         )
     return {weight: values[id(weight.tensor)] for weight in missing}

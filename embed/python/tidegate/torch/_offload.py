@@ -80,7 +80,8 @@ def offload(
     runtime = _open_runtime(target, sum(storage.size for storage in storages))
     division = _divide(model, storages, limit, trainable, threshold, runtime.granule())
     homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir))
-    sources = Sources(homes, _find_values(model, weights, checkpoint))
+    values = _find_values(model, weights, checkpoint)
+    sources = Sources(homes, values)
     with torch.inference_mode(False), torch.no_grad():
         kept = [sources.on_device(storage, target) for storage in division.kept]
         streamed = [sources.at_home(storage) for storage in division.streamed]
@@ -102,7 +103,7 @@ def offload(
         if weight.tensor.numel() == 0 and weight.tensor.device != target:
             point(weight.tensor, torch.empty_like(weight.tensor, device=target))
     release_freed_memory()
-    return Handle(model, target, limit, division, origins, homes, streamer)
+    return Handle(model, target, limit, division, origins, values, homes, streamer)
 
 
 def _choose_device(device: torch.device | str | int | None) -> torch.device:
@@ -174,6 +175,6 @@ def _divide(
 def _find_values(
     model: nn.Module, weights: list[Weight], checkpoint: str | os.PathLike[str] | None
 ) -> dict[Weight, Entry | Tensor]:
-    entries = {} if checkpoint is None else find_entries(weights, checkpoint)
+    entries = {} if checkpoint is None else find_entries(model, weights, checkpoint)
     missing = [w for w in weights if w.tensor.is_meta and w.tensor.numel() and w not in entries]
     return {**entries, **compute_values(model, missing, checkpoint and os.fspath(checkpoint))}

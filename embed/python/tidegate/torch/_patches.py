@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,6 +52,17 @@ class _Tensors(dict[str, Tensor | None]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self.items()),)
+
+
+class _FrozenNames:
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
+        self._parameters = parameters
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, tensor in self._parameters.items() if not tensor.requires_grad)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
 
 
 def is_wrapped(module: nn.Module, method: str) -> bool:
@@ -105,6 +116,13 @@ class Patches:
                 tensors.look_up, tensors.store = look_up, store
                 original.clear()
                 self.on_undo(functools.partial(restore, kind, original))
+
+    def hide_from_ddp(self, model: nn.Module, parameters: dict[str, Tensor]) -> None:
+        """Those that are frozen when the model is wrapped."""
+        name, attributes = "_ddp_params_and_buffers_to_ignore", vars(model)
+        if parameters and name not in attributes:
+            attributes[name] = _FrozenNames(parameters)
+            self.on_undo(lambda: attributes.pop(name, None))
 
     def override_property(self, module: nn.Module, name: str, value: object) -> None:
         """An instance cannot, so it gets a subclass that looks like its class."""

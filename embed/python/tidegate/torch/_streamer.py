@@ -6,9 +6,9 @@ Leases end at the next sweep instead, and one comes before each new lease.
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,25 +16,35 @@ from torch import Tensor
 from tidegate._errors import BudgetError
 from tidegate._offloader import Lease, Offloader
 from tidegate.torch._homes import Home, home_of
-from tidegate.torch._memory import borrow, bytes_of
+from tidegate.torch._memory import borrow, bytes_of, redirect
 from tidegate.torch._survey import Storage, Unit
+
+
+@dataclass(eq=False)
+class Watch:
+    """Notices writes to a device copy, without keeping it alive."""
+
+    number: int
+    #: An empty tensor that shares its version counter, and the version that was last seen.
+    counter: Tensor
+    version: int
+    #: To which autograd is to put the writes down.
+    weight: Tensor | None
 
 
 @dataclass(eq=False)
 class Loan:
     """A lease, and what has been made of it."""
 
-    lease: Lease
+    #: None if the budget had no room, and the call goes on only to find out how much it needs.
+    lease: Lease | None
     unit: int
     stream: int | None
-    #: Those from an earlier call of the model may be out of date.
     call: int
+    current: bool = True
     #: One for each tensor storage over its memory.
     borrowers: list[weakref.ref[object]] = field(default_factory=list)
-    #: A storage's number, an empty tensor that shares a borrower's version, and that version.
-    watches: list[tuple[int, Tensor, int]] = field(default_factory=list)
-    #: Each makes a borrower let go, if it is still there.
-    recalls: list[Callable[[], None]] = field(default_factory=list)
+    watches: list[Watch] = field(default_factory=list)
 
     def in_use(self) -> bool:
         return any(borrower() is not None for borrower in self.borrowers)
@@ -63,9 +73,9 @@ class Streamer:
         storages: Sequence[Storage],
         memory: Sequence[torch.UntypedStorage],
         units: Sequence[Unit],
-        check_fits: Callable[[Sequence[int]], None],
+        check_fits: Callable[[Iterable[Sequence[int]]], None],
     ) -> None:
-        """`check_fits` raises if the budget cannot hold these units at once."""
+        """`check_fits` raises if the budget cannot hold each of these groups of units at once."""
         self.device = device
         #: Each storage's home, or once this is closed, its last place.
         self.memory = list(memory)
@@ -79,7 +89,10 @@ class Streamer:
         self._lock = threading.RLock()
         self._loans: list[Loan] = []
         self._call = 0
-        self._checked_in = [-1] * len(units)
+        # The threads that are in a call, and the first call since there were none.
+        self._callers: set[int] = set()
+        self._first_call = 0
+        self._shortfalls: set[tuple[int, ...]] = set()
         self._callees: set[int] = set()
         self._changed: set[int] = set()
         self._unflushed: set[int] = set()
@@ -105,9 +118,13 @@ class Streamer:
         """The storage's device copy, for work on the current stream. `unit` is a preference."""
         with self._lock:
             if self._offloader is None:
-                return bytes_of(self.memory[number]).to(self.device).untyped_storage(), None
+                return self._copy_of(number), None
             if unit is None or number not in self._units[unit]:
                 unit = self._unit_of[number]
+            if self._offloader.take_writes([number]):
+                # It takes a new lease to load them.
+                for loan in self._loans:
+                    loan.current &= number not in self._units[loan.unit]
             loan = self._loan_of(unit)
             memory, borrower = self._borrow(loan, number)
             loan.borrowers.append(weakref.ref(borrower))
@@ -117,19 +134,27 @@ class Streamer:
         """A pass lasts until a module that was called in it is called again, from outside."""
         with self._lock:
             self._call += 1
-            for loan in self._loans:
-                for recall in loan.recalls:
-                    recall()
+            if not self._callers:
+                self._first_call = self._call
+            self._callers.add(threading.get_ident())
             self._sweep()
             if self.trained:
                 # All at once, before the weights of the last step are loaded ahead.
                 self.offloader.take_writes()
-                self._checked_in = [self._call] * len(self._units)
                 self.trained = False
             if callee in self._callees:
                 self._callees.clear()
                 self.offloader.end_pass()
             self._callees.add(callee)
+
+    def end_call(self) -> None:
+        """Raises if the call has needed more than the budget."""
+        with self._lock:
+            self._callers.discard(threading.get_ident())
+            shortfalls, self._shortfalls = self._shortfalls, set()
+            self.settle()
+            if shortfalls:
+                self._check_fits(shortfalls)
 
     def settle(self) -> None:
         """Makes every home show what has been changed on the device."""
@@ -146,6 +171,17 @@ class Streamer:
                     self.offloader.flush(number)
             self._unflushed.clear()
 
+    def note_writes(self) -> None:
+        """Looks for writes to device copies, and counts them in their weights' versions."""
+        for watch in [watch for loan in self._loans for watch in loan.watches]:
+            if watch.counter._version == watch.version:
+                continue
+            if watch.number not in self._written_back:
+                self._changed.add(watch.number)
+            if watch.weight is not None:
+                torch.autograd.graph.increment_version(watch.weight)
+            watch.version = watch.counter._version
+
     def take_writes(self, numbers: Sequence[int] | None = None) -> None:
         with self._lock:
             self._sweep()
@@ -153,14 +189,11 @@ class Streamer:
 
     def park(self) -> None:
         with self._lock:
-            self.begin_call(0)
-            self._callees.discard(0)
+            if self._callers:
+                raise RuntimeError("the model cannot be parked while it is being called")
+            self._first_call = self._call = self._call + 1
             self.settle()
-            if self._loans:
-                raise RuntimeError(
-                    "a tensor from the last pass is a view of a weight's device copy. Delete or "
-                    "clone it first"
-                )
+            self._recall()
             self.offloader.take_writes()
             self.offloader.park()
 
@@ -176,22 +209,53 @@ class Streamer:
         is_cuda = self.device.type == "cuda"
         stream = torch.cuda.current_stream(self.device).cuda_stream if is_cuda else None
         for loan in self._loans:
-            if (loan.unit, loan.stream, loan.call) == (unit, stream, self._call):
+            if loan.current and (loan.unit, loan.stream, loan.call) == (unit, stream, self._call):
                 return loan
         self._sweep()
-        if self._checked_in[unit] != self._call:
-            self.offloader.take_writes(self._units[unit])
-            self._checked_in[unit] = self._call
         self._unflushed.update(self._written_back.intersection(self._units[unit]))
-        try:
-            self._loans.append(Loan(Lease(self.offloader, unit, stream), unit, stream, self._call))
-        except BudgetError:
-            self._check_fits([*(loan.unit for loan in self._loans), unit])
-            raise
+        self._loans.append(Loan(self._lease(unit, stream), unit, stream, self._call))
         return self._loans[-1]
+
+    def _lease(self, unit: int, stream: int | None) -> Lease | None:
+        try:
+            return Lease(self.offloader, unit, stream)
+        except BudgetError:
+            if self._recall():
+                return self._lease(unit, stream)
+            together = (*(loan.unit for loan in self._loans), unit)
+            try:
+                self._check_fits([together])
+            except BudgetError:
+                if threading.get_ident() not in self._callers:
+                    raise
+                self._shortfalls.add(together)
+                return None
+            raise
+
+    def _recall(self) -> bool:
+        """Ends loans that have outlived their calls, as those in an exception's frames do."""
+        left = [loan for loan in self._loans if loan.call < self._first_call]
+        replacements = {
+            loan.lease.address(number): cache(partial(self._copy_of, number))
+            for loan in left
+            if loan.lease is not None
+            for number in self._units[loan.unit]
+        }
+        count = len(self._loans)
+        if replacements:
+            redirect(replacements)
+            self._sweep()
+        return len(self._loans) < count
+
+    def _copy_of(self, number: int) -> torch.UntypedStorage:
+        """Outside the budget. On the CPU it is the home itself."""
+        return bytes_of(self.memory[number]).to(self.device).untyped_storage()
 
     def _borrow(self, loan: Loan, number: int) -> tuple[torch.UntypedStorage, object]:
         size = self.memory[number].nbytes()
+        if loan.lease is None:
+            copy = self._copy_of(number)
+            return borrow(copy.data_ptr(), size, self.device, copy)
         return borrow(loan.lease.address(number), size, self.device, loan.lease)
 
     def _copy_home(self, loan: Loan, number: int) -> None:
@@ -201,26 +265,20 @@ class Streamer:
 
     def _sweep(self) -> None:
         """Each step may be repeated, so Ctrl-C may come anywhere."""
+        self.note_writes()
         for loan in list(self._loans):
-            for place, (number, watch, version) in enumerate(loan.watches):
-                if watch._version != version:
-                    self._changed.add(number)
-                    loan.watches[place] = number, watch, watch._version
             if loan.in_use():
                 continue
             changed = self._changed.intersection(self._units[loan.unit])
             for number in changed:
                 self._copy_home(loan, number)
             # No later lookup may find it, even if it stays in the list.
-            loan.call = -1
-            loan.lease.close()
+            loan.current = False
+            if loan.lease is not None:
+                loan.lease.close()
             self._loans.remove(loan)
             if changed:
                 self.offloader.take_writes(list(changed))
-
-    def watches_writes(self, number: int) -> bool:
-        """The others go home anyway."""
-        return number not in self._written_back
 
 
 def _take_writes(streamer: weakref.ref[Streamer], number: int) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from tidegate import _c
 from tidegate._c import Pointer
-from tidegate.torch._memory import Geometry, tag_of
+from tidegate.torch._homes import home_of
+from tidegate.torch._memory import Geometry
 
 # Batch norm changes its statistics without a trace, so small buffers go home after every use.
 _SMALL_BUFFER = 256 << 10
@@ -114,8 +115,7 @@ def find_weights(model: nn.Module) -> list[Weight]:
             name = f"{prefix}.{name}" if prefix else name
             if fault := _fault(tensor):
                 raise TypeError(f'{"buffer" if is_buffer else "parameter"} "{name}" {fault}')
-            home = tag_of(tensor)
-            if getattr(home, "take_writes", None) is not None:
+            if (home := home_of(tensor)) is not None and home.take_writes is not None:
                 raise ValueError(f'"{name}" is shared with a model that is already offloaded')
             weight = weights.setdefault(id(tensor), Weight(tensor, is_buffer))
             weight.names.append(name)
