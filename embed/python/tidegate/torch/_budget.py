@@ -57,7 +57,9 @@ class Division:
             )
             if any(len(unit.modules) > 1 for unit in units):
                 advice += ", or lower split_above"
-        if self.kept:
+        if not self.streamed:
+            causes.append(f"the whole model takes {in_words(self.kept_bytes)}")
+        elif self.kept:
             causes.append(f"weights that stay on the device take {in_words(self.kept_bytes)}")
             advice += ', or give trainable="home"' if any(s.trainable for s in self.kept) else ""
         error = BudgetError(

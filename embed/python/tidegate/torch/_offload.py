@@ -62,6 +62,9 @@ def offload(
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if trainable not in ("auto", "device", "home"):
         raise ValueError(f'trainable is {trainable!r}, but must be "auto", "device" or "home"')
+    for argument, path in (("spill_dir", spill_dir), ("checkpoint", checkpoint)):
+        if not isinstance(path, str | os.PathLike | None):
+            raise TypeError(f"{argument} must be a path, not {path!r}")
     if spill_dir is not None and not os.path.isdir(spill_dir):
         raise ValueError(f"spill_dir: {os.fspath(spill_dir)} is not a folder")
     target = _choose_device(device)
@@ -113,7 +116,7 @@ def _choose_device(device: torch.device | str | int | None) -> torch.device:
         chosen = torch.device(
             "cpu" if device == "host" else f"cuda:{device}" if isinstance(device, int) else device
         )
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         chosen = None
     if chosen is None or chosen.type not in ("cpu", "cuda"):
         raise ValueError(f'device is "{device}", but must be "auto", "cpu", "cuda" or "cuda:N"')
