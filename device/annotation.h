@@ -39,6 +39,33 @@ struct Annotation {
   std::source_location where;
 };
 
+// What only a tracer needs to know. Unlike an annotation it may be given under a lock, so whoever
+// takes it must be quick, and must not call the layers above.
+struct Notice {
+  enum class What : uint8_t {
+    // The work that is submitted to the stream in between, or that the calling thread does, has
+    // this label. Such spans may overlap; an end belongs to the last beginning with its label.
+    kBegin,
+    kEnd,
+    kAllocated,
+    kFreeRequested,
+    // The frees that overlap these bytes no longer keep them from being used again.
+    kFreeCompleted,
+  };
+
+  What what = What::kBegin;
+  // Unset for the calling thread, and for a free.
+  std::optional<StreamHandle> stream;
+  // Valid only during the call.
+  std::string_view label;
+  std::source_location where;
+
+  // For memory. The device is unset for the pinned arena, and the size is as it was requested.
+  std::optional<int> device;
+  const void* address = nullptr;
+  Bytes size;
+};
+
 }  // namespace tidegate
 
 #endif  // TIDEGATE_DEVICE_ANNOTATION_H_

@@ -124,9 +124,11 @@ class Backend {
 
   // --- Observation
 
-  // Whether Annotate() does anything. It never changes, so callers ask once.
+  // Whether Annotate() or Notify() does anything. It never changes, so callers ask once.
   virtual bool wants_annotations() const { return false; }
   virtual void Annotate(const Annotation& /*annotation*/) {}
+  // Called only if that is true.
+  virtual void Notify(const Notice& /*notice*/) {}
 };
 
 }  // namespace tidegate

@@ -126,6 +126,7 @@ class ForwardingBackend : public Backend {
   }
   bool wants_annotations() const override { return inner_->wants_annotations(); }
   void Annotate(const Annotation& annotation) override { inner_->Annotate(annotation); }
+  void Notify(const Notice& notice) override { inner_->Notify(notice); }
 
  protected:
   // Surrounds every call that can fail, on the caller's thread. It must call `forward` once and

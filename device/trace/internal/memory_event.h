@@ -1,0 +1,47 @@
+// One step in the history of a runtime's memory, as a tracer recorded it. A plain value.
+
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_EVENT_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_EVENT_H_
+
+#include <cstdint>
+#include <optional>
+#include <source_location>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "tidegate/base/bytes.h"
+
+namespace tidegate::internal {
+
+struct MemoryEvent {
+  enum class What : uint8_t {
+    // A block's life. Each allocation gets the other two, in order, with its own address and size.
+    kAllocated,
+    kFreeRequested,
+    kFreeCompleted,
+    // Granules of a reserved range.
+    kMapped,
+    kUnmapped,
+    // Whole pieces, on a device that cannot map.
+    kSegmentAllocated,
+    kSegmentFreed,
+  };
+
+  What what = What::kAllocated;
+  // Since the Unix epoch.
+  absl::Duration time;
+  // Unset for the pinned arena.
+  std::optional<int> device;
+  uintptr_t address = 0;
+  Bytes size;
+  // The number of the stream that a block was allocated on, from 1. 0 for none.
+  uint32_t stream = 0;
+  // The tracer owns it. It may hold any bytes.
+  std::string_view label;
+  // Of the allocation or the free.
+  std::source_location where;
+};
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_EVENT_H_
