@@ -48,6 +48,10 @@ Allocator::Allocator(std::shared_ptr<SyncManager> sync, Budget budget,
       annotating_(sync_->backend().wants_annotations()),
       heap_(*sync_) {
   if (!backing_->traits().range.empty()) heap_.AddRange(backing_->traits().range);
+  if (!annotating_) return;
+  heap_.ListenForReclaims([this](const std::byte* address, Bytes size) {
+    Notify({.what = Notice::What::kFreeCompleted, .address = address, .size = size});
+  });
 }
 
 Allocator::~Allocator() {
@@ -256,7 +260,17 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
     }
   }
   block->users.clear();
+  Notice notice = {.what = Notice::What::kFreeRequested,
+                   .where = where,
+                   .address = allocation.data_,
+                   .size = allocation.size_};
+  const Bytes aside = heap_.aside();
   TakeBack(allocation, own);
+  if (!annotating_) return absl::OkStatus();
+  // Under the lock, or the block's next owner could be announced first.
+  Notify(notice);
+  notice.what = Notice::What::kFreeCompleted;
+  if (heap_.aside() == aside) Notify(notice);
   return absl::OkStatus();
 }
 
@@ -266,6 +280,14 @@ void Allocator::Annotate(Annotation::What what, const Allocation& allocation, co
   Annotation annotation = {what, allocation.data_, allocation.size_, std::nullopt, label, where};
   if (stream != Stream()) annotation.stream = stream.handle();
   sync_->backend().Annotate(annotation);
+  if (what != Annotation::What::kAllocate) return;
+  Notify({Notice::What::kAllocated, annotation.stream, label, where, std::nullopt, allocation.data_,
+          allocation.size_});
+}
+
+void Allocator::Notify(Notice notice) const {
+  notice.device = backing_->traits().device;
+  sync_->backend().Notify(notice);
 }
 
 void Allocator::AddUsage(Usage& usage) {

@@ -110,6 +110,7 @@ class Allocator final : public Holder {
                      Allocation& allocation);
   void Annotate(Annotation::What what, const Allocation& allocation, const Stream& stream,
                 std::string_view label, std::source_location where) const;
+  void Notify(Notice notice) const;
 
   // --- allocator_layout.cc
 

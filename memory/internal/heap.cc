@@ -66,7 +66,9 @@ void Heap::ReclaimAside() {
   }
   for (Block* block : ordered) {
     Detach(block);
-    Release(block);
+    if (SetAsideIfUnordered(block)) continue;
+    if (on_reclaim_) on_reclaim_(block->address, block->size);
+    MergeAndLink(block);
   }
   if (aside_ == Bytes()) aside_fence_.Clear();
   aside_fence_.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
@@ -163,6 +165,7 @@ Claim Heap::ClaimRange(Block* first, std::byte* begin, std::byte* end) {
     last = block->end() >= end;
     if (block->end() > end) block = Cut(block, end);
     claim.pieces.push_back({block, block->state != State::kHole});
+    if (on_reclaim_ && block->state == State::kAside) on_reclaim_(block->address, block->size);
     Detach(block);
     block->state = State::kClaimed;
   }

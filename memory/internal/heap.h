@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -89,6 +90,10 @@ class Heap {
   }
 
   // --- Blocks that are set aside
+
+  // Is told of each stretch that stops being set aside. It may be null.
+  using Listener = std::function<void(const std::byte* address, Bytes size)>;
+  void ListenForReclaims(Listener listener) { on_reclaim_ = std::move(listener); }
 
   // Moves those whose fences have become ordered into their lanes' indices.
   void ReclaimAside();
@@ -233,6 +238,7 @@ class Heap {
   Bytes aside_;
   Bytes ever_aside_;
   uint64_t aside_serial_ = 0;
+  Listener on_reclaim_;
 
   // Records are never freed, so a stale Allocation can always be checked.
   std::deque<Block> records_;
