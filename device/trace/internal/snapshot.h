@@ -1,0 +1,21 @@
+// Writes a history of memory in the format of PyTorch's memory viewer. It keeps no state.
+
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_SNAPSHOT_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_SNAPSHOT_H_
+
+#include <span>
+#include <string>
+
+#include "tidegate/device/trace/internal/memory_event.h"
+
+namespace tidegate::internal {
+
+// The bytes of a pickle: the events, and the segments and blocks that stand after the last.
+//
+// The viewer knows only devices, so the pinned arena is shown as one more after the last, and
+// allocator_settings gives its number as "pinned_host_device".
+std::string SnapshotOf(std::span<const MemoryEvent> events);
+
+}  // namespace tidegate::internal
+
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_SNAPSHOT_H_
