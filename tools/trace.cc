@@ -9,10 +9,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/tools/csv.h"
+#include "tidegate/tools/snapshot/pickle.h"
 #include "tidegate/tools/trace_table.h"
 
 namespace tidegate::tools {
@@ -272,12 +274,46 @@ class TraceBuilder {
   absl::flat_hash_map<uint64_t, Operation> live_;
 };
 
-}  // namespace
-
-absl::StatusOr<Trace> ParseTrace(std::string bytes) {
+absl::StatusOr<Trace> ParseTable(std::string bytes) {
   TG_ASSIGN_OR_RETURN(const std::string text, DecodeText(std::move(bytes)));
   TG_ASSIGN_OR_RETURN(TraceTable table, TraceTable::Open(text));
   return TraceBuilder(std::move(table)).Build();
+}
+
+}  // namespace
+
+absl::StatusOr<Trace> ParseTrace(std::string bytes, std::optional<int> device) {
+  if (!Pickle::Begins(bytes)) {
+    if (device) return Invalid("only a memory snapshot has devices to choose from");
+    return ParseTable(std::move(bytes));
+  }
+  TG_ASSIGN_OR_RETURN(ConvertedSnapshot converted, ConvertSnapshot(bytes, device));
+  absl::StatusOr<Trace> trace = ParseTable(std::move(converted.csv));
+  if (!trace.ok()) return WithContext(trace.status(), "the snapshot, as a table of lifetimes");
+  trace->failed_allocations = converted.facts.failed_allocations;
+  trace->snapshot = std::move(converted.facts);
+  return trace;
+}
+
+std::string TraceAsCsv(const Trace& trace) {
+  // An operation's position is its tick.
+  std::vector<std::pair<size_t, size_t>> lifetimes(trace.blocks.size());
+  for (size_t tick = 0; tick < trace.operations.size(); ++tick) {
+    auto& [lower, upper] = lifetimes[trace.operations[tick].block];
+    (trace.operations[tick].kind == Kind::kAllocate ? lower : upper) = tick;
+  }
+  std::string csv = "id,lower,upper,size,stream,used_on\n";
+  for (size_t id = 0; id < lifetimes.size(); ++id) {
+    const auto [lower, upper] = lifetimes[id];
+    const Operation& allocation = trace.operations[lower];
+    std::vector<uint16_t> used_on = trace.blocks[id].used_on;
+    if (const uint16_t freed_on = trace.operations[upper].stream; freed_on != allocation.stream) {
+      used_on.push_back(freed_on);
+    }
+    absl::StrAppend(&csv, id, ",", lower, ",", upper, ",", allocation.size.count(), ",",
+                    allocation.stream, ",", absl::StrJoin(used_on, ";"), "\n");
+  }
+  return csv;
 }
 
 }  // namespace tidegate::tools

@@ -1,18 +1,20 @@
 // An allocation trace, read into a form that can be replayed with no look-ups.
 //
-// docs/cli.md describes the two formats. Reading takes memory in proportion to the file, and
-// keeps no state. Bad input is kInvalidArgument or kNotFound, with the line and the cause.
+// docs/cli.md describes the formats. Reading takes memory in proportion to the file, and
+// keeps no state. Bad input is kInvalidArgument or kNotFound, with the place and the cause.
 
 #ifndef TIDEGATE_TOOLS_TRACE_H_
 #define TIDEGATE_TOOLS_TRACE_H_
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/tools/snapshot/convert.h"
 
 namespace tidegate::tools {
 
@@ -36,7 +38,7 @@ struct Trace {
   };
 
   struct Block {
-    // The line of the file that allocates it.
+    // The line of the file that allocates it. For a snapshot, its line in TraceAsCsv().
     size_t line = 0;
     // The streams that use it besides the one that allocates it.
     std::vector<uint16_t> used_on;
@@ -47,16 +49,22 @@ struct Trace {
   std::vector<Block> blocks;
   size_t streams = 0;
   Bytes peak_live;
-  // RMM's "allocate failure" rows, which are not replayed.
+  // RMM's "allocate failure" rows and a snapshot's "oom" entries, which are not replayed.
   size_t failed_allocations = 0;
   // The line of a spreadsheet's row of totals, which is not a block. 0 if there is none.
   size_t totals_line = 0;
+  // Set if it was converted from a memory snapshot.
+  std::optional<SnapshotFacts> snapshot;
 };
 
-absl::StatusOr<Trace> ParseTrace(std::string bytes);
+// `device` chooses among those of a snapshot.
+absl::StatusOr<Trace> ParseTrace(std::string bytes, std::optional<int> device = std::nullopt);
 
 // `path` may be a pipe. Errors begin with it.
-absl::StatusOr<Trace> ReadTrace(const std::string& path);
+absl::StatusOr<Trace> ReadTrace(const std::string& path, std::optional<int> device = std::nullopt);
+
+// As a table of lifetimes. That has no stream for a free, so another stream's free becomes a use.
+std::string TraceAsCsv(const Trace& trace);
 
 }  // namespace tidegate::tools
 

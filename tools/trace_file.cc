@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 #include "tidegate/tools/csv.h"
+#include "tidegate/tools/snapshot/pickle.h"
 #include "tidegate/tools/trace.h"
 #include "tidegate/tools/trace_table.h"
 
@@ -32,6 +33,7 @@ absl::Status SystemError() {
 }
 
 absl::Status CheckHeader(std::string start) {
+  if (Pickle::Begins(start)) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const std::string text, DecodeText(std::move(start)));
   return TraceTable::Open(text).status();
 }
@@ -68,10 +70,10 @@ absl::StatusOr<std::string> ReadAll(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<Trace> ReadTrace(const std::string& path) {
+absl::StatusOr<Trace> ReadTrace(const std::string& path, std::optional<int> device) {
   absl::StatusOr<std::string> bytes = ReadAll(path);
   if (!bytes.ok()) return WithContext(bytes.status(), path);
-  absl::StatusOr<Trace> trace = ParseTrace(*std::move(bytes));
+  absl::StatusOr<Trace> trace = ParseTrace(*std::move(bytes), device);
   if (!trace.ok()) return WithContext(trace.status(), path);
   return trace;
 }
