@@ -435,6 +435,18 @@ typedef struct tg_offload_stats {
   double waited_seconds;
 } tg_offload_stats;
 
+typedef struct tg_verdict {
+  size_t struct_size;
+  // The share of the time after the first pass in which compute waited for transfers. It is
+  // negative until there has been such a pass.
+  double wait_share;
+  double first_pass_wait_seconds;
+  // The budget that would remove the wait, or 0 if there is none to name.
+  uint64_t budget;
+  // The same in words. It is valid until the calling thread's next verdict.
+  const char* text;
+} tg_verdict;
+
 tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* options,
                             tg_offloader** offloader);
 // It writes back to your memory and waits for its transfers, and only warns if that fails: flush
@@ -478,6 +490,8 @@ tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* st
 tg_status tg_offloader_flush(tg_offloader* offloader);
 tg_status tg_offloader_park(tg_offloader* offloader);
 tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats);
+// The budget that it names includes `others` bytes, or with 0 what the plan leaves for the caller.
+tg_status tg_offloader_verdict(tg_offloader* offloader, uint64_t others, tg_verdict* verdict);
 
 // For work on a stream, or on the host's own threads. TG_WRITE lets it change all of the unit's
 // storages, not only its `writes`. Close the lease once the work is submitted.

@@ -107,6 +107,10 @@ OffloadStats Offloader::stats() const {
   return scheduler_->Do(&Scheduler::Stats).value_or(OffloadStats());
 }
 
+absl::StatusOr<Verdict> Offloader::verdict(std::optional<Bytes> others) const {
+  return scheduler_->Do(&Scheduler::Judge, others);
+}
+
 std::span<const std::byte> Lease::bytes(StorageId storage) const {
   if (scheduler_ == nullptr) return {};
   return scheduler_->Do(&Scheduler::Find, terms_, storage, false).value_or(std::span<std::byte>());

@@ -35,6 +35,7 @@
 #include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/offload_options.h"
 #include "tidegate/offload/plan.h"
+#include "tidegate/offload/verdict.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate {
@@ -128,6 +129,11 @@ class Offloader {
   absl::Status Park();
 
   OffloadStats stats() const;
+
+  // For what share of the passes so far compute waited, and what budget would remove that. Passes
+  // end with a declared order, or at EndPass(). The budget includes `others`, which by default is
+  // what the plan leaves for the caller's allocations. It does not wait for work that is queued.
+  absl::StatusOr<Verdict> verdict(std::optional<Bytes> others = std::nullopt) const;
 
  private:
   explicit Offloader(std::shared_ptr<internal::Scheduler> scheduler)

@@ -24,6 +24,14 @@ void Report::AddCheck(bool checked) {
   if (checked) lines.emplace_back("checked", "no races");
 }
 
+void Report::AddVerdict(const Verdict& verdict) {
+  fields["verdict"] = verdict.text;
+  fields["first_pass_wait_seconds"] = absl::ToDoubleSeconds(verdict.first.waited);
+  if (verdict.steady.passes > 0) fields["wait_share"] = verdict.steady.wait_share();
+  if (verdict.budget) fields["suggested_budget_bytes"] = verdict.budget->count();
+  lines.emplace_back("verdict", verdict.text);
+}
+
 std::string Report::ToJson() const {
   nlohmann::json object;
   for (const auto& [key, field] : fields) {

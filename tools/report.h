@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "tidegate/device/backend.h"
+#include "tidegate/offload/verdict.h"
 
 namespace tidegate::tools {
 
@@ -27,6 +28,8 @@ struct Report {
 
   // Says whether the race checker was on. A run in which it found one has no report.
   void AddCheck(bool checked);
+
+  void AddVerdict(const Verdict& verdict);
 
   // One object on one line, in ASCII.
   std::string ToJson() const;

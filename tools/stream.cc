@@ -64,6 +64,7 @@ Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtim
        {"memory", absl::StrFormat("at most %v on the device (budget %v) and %v of host staging",
                                   device_peak, arguments.budget, host_peak)},
        {"overlap", DescribeOverlap(result, runtime.device_info())}});
+  if (result.layers > 0) report.AddVerdict(result.verdict);
   report.AddCheck(runtime.checker() != nullptr);
   return report;
 }

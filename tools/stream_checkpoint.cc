@@ -78,6 +78,8 @@ class Streamer {
     TG_ASSIGN_OR_RETURN(const ReadView crcs, results.ReadOnHost());
     result.time = Clock::Monotonic().Now() - start;
     result.moved = offloader_.stats().loaded;
+    // What is reserved here is only what was not worth taking.
+    TG_ASSIGN_OR_RETURN(result.verdict, offloader_.verdict(/*others=*/Bytes()));
 
     result.crcs.resize(model_.tensors.size());
     const std::byte* next = crcs.data();

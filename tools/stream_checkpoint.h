@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/offload/checkpoint.h"
+#include "tidegate/offload/verdict.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate::tools {
@@ -37,6 +38,7 @@ struct StreamResult {
   Bytes overlap_budget;
   bool overlapped = false;
   bool bypassed_cache = false;
+  Verdict verdict;
 };
 
 // A budget that is too small is kResourceExhausted, with the smallest that would do, before any

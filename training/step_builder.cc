@@ -62,4 +62,8 @@ const StepOptions& StepBuilder::options() const { return runner_->options(); }
 
 OffloadStats StepBuilder::stats() const { return runner_->store().offloader().stats(); }
 
+absl::StatusOr<Verdict> StepBuilder::verdict() const {
+  return runner_->store().offloader().verdict();
+}
+
 }  // namespace tidegate

@@ -17,6 +17,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/offload/verdict.h"
 #include "tidegate/runtime/runtime.h"
 #include "tidegate/training/step_options.h"
 #include "tidegate/training/trainable_model.h"
@@ -77,6 +78,8 @@ class StepBuilder {
   // The options, with what the budget picked in the place of kAuto where it made a choice.
   const StepOptions& options() const;
   OffloadStats stats() const;
+  // A pass is a step.
+  absl::StatusOr<Verdict> verdict() const;
 
  private:
   explicit StepBuilder(std::unique_ptr<internal::StepRunner> runner);

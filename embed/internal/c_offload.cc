@@ -232,6 +232,19 @@ tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats) {
   }));
 }
 
+tg_status tg_offloader_verdict(tg_offloader* offloader, uint64_t others, tg_verdict* verdict) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    thread_local std::string text;
+    TG_ASSIGN_OR_RETURN(const Verdict made,
+                        o.verdict(others == 0 ? std::nullopt : std::optional(Bytes(others))));
+    text = made.text;
+    return WriteStruct(tg_verdict{0, made.steady.passes > 0 ? made.steady.wait_share() : -1,
+                                  absl::ToDoubleSeconds(made.first.waited),
+                                  made.budget.value_or(Bytes()).count(), text.c_str()},
+                       verdict, "tg_verdict");
+  }));
+}
+
 tg_status tg_lease_open(tg_offloader* offloader, tg_unit unit, tg_stream stream, int32_t access,
                         tg_lease** lease) {
   return Guard(lease, [=] { return OpenLease(offloader, unit, stream, access); });

@@ -120,6 +120,13 @@ absl::Status Residence::AwaitLoad(Copies& copies, absl::Duration timeout) {
   return About(copies, "load", status);
 }
 
+void Residence::AddTransfers(const Copies& copies, bool to_write, Fence& fence) const {
+  for (const Point point : copies.last_write) {
+    if (point.stream() == in_.id() || point == copies.loaded) fence.Add(point);
+  }
+  if (to_write) fence.Add(copies.stored);
+}
+
 void Residence::Reap(Copies& copies) {
   if (copies.written_by_graph && copies.on_device) copies.at_home = false;
   if (copies.loading != nullptr && sync_->IsComplete(copies.loading->done)) {

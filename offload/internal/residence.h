@@ -79,6 +79,9 @@ class Residence {
   // again.
   absl::Status AwaitLoad(Copies& copies, absl::Duration timeout);
 
+  // Adds what a use has to follow that is not compute: the memory's birth, and transfers.
+  void AddTransfers(const Copies& copies, bool to_write, Fence& fence) const;
+
   // Starts writing it home, unless the home has the contents.
   absl::Status Store(Copies& copies);
   // Blocks until the home has what it will get. If that failed, it can be tried again.

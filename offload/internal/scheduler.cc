@@ -53,6 +53,7 @@ Scheduler::Scheduler(Runtime& runtime, const OffloadOptions& options, const Stre
       device_(runtime.device_info()),
       reserved_(options.reserved),
       request_{.granule = device_.granule},
+      meter_(*sync_),
       residence_(runtime, options, in, out) {}
 
 void Scheduler::Destroy(std::unique_ptr<Scheduler> scheduler) {
@@ -221,7 +222,12 @@ absl::Status Scheduler::Discard(StorageId id) {
 absl::Status Scheduler::FlushOne(StorageId id) {
   TG_ASSIGN_OR_RETURN(Storage* const storage, FindUnleased(id, std::nullopt));
   TG_RETURN_IF_ERROR(residence_.Store(*storage));
+  // The work at home waits for this, but compute is idle only if the device has none left.
+  const bool idle = meter_.in_pass() && !sync_->IsComplete(storage->stored) &&
+                    sync_->Query(last_work_).value_or(false);
+  const WaitMeter::Wait wait = idle ? meter_.BeginWait(std::nullopt) : nullptr;
   TG_RETURN_IF_ERROR(residence_.AwaitStore(*storage));
+  if (idle) meter_.EndWait(std::nullopt, wait);
   return sync_->HostWait(storage->loaded);
 }
 
@@ -269,6 +275,14 @@ absl::StatusOr<OffloadStats> Scheduler::Stats() {
   OffloadStats stats = residence_.stats();
   stats.misses = misses_;
   return stats;
+}
+
+absl::StatusOr<Verdict> Scheduler::Judge(std::optional<Bytes> others) {
+  const WaitMeter::Totals totals = meter_.totals();
+  return MakeVerdict(
+      request_, totals.first, totals.steady,
+      others.value_or(RoundUp(std::max(reserved_, planned_others_), device_.granule)),
+      device_.memory);
 }
 
 }  // namespace tidegate::internal

@@ -34,6 +34,7 @@
 #include "tidegate/base/internal/process.h"
 #include "tidegate/offload/internal/itinerary.h"
 #include "tidegate/offload/internal/residence.h"
+#include "tidegate/offload/internal/wait_meter.h"
 #include "tidegate/offload/lease.h"
 #include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/plan.h"
@@ -70,6 +71,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status Flush();
   absl::Status Park();
   absl::StatusOr<OffloadStats> Stats();
+  absl::StatusOr<Verdict> Judge(std::optional<Bytes> others);
 
   absl::StatusOr<StorageId> AddMappedStorage(std::string name, std::shared_ptr<MappedHome> mapped);
   absl::StatusOr<size_t> TakeWrites(std::optional<std::span<const StorageId>> ids);
@@ -134,6 +136,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   static OpenLease OpenLeaseOf(const LeaseTerms& terms, const Member& member);
   absl::Status CheckTerms(const LeaseTerms& terms);
   void Count(const LeaseTerms& terms, bool opening);
+  // Tells the meter of a lease that has just been visited. Null if it cannot have to wait.
+  WaitMeter::Wait Meter(const LeaseTerms& terms);
   absl::Status Bring(const LeaseTerms& terms);
   absl::Status AwaitLoad(Storage& storage);
   absl::Status OrderAfterEarlierUses(const LeaseTerms& terms);
@@ -209,6 +213,11 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   uint64_t leases_taken_ = 0;
   uint64_t misses_ = 0;
   bool warned_of_pinning_ = false;
+
+  WaitMeter meter_;
+  uint64_t metered_pass_ = 0;
+  // The work under the lease that closed last.
+  Point last_work_;
 
   // Last, so that its threads end first.
   Residence residence_;

@@ -20,8 +20,10 @@ absl::StatusOr<Lease> Scheduler::Acquire(LeaseTerms terms) {
   const bool announced = Withdraw(terms.unit);
   led_by_caller_ = itinerary_.Visit(terms.unit) && announced;
   CatchUp();
+  const WaitMeter::Wait wait = Meter(terms);
   absl::Status status = Bring(terms);
   if (status.ok()) status = OrderAfterEarlierUses(terms);
+  if (wait != nullptr) meter_.EndWait(terms.stream, wait);
   if (!status.ok()) {
     Count(terms, /*opening=*/false);
     return status;
@@ -89,6 +91,24 @@ void Scheduler::Count(const LeaseTerms& terms, bool opening) {
   }
 }
 
+WaitMeter::Wait Scheduler::Meter(const LeaseTerms& terms) {
+  const uint64_t pass = itinerary_.pass();
+  if (std::exchange(metered_pass_, pass) != pass && order_declared_) meter_.EndPass();
+  // Where nothing moves, the stream is spared the readings.
+  meter_.NoteLease(streams_ ? terms.stream : std::nullopt, itinerary_.order().size());
+  Fence transfers;
+  for (const Member& member : units_[Index(terms.unit)]) {
+    const Storage& storage = *member.storage;
+    if (!storage.has_memory() || (storage.at_home && !storage.on_device))
+      return meter_.BeginWait(terms.stream);
+    residence_.AddTransfers(storage, OpenLeaseOf(terms, member).writes, transfers);
+  }
+  const bool ready = sync_->IsComplete(transfers) ||
+                     (terms.stream && sync_->IsOrdered(transfers, *terms.stream)) ||
+                     sync_->Query(transfers).value_or(false);
+  return ready ? nullptr : meter_.BeginWait(terms.stream);
+}
+
 absl::Status Scheduler::Bring(const LeaseTerms& terms) {
   const Members& members = units_[Index(terms.unit)];
   absl::Status status = Fetch(terms.unit, Urgency::kNeeded);
@@ -151,6 +171,7 @@ absl::Status Scheduler::Release(const LeaseTerms& terms) {
     residence_.Annotate(*member.storage, OpenLeaseOf(terms, member).writes, terms.stream,
                         terms.where);
   }
+  meter_.Extend(streams_ && itinerary_.between_passes() ? terms.stream : std::nullopt);
   Point done;
   if (terms.stream) {
     // The load that takes its memory must wait for this work, and for none that comes later.
@@ -163,6 +184,7 @@ absl::Status Scheduler::Release(const LeaseTerms& terms) {
     (OpenLeaseOf(terms, member).writes ? member.storage->last_write : member.storage->reads)
         .Add(done);
   }
+  last_work_ = done;
   Count(terms, /*opening=*/false);
   if (!order_declared_) itinerary_.NoteClose(terms.serial);
   if (depth_ > 1) return absl::OkStatus();  // An evictor closed it, in the middle of a fetch.

@@ -49,8 +49,10 @@ absl::Status Scheduler::Refresh() {
   area_ = Excess(request_.budget, plan.resident_bytes);
 
   WantNothing();
-  if (std::exchange(order_changed_, false))
+  if (std::exchange(order_changed_, false)) {
     itinerary_.Reset(OrderOf(request_), units_.size(), passes_);
+    meter_.EndPass();
+  }
   wanted_from_ = fetched_to_ = wanted_to_ = itinerary_.next();
   in_area_ = {};
   for (Storage& storage : storages_) {
@@ -59,7 +61,10 @@ absl::Status Scheduler::Refresh() {
     if (storage.has_memory() && !resident) in_area_ += storage.footprint;
     Relist(storage);
   }
-  if (std::exchange(needs_layout_, false)) LayOut(request_.budget >= plan.smallest_budget);
+  if (std::exchange(needs_layout_, false)) {
+    meter_.Restart();
+    LayOut(request_.budget >= plan.smallest_budget);
+  }
   return absl::OkStatus();
 }
 
@@ -129,6 +134,7 @@ absl::Status Scheduler::Prefetch(UnitId unit) {
 absl::Status Scheduler::EndPass() {
   while (!announced_.empty()) Withdraw(announced_.back());
   itinerary_.SkipToNextPass();
+  meter_.EndPass();
   CatchUp();
   if (!order_declared_) {
     if (std::optional<std::vector<UnitUse>> order = itinerary_.Learn(request_.order.empty())) {

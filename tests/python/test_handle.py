@@ -361,3 +361,16 @@ def test_a_property_is_overridden_for_one_module_and_not_its_copies():
     assert type(copy.deepcopy(module)) is Located
     patches.undo()
     assert module.device == torch.device("cpu")
+
+
+def test_the_verdict_needs_passes_and_outlives_the_handle():
+    model = stack()
+    with tidegate.torch.offload(model, 3 * LAYER) as handle, torch.no_grad():
+        model(X)
+        assert "too little to go on" in handle.verdict()
+        assert handle.stats()["wait_share"] is None
+        for _ in range(3):
+            model(X)
+    assert "after the first pass" in handle.verdict()
+    assert 0 <= handle.stats()["wait_share"] <= 1
+    assert "never waits" in tidegate.torch.offload(stack(), 100 * LAYER).verdict()

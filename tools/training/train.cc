@@ -45,7 +45,7 @@ class Trainer {
 
   // Until that many steps of the run are done, or Ctrl-C.
   absl::Status TrainUntil(int64_t end);
-  Report Describe(const Arguments& arguments) const;
+  absl::StatusOr<Report> Describe(const Arguments& arguments) const;
 
  private:
   int64_t steps() const { return session_.progress().steps; }
@@ -124,7 +124,7 @@ absl::Status Trainer::TrainUntil(int64_t end) {
   return status.ok() ? status : Stopped(status);
 }
 
-Report Trainer::Describe(const Arguments& arguments) const {
+absl::StatusOr<Report> Trainer::Describe(const Arguments& arguments) const {
   Runtime& runtime = session_.runtime();
   const Bytes peak = runtime.pool().stats().peak_reserved;
   const double seconds = absl::ToDoubleSeconds(time_);
@@ -152,6 +152,8 @@ Report Trainer::Describe(const Arguments& arguments) const {
   }
   report.lines.emplace_back(
       "memory", absl::StrFormat("at most %v on the device (budget %v)", peak, arguments.budget));
+  TG_ASSIGN_OR_RETURN(const Verdict verdict, session_.builder().verdict());
+  report.AddVerdict(verdict);
   report.lines.emplace_back("saved in", folder_.path());
   report.AddCheck(runtime.checker() != nullptr);
   return report;

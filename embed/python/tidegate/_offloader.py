@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterable, Sequence
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint32, c_uint64
+from typing import NamedTuple
 
 from tidegate import _c
 from tidegate._c import Pointer
@@ -72,6 +73,24 @@ class Stats(_c.Struct):
     ]
 
 
+class _Verdict(_c.Struct):
+    _fields_ = [
+        ("wait_share", c_double),
+        ("first_pass_wait_seconds", c_double),
+        ("budget", c_uint64),
+        ("text", c_char_p),
+    ]
+
+
+class Verdict(NamedTuple):
+    """By default, that of a model with no offloader. The names are those of `--json`."""
+
+    verdict: str = "Everything stays on the device, so compute never waits for transfers."
+    wait_share: float | None = 0.0
+    first_pass_wait_seconds: float = 0.0
+    suggested_budget_bytes: int | None = None
+
+
 _runtime_device = _c.function("tg_runtime_device", Pointer, Pointer)
 _pool_stats = _c.function("tg_pool_stats", Pointer, c_int32, Pointer)
 _set_budget = _c.function("tg_pool_set_budget", Pointer, c_int32, c_uint64)
@@ -87,6 +106,7 @@ _flush = _c.function("tg_offloader_flush", Pointer)
 _flush_storage = _c.function("tg_offloader_flush_storage", Pointer, c_uint32)
 _park = _c.function("tg_offloader_park", Pointer)
 _stats = _c.function("tg_offloader_stats", Pointer, Pointer)
+_verdict = _c.function("tg_offloader_verdict", Pointer, c_uint64, Pointer)
 _address = _c.function("tg_lease_address", Pointer, c_uint32, Pointer)
 
 
@@ -188,3 +208,10 @@ class Offloader(_c.Handle):
         stats = Stats()
         _stats(self, ctypes.byref(stats))
         return stats
+
+    def verdict(self, others: int) -> Verdict:
+        """`others` is the part of the user's budget that the offloader does not get."""
+        made = _Verdict()
+        _verdict(self, others, ctypes.byref(made))
+        share = made.wait_share if made.wait_share >= 0 else None
+        return Verdict(made.text.decode(), share, made.first_pass_wait_seconds, made.budget or None)

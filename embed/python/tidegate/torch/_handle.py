@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidegate._offloader import Plan, Stats
+from tidegate._offloader import Plan, Stats, Verdict
 from tidegate.torch._budget import Division
 from tidegate.torch._calls import Calls, to_device
 from tidegate.torch._homes import Homes, home_of
@@ -91,10 +91,11 @@ class Handle:
         if self._last_stats is not None:
             return self._last_stats | {"device_bytes": 0}
         moved, (reserved, peak) = Stats(), (0, 0)
+        kept, verdict = self._division.kept_bytes, Verdict()
         if self._streamer is not None:
+            verdict = self._streamer.offloader.verdict(kept)
             moved = self._streamer.offloader.stats()
             reserved, peak = self._streamer.offloader.runtime.reserved()
-        kept = self._division.kept_bytes
         in_memory, spilled = self._homes.usage()
         return {
             "budget_bytes": self._budget,
@@ -106,7 +107,12 @@ class Handle:
             "stored_bytes": moved.stored,
             "misses": moved.misses,
             "waited_seconds": moved.waited_seconds,
+            **verdict._asdict(),
         }
+
+    def verdict(self) -> str:
+        """For what share of the time compute waited, and what budget would remove that wait."""
+        return str(self.stats()["verdict"])
 
     def plan(self) -> dict[str, Any]:
         """What stays and what streams. The order of use is a guess until the second pass."""

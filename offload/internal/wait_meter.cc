@@ -1,0 +1,91 @@
+#include "tidegate/offload/internal/wait_meter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tidegate/base/clock.h"
+
+namespace tidegate::internal {
+
+template <typename Use>
+void WaitMeter::ReadClock(const std::optional<Stream>& stream, Use use) {
+  if (current_ == nullptr) return;
+  const auto read = [clock = &*sync_.options().clock, use](Record& record, size_t due) {
+    const absl::Duration now = clock->Now();
+    const std::scoped_lock lock(record.mu);
+    record.readings_due -= due;
+    record.end = std::max(record.end, now);
+    use(record, now);
+  };
+  // A graph would take the reading again at every launch.
+  if (!stream || sync_.IsCapturing(*stream) || !sync_.Check(*stream).ok()) {
+    read(*current_, 0);
+    return;
+  }
+  {
+    const std::scoped_lock lock(current_->mu);
+    ++current_->readings_due;
+  }
+  const absl::Status queued =
+      sync_.backend().RunOnHost(stream->handle(), [read, record = current_] { read(*record, 1); });
+  if (!queued.ok()) read(*current_, 1);
+}
+
+void WaitMeter::NoteLease(const std::optional<Stream>& stream, size_t steps) {
+  if (current_ == nullptr) {
+    current_ = records_.emplace_back(std::make_shared<Record>());
+    current_->steps = std::max<size_t>(steps, 1);
+    ReadClock(stream, [](Record& record, absl::Duration now) { record.begin = now; });
+  }
+  ++current_->leases;
+}
+
+void WaitMeter::Extend(const std::optional<Stream>& stream) {
+  ReadClock(stream, [](Record& /*record*/, absl::Duration /*now*/) {});
+}
+
+void WaitMeter::EndPass() {
+  current_ = nullptr;
+  while (!records_.empty() && AddTo(totals_, *records_.front())) records_.pop_front();
+}
+
+void WaitMeter::Restart() {
+  current_ = nullptr;
+  records_.clear();
+  totals_ = {};
+}
+
+WaitMeter::Wait WaitMeter::BeginWait(const std::optional<Stream>& stream) {
+  Wait wait = std::make_shared<Wait::element_type>();
+  ReadClock(stream, [wait](Record& /*record*/, absl::Duration now) { *wait = now; });
+  return wait;
+}
+
+void WaitMeter::EndWait(const std::optional<Stream>& stream, Wait wait) {
+  ReadClock(stream, [wait = std::move(wait)](Record& record, absl::Duration now) {
+    record.waited += now - wait->value_or(now);
+  });
+}
+
+bool WaitMeter::AddTo(Totals& totals, Record& record) {
+  const std::scoped_lock lock(record.mu);
+  if (record.readings_due > 0) return false;
+  PassTimes& times = totals.first.passes == 0 ? totals.first : totals.steady;
+  const absl::Duration time = record.end - record.begin;
+  times.passes +=
+      std::min(1.0, static_cast<double>(record.leases) / static_cast<double>(record.steps));
+  times.time += time;
+  // Several streams can wait at once.
+  times.waited += std::clamp(record.waited, absl::ZeroDuration(), time);
+  return true;
+}
+
+WaitMeter::Totals WaitMeter::totals() const {
+  Totals totals = totals_;
+  for (const std::shared_ptr<Record>& record : records_) {
+    if (!AddTo(totals, *record)) break;
+  }
+  return totals;
+}
+
+}  // namespace tidegate::internal
