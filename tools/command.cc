@@ -63,6 +63,17 @@ absl::Status SetOutput(std::string_view value, Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status SetSaveCsv(std::string_view value, Arguments& arguments) {
+  arguments.save_csv = value;
+  return value.empty() ? absl::InvalidArgumentError("the name is empty") : absl::OkStatus();
+}
+
+template <std::string Arguments::* kMember>
+absl::Status SetFile(std::string_view value, Arguments& arguments) {
+  arguments.*kMember = value;
+  return value.empty() ? absl::InvalidArgumentError("the file's name is empty") : absl::OkStatus();
+}
+
 absl::Status SetStopAfter(std::string_view value, Arguments& arguments) {
   int64_t& steps = arguments.stop_after.emplace();
   if (absl::SimpleAtoi(value, &steps) && steps >= 0) return absl::OkStatus();
@@ -88,6 +99,9 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"--passes", "N", "Do it all N times (default: 1)", false, SetPasses},
     {"--verify", "", "Write and check a pattern in every block, on its streams", false,
      SwitchOn<&Arguments::verify>},
+    {"--recorded-device", "N", "Which device of a snapshot (default: the one with most blocks)",
+     false, SetCount<&Arguments::recorded_device, 0>},
+    {"--save-csv", "FILE", "Also save the trace as a table of lifetimes", false, SetSaveCsv},
     {"--output", "DIR", "The folder to write to (required)", false, SetOutput},
     {"--resume", "", "Go on from that folder's checkpoint", false, SwitchOn<&Arguments::resume>},
     {"--stop-after", "N", "Save and stop once N steps of the run are done", false, SetStopAfter},
@@ -101,6 +115,10 @@ constexpr auto kFlags = std::to_array<Flag>({
      SwitchOn<&Arguments::plan_only>},
     {"--check", "", "Look for races between streams, and fail if there is one", true,
      SwitchOn<&Arguments::check>},
+    {"--trace", "FILE", "Write a timeline of the run, for ui.perfetto.dev", true,
+     SetFile<&Arguments::trace>},
+    {"--snapshot", "FILE", "Write the history of its memory, for pytorch.org/memory_viz", true,
+     SetFile<&Arguments::snapshot>},
     {"--json", "", "Print one JSON object instead of the summary", true,
      SwitchOn<&Arguments::json>},
     {"--help", "", "Print this help", true, SwitchOn<&Arguments::help>},
@@ -178,7 +196,7 @@ std::string Help(const Command& command) {
                    command.summary, ".\n\n", command.details, "\n\nOptions:\n");
   for (const Flag& flag : kFlags) {
     if (!Takes(command, flag)) continue;
-    absl::StrAppendFormat(&help, "  %-20s%s\n", absl::StrCat(flag.name, " ", flag.value),
+    absl::StrAppendFormat(&help, "  %-21s%s\n", absl::StrCat(flag.name, " ", flag.value),
                           flag.help);
   }
   return help;

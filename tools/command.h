@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/version.h"
+#include "tidegate/device/trace/tracer.h"
 #include "tidegate/tools/report.h"
 
 namespace tidegate::tools {
@@ -24,11 +25,17 @@ struct Arguments {
   Bytes budget = Bytes::Unlimited();
   size_t passes = 1;
   std::string output;
+  std::string trace;
+  std::string snapshot;
+  // Set for the run if either of those two is.
+  std::optional<Tracer> tracer;
   std::optional<int64_t> stop_after;
   std::vector<int> batch_sizes;
   std::optional<int> warmup;
   std::optional<int> steps;
   std::optional<int> workers;
+  std::optional<int> recorded_device;
+  std::optional<std::string> save_csv;
   bool plan_only = false;
   bool resume = false;
   bool check = false;

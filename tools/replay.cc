@@ -8,6 +8,7 @@
 #include "tidegate/runtime/runtime.h"
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/replay_trace.h"
+#include "tidegate/tools/snapshot/describe.h"
 #include "tidegate/tools/terminal.h"
 #include "tidegate/tools/trace.h"
 
@@ -41,9 +42,9 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
        {"speed", absl::StrFormat("%.0f ns to allocate and free%s; %s in pass %d", ns_per_pair,
                                  arguments.verify ? ", with the checks" : "",
                                  Count(result.driver_calls, "driver call"), arguments.passes)}});
+  if (trace.snapshot) DescribeSnapshot(*trace.snapshot, report);
   if (trace.failed_allocations > 0) {
-    report.lines.emplace_back("skipped",
-                              Count(trace.failed_allocations, "\"allocate failure\" row"));
+    report.lines.emplace_back("skipped", Count(trace.failed_allocations, "failed allocation"));
   }
   if (trace.totals_line > 0) {
     report.lines.emplace_back("skipped",
@@ -54,7 +55,9 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
 }
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
-  TG_ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.input));
+  TG_ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.input, arguments.recorded_device));
+  if (arguments.save_csv)
+    TG_RETURN_IF_ERROR(SaveTrace(trace, *arguments.save_csv, arguments.input));
   TG_ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(arguments.device));
   TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
   ProgressBar bar("replaying");
@@ -64,13 +67,15 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
                                    .passes = arguments.passes,
                                    .verify = arguments.verify,
                                    .check = arguments.check,
+                                   .tracer = arguments.tracer,
                                    .progress = [&](double done) { bar.Update(done); }}));
   Report report = Report::For(info, device.note);
   Describe(arguments, trace, result, report);
   return report;
 }
 
-constexpr auto kFlags = std::to_array<std::string_view>({"--passes", "--verify"});
+constexpr auto kFlags =
+    std::to_array<std::string_view>({"--passes", "--verify", "--recorded-device", "--save-csv"});
 
 }  // namespace
 
@@ -80,7 +85,8 @@ constinit const Command kReplayCommand{
     .summary = "Run an allocation trace through the pool",
     .details =
         "TRACE is a CSV file with the columns id,lower,upper,size[,stream[,used_on]], or RMM's\n"
-        "log, with Thread,Time,Action,Pointer,Size,Stream.",
+        "log, with Thread,Time,Action,Pointer,Size,Stream, or a memory snapshot from\n"
+        "torch.cuda.memory._dump_snapshot(). Nothing in its pickle is run.",
     .flags = kFlags,
     .run = Run,
 };

@@ -7,12 +7,11 @@
 #include <string_view>
 
 #include "absl/time/time.h"
+#include "tidegate/base/internal/printable.h"
 
 namespace tidegate::tools {
 
-// The text with whatever a terminal would act on written as \xNN: control characters, marks that
-// reorder text, and bytes that are not UTF-8.
-std::string Printable(std::string_view text);
+using internal::Printable;
 
 // Draws nothing unless standard error is a terminal, and leaves the line empty at its end.
 class ProgressBar {

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/tools/snapshot/convert.h"
@@ -65,6 +66,10 @@ absl::StatusOr<Trace> ReadTrace(const std::string& path, std::optional<int> devi
 
 // As a table of lifetimes. That has no stream for a free, so another stream's free becomes a use.
 std::string TraceAsCsv(const Trace& trace);
+
+// Writes that whole or not at all, and never over `source`, from which it was read. Errors begin
+// with `path`.
+absl::Status SaveTrace(const Trace& trace, const std::string& path, const std::string& source);
 
 }  // namespace tidegate::tools
 

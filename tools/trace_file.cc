@@ -1,4 +1,4 @@
-// ReadTrace(): gets the bytes of a file or a pipe for ParseTrace().
+// ReadTrace() and SaveTrace(): the files and pipes behind ParseTrace() and TraceAsCsv().
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <filesystem>
+#include <span>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -14,6 +16,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
 #include "tidegate/tools/csv.h"
 #include "tidegate/tools/snapshot/pickle.h"
@@ -43,8 +46,9 @@ absl::StatusOr<std::string> ReadAll(const std::string& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) return SystemError();
   if (!S_ISREG(status.st_mode) && !S_ISFIFO(status.st_mode)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        S_ISDIR(status.st_mode) ? "a folder" : "a device", ", where a CSV file is needed"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(S_ISDIR(status.st_mode) ? "a folder" : "a device",
+                     ", where a CSV file or a snapshot is needed"));
   }
   const int descriptor = TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
   if (descriptor < 0) return SystemError();
@@ -68,6 +72,13 @@ absl::StatusOr<std::string> ReadAll(const std::string& path) {
   }
 }
 
+absl::Status WriteAll(const std::string& path, const std::string& bytes) {
+  internal::Replacement file(path);
+  TG_RETURN_IF_ERROR(file.Open());
+  TG_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(bytes))));
+  return file.Commit();
+}
+
 }  // namespace
 
 absl::StatusOr<Trace> ReadTrace(const std::string& path, std::optional<int> device) {
@@ -76,6 +87,16 @@ absl::StatusOr<Trace> ReadTrace(const std::string& path, std::optional<int> devi
   absl::StatusOr<Trace> trace = ParseTrace(*std::move(bytes), device);
   if (!trace.ok()) return WithContext(trace.status(), path);
   return trace;
+}
+
+absl::Status SaveTrace(const Trace& trace, const std::string& path, const std::string& source) {
+  std::error_code absent;
+  if (std::filesystem::equivalent(path, source, absent)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, ": this is the trace itself. Name another file."));
+  }
+  const absl::Status status = WriteAll(path, TraceAsCsv(trace));
+  return status.ok() ? status : WithContext(status, path);
 }
 
 }  // namespace tidegate::tools
