@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/numeric/int128.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -36,9 +35,10 @@ struct Device {
   size_t failed_allocations = 0;
   bool has_history = false;
   // The history gives only changes in what is reserved, and the segments give where they end.
-  absl::int128 growth = 0;
-  absl::int128 peak_growth = 0;
-  absl::int128 reserved_at_end = 0;
+  // A double cannot overflow here, and is exact up to 8 PiB.
+  double growth = 0;
+  double peak_growth = 0;
+  double reserved_at_end = 0;
 };
 
 class Converter {
@@ -125,8 +125,8 @@ class Converter {
     TG_ASSIGN_OR_RETURN(const std::string_view action, Text(entry, "action"));
     const bool grows = action == "segment_alloc" || action == "segment_map";
     if (grows || action == "segment_free" || action == "segment_unmap") {
-      TG_ASSIGN_OR_RETURN(const absl::int128 size, Number(entry, "size"));
-      device.growth += grows ? size : -size;
+      TG_ASSIGN_OR_RETURN(const uint64_t size, Number(entry, "size"));
+      device.growth += static_cast<double>(size) * (grows ? 1 : -1);
       device.peak_growth = std::max(device.peak_growth, device.growth);
     }
     if (action == "oom") ++device.failed_allocations;
@@ -165,7 +165,7 @@ class Converter {
     TG_ASSIGN_OR_RETURN(const uint64_t stream, Number(segment, "stream", 0));
     TG_ASSIGN_OR_RETURN(const uint64_t number, Number(segment, "device", 0));
     TG_ASSIGN_OR_RETURN(Device* const device, DeviceAt(number));
-    device->reserved_at_end += total_size;
+    device->reserved_at_end += static_cast<double>(total_size);
     return ForEach("blocks", blocks, [&](Value block) -> absl::Status {
       TG_ASSIGN_OR_RETURN(const std::string_view state, Text(block, "state"));
       TG_ASSIGN_OR_RETURN(const uint64_t size, Number(block, "size"));
@@ -201,8 +201,8 @@ class Converter {
                                                      absl::StrJoin(used, ", ")));
     }
     const Device& device = devices_[chosen];
-    const absl::int128 peak =
-        device.peak_growth + std::max<absl::int128>(device.reserved_at_end - device.growth, 0);
+    const double peak =
+        device.peak_growth + std::max<double>(device.reserved_at_end - device.growth, 0);
     return ConvertedSnapshot{
         .csv = device.lifetimes.ToCsv(),
         .facts = {.device = chosen,
@@ -210,8 +210,7 @@ class Converter {
                   .has_history = device.has_history,
                   .earlier_blocks = device.lifetimes.blocks() - device.lifetimes.allocations(),
                   .failed_allocations = device.failed_allocations,
-                  .peak_reserved =
-                      Bytes(static_cast<uint64_t>(std::min<absl::int128>(peak, INT64_MAX)))}};
+                  .peak_reserved = Bytes(static_cast<uint64_t>(std::min<double>(peak, 0x1p62)))}};
   }
 
   const Pickle& pickle_;
