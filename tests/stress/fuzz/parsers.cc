@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/status.h"
+#include "tidegate/device/trace/internal/snapshot.h"
 #include "tidegate/memory/dtype.h"
 #include "tidegate/offload/internal/safetensors.h"
 #include "tidegate/offload/layers.h"
@@ -156,6 +157,19 @@ std::string Utf16(std::string_view ascii) {
   return wide;
 }
 
+std::vector<std::string> SnapshotSeeds() {
+  using enum internal::MemoryEvent::What;
+  std::vector<internal::MemoryEvent> events;
+  for (const auto what : {kMapped, kAllocated, kFreeRequested, kFreeCompleted, kAllocated}) {
+    events.push_back(
+        {.what = what, .device = 0, .address = 1UL << 40U, .size = 512_B, .label = "w"});
+  }
+  return {internal::SnapshotOf(events),
+          "(lp0\n(dp1\nVaddress\nL8L\nsVtotal_size\nI64\nsS'blocks'\n(lp2\n("
+          "Vstate\nVactive\nVsize\nI32\n"
+          "Vhistory\n((Vreal_size\nI9\nVframes\n(NF0.5\nI01\ntdldp3\nag3\nasa."};
+}
+
 }  // namespace
 
 bool Parser::Accepts(std::string_view input) const {
@@ -185,6 +199,7 @@ std::span<const Parser> Parsers() {
         Utf16("id\tlower\tupper\tsize\n0\t0\t1\t8\n"),
         "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0x0\n"
         "1,1,allocate failure,(nil),9,0x0\n1,2,free,0x10,64,0x2\n1,3,allocate,0x10,8,0x0\n"}},
+      {"snapshot", ParseTrace, SnapshotSeeds()},
       {"training_config",
        ParseTrainingConfig,
        {"[model]\ncheckpoint = 'gpt2' # caf\u00e9\n[data]\npath = \"a\\u00e9.txt\"\n"
