@@ -1,6 +1,7 @@
 #include "tidegate/offload/verdict.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -13,8 +14,23 @@ constexpr double kNegligibleShare = 0.02;
 // Layers differ and rates vary, so transfers that need all of the compute's time do not hide.
 constexpr double kHeadroom = 0.8;
 
+bool MostlyWritten(const PlanRequest& request, const Plan& plan) {
+  std::vector<bool> written(request.storages.size());
+  for (const Unit& unit : request.units) {
+    for (const StorageId id : unit.writes) written[static_cast<size_t>(id)] = true;
+  }
+  Bytes changing;
+  Bytes constant;
+  for (size_t id = 0; id < written.size(); ++id) {
+    if (!plan.resident[id]) (written[id] ? changing : constant) += request.storages[id];
+  }
+  return changing > constant;
+}
+
 // How much could move during a pass's compute, at the rate that these passes showed.
 Bytes Hidden(const PlanRequest& request, const Plan& plan, const PassTimes& times) {
+  // Such state moves in bursts, around updates that compute little. The mean rate says nothing.
+  if (MostlyWritten(request, plan)) return {};
   const size_t steps = request.order.empty() ? request.units.size() : request.order.size();
   // With no room to load ahead, transfers ran only while compute waited. With room they were
   // behind, and so ran all the time.

@@ -47,6 +47,12 @@ TEST(VerdictTest, LoadsThatTookTurnsWithComputeMayOnlyNeedToOverlap) {
   EXPECT_EQ(Must(MakeVerdict(Layers(2_MiB), Waiting(90), Waiting(30), 0_B, 1_GiB)).budget, 4_MiB);
 }
 
+TEST(VerdictTest, StateThatIsWrittenBackIsNotExpectedToHide) {
+  PlanRequest request = Layers(4_MiB);
+  for (Unit& unit : request.units) unit.writes.swap(unit.reads);
+  EXPECT_EQ(Must(MakeVerdict(request, Waiting(90), Waiting(8), 0_B, 1_GiB)).budget, 20_MiB);
+}
+
 TEST(VerdictTest, SaysWhenThereIsNoBudgetToTake) {
   const auto text = [](Bytes budget, const PassTimes& steady) {
     return Must(MakeVerdict(Layers(budget), Waiting(90), steady, 0_B, 8_MiB)).text;
