@@ -86,7 +86,10 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
     return verdict;
   }
   text = Waited(steady, "after the first pass");
-  if (steady.wait_share() < kNegligibleShare) {
+  if (steady.waited == absl::ZeroDuration() && plan.moved_per_pass == Bytes()) {
+    // Such passes are timed only as they are submitted, so their length is not worth giving.
+    text = "Everything stays on the device, so compute never waited after the first pass.";
+  } else if (steady.wait_share() < kNegligibleShare) {
     text += ", which is negligible.";
   } else if (plan.moved_per_pass == Bytes()) {
     text += ". Everything stays on the device already, so a larger budget would not help.";
