@@ -82,7 +82,7 @@ Allocator::~Allocator() {
 
 [[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {
   const Lane* lane = heap_.FindLane(stream);
-  if (lane == nullptr || ledger_.has_waiters() || heap_.ever_aside() > poll_above_) [[unlikely]]
+  if (lane == nullptr || ledger_.has_waiters() || heap_.pacer().due()) [[unlikely]]
     return nullptr;
   return heap_.Find(*lane, size);
 }

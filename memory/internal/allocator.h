@@ -152,8 +152,6 @@ class Allocator final : public Holder {
   // All guarded by lock_.
   // `pending` and `allocations` are kept by the heap.
   MemoryStats stats_;  // `reserved` is written under layout_mu_ too.
-  // Once more than this has ever been set aside, the next allocation seals and polls.
-  Bytes poll_above_;
   Heap heap_;
 
   std::mutex layout_mu_;

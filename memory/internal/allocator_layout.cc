@@ -89,13 +89,15 @@ absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
   std::unique_lock lock(lock_);
   const Lane& lane = heap_.OpenLane(request.stream);
   heap_.ReclaimAside();
-  if (heap_.ever_aside() > poll_above_ || heap_.Find(lane, request.size) == nullptr) {
+  PollPacer& pacer = heap_.pacer();
+  if (pacer.due() || (heap_.Find(lane, request.size) == nullptr &&
+                      pacer.WorthTrying(heap_.aside(), stats_.reserved))) {
     const Fence aside = heap_.aside_fence();
     lock.unlock();
     TG_RETURN_IF_ERROR(Poll(aside));
     lock.lock();
     heap_.ReclaimAside();
-    poll_above_ = heap_.ever_aside() + stats_.reserved / 100;
+    pacer.NotePoll(stats_.reserved);
   }
   if (Block* free = heap_.Find(lane, request.size)) {
     HandOut(free, request.size, request.options.label, request.allocation);

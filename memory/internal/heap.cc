@@ -46,7 +46,7 @@ bool Heap::SetAsideIfUnordered(Block* block) {
   block->blocker = *blocker;
   block->state = State::kAside;
   aside_fence_.Add(block->others);
-  ever_aside_ += block->size;
+  pacer_.NoteSetAside(block->size);
   Attach(block);
   return true;
 }

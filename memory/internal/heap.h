@@ -21,6 +21,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/internal/block.h"
 #include "tidegate/memory/internal/free_index.h"
+#include "tidegate/memory/internal/poll_pacer.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
@@ -100,7 +101,8 @@ class Heap {
   // Covers all of their fences.
   const Fence& aside_fence() const { return aside_fence_; }
   Bytes aside() const { return aside_; }
-  Bytes ever_aside() const { return ever_aside_; }
+  PollPacer& pacer() { return pacer_; }
+  const PollPacer& pacer() const { return pacer_; }
 
   // --- Changing the layout
 
@@ -236,7 +238,7 @@ class Heap {
   std::vector<Lane*> lanes_with_aside_;
   Fence aside_fence_;
   Bytes aside_;
-  Bytes ever_aside_;
+  PollPacer pacer_;
   uint64_t aside_serial_ = 0;
   Listener on_reclaim_;
 

@@ -218,6 +218,24 @@ TEST_P(MemoryTest, BlockSetAsideDoesNotHoldUpItsNeighbour) {
   Free(again);
 }
 
+TEST_P(MemoryTest, BlocksThatAreSetAsideShareTheirEvents) {
+  // Each is over 1% of the pool, and the pool has room for all.
+  constexpr int kBlocks = 80;
+  Free(Allocate(kBlocks * kGranule, a_));
+  const Gate gate = Hold(b_);
+  uint64_t calls = 0;
+  const auto so_far = [&] { return sync_->stats().events_recorded + sync_->stats().queries; };
+  for (int i = 0; i < kBlocks; ++i) {
+    calls -= so_far();
+    const Allocation block = Allocate(kGranule, a_);
+    calls += so_far();
+    ASSERT_OK(pool_.Use(block, b_));
+    Free(block);
+  }
+  EXPECT_GT(calls, 0);
+  EXPECT_LE(calls, kBlocks / 2);
+}
+
 TEST_P(MemoryTest, RunningFarAheadOfASlowStreamStaysInTheBudget) {
   Limit(4 * kGranule);
   Gate gate = Hold(b_);
