@@ -130,6 +130,7 @@ typedef struct tg_backend {
 // Neither of those takes memory before it is used.
 
 typedef struct tg_runtime tg_runtime;
+typedef struct tg_tracer tg_tracer;
 
 enum { TG_POLLING_DEFAULT = 0, TG_POLLING_LOW_LATENCY = 1, TG_POLLING_MANUAL = 2 };
 
@@ -161,6 +162,8 @@ typedef struct tg_runtime_options {
   tg_message_callback on_race;
   tg_message_callback on_warning;
   void* user;
+  // Records this runtime, if it is not null.
+  tg_tracer* tracer;
 } tg_runtime_options;
 
 typedef struct tg_memory_stats {
@@ -195,6 +198,16 @@ tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info);
 tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats);
 // One round of the polling thread's work.
 tg_status tg_poll(tg_runtime* runtime);
+
+// --- Tracing. A tracer may serve several runtimes, and be closed before or after them.
+
+// Recording stops when the records take `limit` bytes of host memory; 0 means 256 MiB.
+tg_status tg_tracer_open(uint64_t limit, tg_tracer** tracer);
+tg_status tg_tracer_close(tg_tracer* tracer);
+// All that has happened so far: as a timeline for Perfetto, or for PyTorch's memory viewer. If the
+// limit was reached, they say so on standard error.
+tg_status tg_tracer_write_trace(tg_tracer* tracer, const char* path);
+tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path);
 
 // --- Streams. A `device` of -1 is the runtime's own.
 

@@ -7,8 +7,8 @@
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 #include "tidegate/base/internal/quote.h"
+#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/replacement.h"
 #include "tidegate/offload/internal/safetensors.h"
 
 namespace tidegate::safetensors {

@@ -31,6 +31,8 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
                                                        const RuntimeOptions& options) {
   if (device.backend == nullptr) return absl::InvalidArgumentError("the backend is null");
   TG_ASSIGN_OR_RETURN(const bool check_all, EnvironmentAsksForChecks());
+  // Inside the checker, which so sees none of the tracer's own calls.
+  if (options.tracer) device.backend = options.tracer->Wrap(device.backend);
   std::shared_ptr<Checker> checker;
   if (options.check || check_all) {
     device.backend = checker = Checker::Create(device.backend, options.checker);
@@ -47,6 +49,7 @@ Runtime::Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
                  std::shared_ptr<SyncManager> sync, Pool pool, const RuntimeOptions& options)
     : choice_(std::move(choice)),
       checker_(checker),
+      tracer_(options.tracer),
       info_(std::move(info)),
       sync_(std::move(sync)),
       budget_per_device_(options.budget),

@@ -21,6 +21,7 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/device/check/checker.h"
+#include "tidegate/device/trace/tracer.h"
 #include "tidegate/memory/blob.h"
 #include "tidegate/memory/copy.h"
 #include "tidegate/memory/host_buffer.h"
@@ -45,6 +46,8 @@ struct RuntimeOptions {
   bool check = false;
   CheckOptions checker;
   TensorOptions tensors;
+  // Records a timeline and the history of memory. A copy can write them after the runtime is gone.
+  std::optional<Tracer> tracer;
 };
 
 class Runtime {
@@ -68,6 +71,8 @@ class Runtime {
   Backend& backend() const { return *choice_.backend; }
   // Null unless checking is on.
   const Checker* checker() const { return checker_; }
+  // Null unless tracing is on.
+  const Tracer* tracer() const { return tracer_ ? &*tracer_ : nullptr; }
   SyncManager& sync() const { return *sync_; }
   const std::shared_ptr<SyncManager>& shared_sync() const { return sync_; }
   Pool& pool() { return pool_; }
@@ -97,6 +102,7 @@ class Runtime {
   const DeviceChoice choice_;
   // Owned by choice_.
   const Checker* const checker_;
+  const std::optional<Tracer> tracer_;
   const DeviceInfo info_;
   const std::shared_ptr<SyncManager> sync_;
   const Bytes budget_per_device_;

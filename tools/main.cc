@@ -21,6 +21,7 @@
 #include "tidegate/base/status.h"
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/hand_over.h"
+#include "tidegate/tools/recorded_run.h"
 #include "tidegate/tools/terminal.h"
 
 namespace tidegate::tools {
@@ -113,7 +114,7 @@ absl::StatusOr<std::string> Dispatch(std::span<const std::string_view> words) {
       return BadUsage(arguments.status().message(), absl::StrCat("tidegate ", name));
     if (arguments->help) return Help(*command);
     if (arguments->version) return absl::StrCat("tidegate ", kVersion, "\n");
-    TG_ASSIGN_OR_RETURN(const Report report, command->run(*arguments));
+    TG_ASSIGN_OR_RETURN(const Report report, RunAndRecord(*command, *arguments));
     return arguments->json ? report.ToJson() : report.ToText();
   }
   return BadUsage(absl::StrCat(Quote(name), " is not a command",

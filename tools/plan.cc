@@ -105,6 +105,7 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   lines.emplace_back(
       "smallest", absl::StrFormat("%v works; from %v loads overlap compute; from %v nothing moves",
                                   plan.smallest_budget, plan.overlap_budget, plan.resident_budget));
+  if (arguments.tracer) lines.emplace_back("note", "a plan runs nothing, so nothing was recorded");
   return report;
 }
 

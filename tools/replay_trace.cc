@@ -69,6 +69,8 @@ class Replayer {
   };
 
   absl::Status SetUp(DeviceChoice device) {
+    // Inside the count, which so leaves the tracer's own calls out.
+    if (options_.tracer) device.backend = options_.tracer->Wrap(device.backend);
     device.backend = backend_ = std::make_shared<CountingBackend>(device.backend);
     TG_ASSIGN_OR_RETURN(runtime_, Runtime::Open(std::move(device), {.budget = options_.budget,
                                                                     .check = options_.check}));
@@ -209,7 +211,8 @@ absl::Status FindSmallestBudget(const DeviceChoice& device, const Trace& trace,
 
 absl::StatusOr<ReplayResult> ReplayTrace(const DeviceChoice& device, const Trace& trace,
                                          const ReplayOptions& options) {
-  if (options.budget >= trace.peak_live) {
+  // A run that cannot fit still shows a tracer what filled the budget.
+  if (options.budget >= trace.peak_live || options.tracer) {
     absl::StatusOr<ReplayResult> result = Replayer(trace, options).Run(device);
     if (!absl::IsResourceExhausted(result.status())) return result;
   }

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -22,8 +23,9 @@ struct ReplayOptions {
   size_t passes = 1;
   // Writes a pattern in every block, and checks it on each of the block's streams before the free.
   bool verify = false;
-  // As in RuntimeOptions.
+  // These two are as in RuntimeOptions.
   bool check = false;
+  std::optional<Tracer> tracer;
   // Called on the calling thread, with the part of the work that is done, from 0 to 1.
   std::function<void(double done)> progress;
 };

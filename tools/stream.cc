@@ -71,9 +71,10 @@ Report Describe(const Arguments& arguments, const Checkpoint& checkpoint, Runtim
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   TG_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.input));
-  TG_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Runtime> runtime,
-      Runtime::Open(arguments.device, {.budget = arguments.budget, .check = arguments.check}));
+  TG_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime,
+                      Runtime::Open(arguments.device, {.budget = arguments.budget,
+                                                       .check = arguments.check,
+                                                       .tracer = arguments.tracer}));
   ProgressBar bar("streaming");
   const double total =
       static_cast<double>(checkpoint.size().count()) * static_cast<double>(arguments.passes);

@@ -1,4 +1,4 @@
-// The C interface's runtime, streams, plain work and checker.
+// The C interface's runtime, streams, plain work, checker and tracer.
 
 #include <memory>
 #include <string>
@@ -9,6 +9,22 @@
 
 namespace tidegate::internal {
 namespace {
+
+struct TracerHandle {
+  static constexpr std::string_view kKind = "tracer";
+  Tracer tracer;
+};
+
+constinit HandleTable<tg_tracer, TracerHandle, 'T', 1024> tracers;
+
+tg_status WriteFile(tg_tracer* tracer, const char* path,
+                    absl::Status (Tracer::*write)(const std::string&) const) {
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const TracerHandle* const handle, tracers.Find(tracer));
+    TG_RETURN_IF_ERROR(NotNull(path, "the path"));
+    return (handle->tracer.*write)(path);
+  });
+}
 
 Import ImportOf(int32_t mode) { return mode == TG_IMPORT_LAZY ? Import::kLazy : Import::kEager; }
 
@@ -30,6 +46,10 @@ absl::StatusOr<RuntimeOptions> OptionsOf(const tg_runtime_options& given) {
     options.checker.on_race = [report = given.on_race, user = given.user](const Race& race) {
       report(user, race.message.c_str());
     };
+  }
+  if (given.tracer != nullptr) {
+    TG_ASSIGN_OR_RETURN(const TracerHandle* const handle, tracers.Find(given.tracer));
+    options.tracer = handle->tracer;
   }
   return options;
 }
@@ -114,6 +134,26 @@ tg_status tg_poll(tg_runtime* runtime) {
     r.sync().Poll();
     return absl::OkStatus();
   }));
+}
+
+tg_status tg_tracer_open(uint64_t limit, tg_tracer** tracer) {
+  return Guard(tracer, [=] {
+    TraceOptions options;
+    if (limit != 0) options.limit = Bytes(limit);
+    return tracers.Add(std::make_unique<TracerHandle>(TracerHandle{Tracer(options)}));
+  });
+}
+
+tg_status tg_tracer_close(tg_tracer* tracer) {
+  return Guard([=] { return tracers.Close(tracer); });
+}
+
+tg_status tg_tracer_write_trace(tg_tracer* tracer, const char* path) {
+  return WriteFile(tracer, path, &Tracer::WriteTrace);
+}
+
+tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path) {
+  return WriteFile(tracer, path, &Tracer::WriteSnapshot);
 }
 
 tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 
 namespace tidegate::internal {
@@ -28,6 +29,7 @@ class Mover::Job {
   Job& operator=(const Job&) = delete;
 
   ~Job() {
+    if (touched_) Notify(Notice::What::kEnd);
     // The work that it followed, or its own copy, may still be running.
     if (absl::IsAborted(transfer_->status)) {
       mover_.sync_.Fail(mover_.timeline_, transfer_->status).IgnoreError();
@@ -41,6 +43,7 @@ class Mover::Job {
 
   void Begin() {
     touched_ = true;
+    Notify(Notice::What::kBegin);
     Annotate();
   }
 
@@ -50,6 +53,15 @@ class Mover::Job {
   }
 
  private:
+  void Notify(Notice::What what) const {
+    Backend& backend = mover_.sync_.backend();
+    if (!backend.wants_annotations()) return;
+    backend.Notify({.what = what,
+                    .label = absl::StrCat(mover_.to_home_ ? "store " : "load ", transfer_->label),
+                    .address = transfer_->memory.data(),
+                    .size = Bytes(transfer_->memory.size())});
+  }
+
   void Annotate() const {
     if (!transfer_->accessible) return;  // The backend sees the copies.
     mover_.sync_.backend().Annotate(

@@ -4,10 +4,21 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
+#include "tidegate/device/trace/span.h"
 #include "tidegate/offload/internal/pass.h"
 #include "tidegate/offload/internal/scheduler.h"
 
 namespace tidegate::internal {
+namespace {
+
+// A tracer gives the work under a lease the name of its unit.
+void Label(SyncManager& sync, Notice::What what, const LeaseTerms& terms, std::string_view unit) {
+  Backend& backend = sync.backend();
+  if (!backend.wants_annotations() || (terms.stream && !sync.Check(*terms.stream).ok())) return;
+  backend.Notify({what, terms.stream ? std::optional(terms.stream->handle()) : std::nullopt, unit});
+}
+
+}  // namespace
 
 Scheduler::OpenLease Scheduler::OpenLeaseOf(const LeaseTerms& terms, const Member& member) {
   return {terms.stream, member.written || terms.access == LeaseAccess::kWrite};
@@ -39,6 +50,7 @@ absl::StatusOr<Lease> Scheduler::Acquire(LeaseTerms terms) {
     (writes ? member.storage->last_write : member.storage->reads).Add(graph_point);
     residence_.Annotate(*member.storage, writes, terms.stream, terms.where);
   }
+  Label(*sync_, Notice::What::kBegin, terms, request_.units[Index(terms.unit)].name);
   terms.serial = leases_taken_++;
   if (!order_declared_) itinerary_.NoteOpen(terms.unit, terms.serial);
   Lease lease;
@@ -139,6 +151,12 @@ absl::Status Scheduler::Bring(const LeaseTerms& terms) {
 }
 
 absl::Status Scheduler::AwaitLoad(Storage& storage) {
+  std::optional<TraceSpan> span;
+  Backend& backend = sync_->backend();
+  if (storage.loading != nullptr && backend.wants_annotations() &&
+      !sync_->IsComplete(storage.loading->done))
+    span.emplace(backend, std::nullopt, absl::StrCat("wait for ", storage.name),
+                 storage.memory.data());
   // A prefetch may have failed long ago, for a cause that is gone.
   for (bool retried = false;;) {
     absl::Status status = residence_.AwaitLoad(storage, absl::Milliseconds(1));
@@ -166,6 +184,7 @@ absl::Status Scheduler::OrderAfterEarlierUses(const LeaseTerms& terms) {
 }
 
 absl::Status Scheduler::Release(const LeaseTerms& terms) {
+  Label(*sync_, Notice::What::kEnd, terms, request_.units[Index(terms.unit)].name);
   const Members& members = units_[Index(terms.unit)];
   for (const Member& member : members) {
     residence_.Annotate(*member.storage, OpenLeaseOf(terms, member).writes, terms.stream,

@@ -29,14 +29,17 @@ std::string Driver() {
   return name != nullptr ? name : FakeCudaPath();
 }
 
-std::unique_ptr<Runtime> OpenRuntime() {
-  return Must(Runtime::Open(DeviceChoice{.backend = Must(OpenCudaBackend({.library = Driver()}))}));
+std::unique_ptr<Runtime> OpenRuntime(const RuntimeOptions& options = {}) {
+  return Must(Runtime::Open(DeviceChoice{.backend = Must(OpenCudaBackend({.library = Driver()}))},
+                            options));
 }
 
 class CudaRuntimeTest : public testing::Test {
  protected:
   // A real driver may wait for the device when memory grows, so that is done before any gate.
-  CudaRuntimeTest() { EXPECT_TRUE(Holds(Filled(0, first_), 0, first_)); }
+  explicit CudaRuntimeTest(const RuntimeOptions& options = {}) : runtime_(OpenRuntime(options)) {
+    EXPECT_TRUE(Holds(Filled(0, first_), 0, first_));
+  }
 
   Blob Filled(int value, const Stream& stream) {
     Blob blob = Must(runtime_->NewBlob(kSize, stream));
@@ -112,7 +115,7 @@ class CudaRuntimeTest : public testing::Test {
   }
 
   const HostProgram cu_{Driver()};
-  std::unique_ptr<Runtime> runtime_ = OpenRuntime();
+  std::unique_ptr<Runtime> runtime_;
   SyncManager& sync_ = runtime_->sync();
   Backend& backend_ = runtime_->backend();
   const Stream first_ = Must(runtime_->NewStream("first"));
@@ -121,6 +124,13 @@ class CudaRuntimeTest : public testing::Test {
 
 TEST_F(CudaRuntimeTest, AGraphOnOneStreamKeepsItsMemory) { CheckGraphKeepsItsMemory(first_); }
 TEST_F(CudaRuntimeTest, AGraphOnTwoStreamsKeepsItsMemory) { CheckGraphKeepsItsMemory(second_); }
+
+class TracedCudaRuntimeTest : public CudaRuntimeTest {
+ protected:
+  TracedCudaRuntimeTest() : CudaRuntimeTest({.tracer = Tracer()}) {}
+};
+
+TEST_F(TracedCudaRuntimeTest, TheTracerStaysOutOfAGraph) { CheckGraphKeepsItsMemory(second_); }
 
 TEST_F(CudaRuntimeTest, AGlobalCaptureSurvivesReleasesAndAllocationsOnOtherThreads) {
   std::promise<void> released;

@@ -14,7 +14,7 @@ from tidegate.torch import _allocator, install_allocator
 def cuda(monkeypatch):
     """A PyTorch that has CUDA and has not used it, with the host's pool for the GPU's."""
     fake = mock.Mock(**{"is_available.return_value": True, "is_initialized.return_value": False})
-    monkeypatch.setattr(_allocator, "Runtime", lambda _: Runtime("host"))
+    monkeypatch.setattr(_allocator, "Runtime", lambda _, **options: Runtime("host", **options))
     monkeypatch.setattr(_allocator, "installed", {})
     monkeypatch.setattr(torch, "cuda", fake)
     return fake
@@ -30,6 +30,16 @@ def test_every_hook_is_set_once(cuda):
     assert list(pools) == [0] and pools[0].stats()["reserved_bytes"] == 0
     with pytest.raises(Error, match="already installed"):
         install_allocator()
+
+
+def test_a_traced_pool_writes_what_it_served(cuda, tmp_path):
+    pool = install_allocator(trace=True)[0]
+    address = _c.Pointer()
+    allocate = _c.function("tg_pool_allocate_sync", _c.Pointer, ctypes.c_uint64, _c.Pointer)
+    allocate(pool._runtime, 1000, ctypes.byref(address))
+    _c.function("tg_pool_free_sync", _c.Pointer, _c.Pointer)(pool._runtime, address)
+    pool.write_trace(tmp_path / "trace.json")
+    assert '"live":1000' in (tmp_path / "trace.json").read_text()
 
 
 @pytest.mark.parametrize(

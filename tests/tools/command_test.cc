@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -87,6 +88,38 @@ TEST_F(CommandTest, StreamPrintsOneJsonObjectAndNothingElse) {
   EXPECT_EQ(json["peak_device_bytes"], 2 << 20);
   EXPECT_GT(json["peak_host_bytes"], 0);
   EXPECT_GT(json["seconds"], 0);
+}
+
+TEST_F(CommandTest, TheTimelineShowsLoadsAndLayers) {
+  ASSERT_EQ(Run({"stream", model, "--device=host", "--trace", folder.PathOf("t.json"), "--snapshot",
+                 folder.PathOf("m.pickle")}),
+            0)
+      << err;
+  const nlohmann::json timeline = nlohmann::json::parse(folder.Read("t.json"));
+  std::set<std::string> names;
+  for (const nlohmann::json& event : timeline["traceEvents"]) names.insert(event["name"]);
+  for (const char* name : {"load h.0.w", "h.0", "device bytes"})
+    EXPECT_TRUE(names.contains(name)) << name;
+  EXPECT_TRUE(absl::StrContains(folder.Read("m.pickle"), "h.0.w"));
+}
+
+TEST_F(CommandTest, ARunThatDoesNotFitStillLeavesItsTimeline) {
+  const std::string big =
+      folder.Write("big.csv", "id,lower,upper,size\n0,0,2,1000\n1,1,3,9000000\n");
+  ExpectFailure({"replay", big, "--device=host", "--budget=2m", "--trace", folder.PathOf("t.json")},
+                3, "too small");
+  EXPECT_TRUE(absl::StrContains(folder.Read("t.json"), R"("live":1000)"));
+}
+
+TEST_F(CommandTest, ATimelineNeverReplacesTheInputAndABadPathIsRefused) {
+  const std::string before = folder.Read("trace.csv");
+  ExpectFailure({"replay", trace, "--trace", folder.PathOf("./trace.csv")}, 2, "uses that file");
+  ExpectFailure({"stream", folder.path(), "--snapshot", model}, 2, "name of a checkpoint");
+  ExpectFailure({"replay", trace, "--trace", folder.PathOf("no/t.json")}, 2, "No such file");
+  ExpectFailure({"replay", trace, "--trace", folder.path()}, 2, "not a regular file");
+  ExpectFailure({"replay", trace, "--trace="}, 2, "empty");
+  ExpectFailure({"replay", trace, "--trace=same", "--snapshot=./same"}, 2, "a file each");
+  EXPECT_EQ(folder.Read("trace.csv"), before);
 }
 
 TEST_F(CommandTest, PlanForetellsWhatStreamDoes) {

@@ -122,7 +122,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Config& config,
   TG_ASSIGN_OR_RETURN(
       session->runtime_,
       Runtime::Open(absl::EqualsIgnoreCase(options.device, "auto") ? "host" : options.device,
-                    {.budget = options.budget, .check = options.check}));
+                    {.budget = options.budget, .check = options.check, .tracer = options.tracer}));
   TG_RETURN_IF_ERROR(session->OpenData(model));
   TG_RETURN_IF_ERROR(session->OpenModel(model));
   return session;

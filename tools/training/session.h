@@ -34,6 +34,7 @@ struct SessionOptions {
   std::string device = "auto";
   Bytes budget = Bytes::Unlimited();
   bool check = false;
+  std::optional<Tracer> tracer;
 };
 
 struct StepRecord {

@@ -17,6 +17,7 @@
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/hand_over.h"
 #include "tidegate/tools/race_error.h"
+#include "tidegate/tools/recorded_run.h"
 #include "tidegate/tools/terminal.h"
 #include "tidegate/tools/training/interrupt.h"
 #include "tidegate/tools/training/throughput_variants.h"
@@ -34,7 +35,8 @@ std::map<std::string, std::string> Versions() {
 std::vector<ThroughputVariant> Variants(const Arguments& arguments, const Config& config,
                                         Runtime& runtime) {
   if (arguments.plan_only) return {LoaderOnlyVariant(config, runtime.arena())};
-  const SessionOptions options = {arguments.device, arguments.budget, arguments.check};
+  const SessionOptions options = {arguments.device, arguments.budget, arguments.check,
+                                  arguments.tracer};
   if (arguments.budget == Bytes::Unlimited()) return {EagerVariant(config, options)};
   return {EagerVariant(config, options), OffloadedVariant(config, options)};
 }
@@ -55,12 +57,14 @@ std::string Describe(const ThroughputResult& result) {
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   if (arguments.output.empty()) return absl::InvalidArgumentError("throughput needs --output DIR");
   TG_ASSIGN_OR_RETURN(Config config, ReadConfig(arguments.input));
+  TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, config.data_path));
+  TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, arguments.output + "/report.json"));
   TG_RETURN_IF_ERROR(ModelConfigOf(config).status());
   // As for a session, "auto" is the host.
   TG_ASSIGN_OR_RETURN(
       const std::unique_ptr<Runtime> runtime,
       Runtime::Open(absl::EqualsIgnoreCase(arguments.device, "auto") ? "host" : arguments.device,
-                    {.check = arguments.check}));
+                    {.check = arguments.check, .tracer = arguments.tracer}));
   const DeviceInfo& device = runtime->device_info();
 
   const DeferInterrupt interrupt;

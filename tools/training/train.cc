@@ -13,6 +13,7 @@
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/hand_over.h"
 #include "tidegate/tools/race_error.h"
+#include "tidegate/tools/recorded_run.h"
 #include "tidegate/tools/terminal.h"
 #include "tidegate/tools/training/config_keys.h"
 #include "tidegate/tools/training/interrupt.h"
@@ -162,6 +163,8 @@ absl::StatusOr<Report> Trainer::Describe(const Arguments& arguments) const {
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   if (arguments.output.empty()) return absl::InvalidArgumentError("train needs --output DIR");
   TG_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.input));
+  TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, config.data_path));
+  TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, arguments.output + "/metrics.jsonl"));
   std::unique_ptr<RunFolder> folder;
   if (arguments.resume) {
     TG_ASSIGN_OR_RETURN(folder, RunFolder::Reopen(arguments.output));
@@ -169,7 +172,8 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
     TG_RETURN_IF_ERROR(RunFolder::CheckUnused(arguments.output));
   }
   TG_ASSIGN_OR_RETURN(const std::unique_ptr<Session> session,
-                      Session::Open(config, {arguments.device, arguments.budget, arguments.check}));
+                      Session::Open(config, {arguments.device, arguments.budget, arguments.check,
+                                             arguments.tracer}));
   if (arguments.resume) {
     TG_RETURN_IF_ERROR(RestoreCheckpoint(*session, folder->checkpoint()));
     TG_RETURN_IF_ERROR(folder->RewindTo(session->progress().steps));

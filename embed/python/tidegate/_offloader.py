@@ -18,6 +18,9 @@ class RuntimeOptions(_c.Struct):
         *((name, c_uint64) for name in ("budget", "host_budget", "granule")),
         ("polling", c_int32),
         ("foreign_streams", c_int32),
+        ("backend", Pointer),
+        ("check", c_int64),
+        *((name, Pointer) for name in ("on_race", "on_warning", "user", "tracer")),
     ]
 
 
@@ -117,12 +120,20 @@ def _numbers(values: Sequence[int]) -> "ctypes.Array[c_uint32]":
 class Runtime(_c.Handle):
     """A device's pool and ordering service, for a framework that never destroys its streams."""
 
-    def __init__(self, device: str, *, granule: int = 0, host_budget: int = 0) -> None:
+    def __init__(
+        self,
+        device: str,
+        *,
+        granule: int = 0,
+        host_budget: int = 0,
+        tracer: _c.Handle | None = None,
+    ) -> None:
         options = RuntimeOptions(
             device=_c.text(device),
             granule=granule,
             host_budget=host_budget,
             foreign_streams=_IMPORT_LAZY,
+            tracer=tracer and tracer._as_parameter_,
         )
         super().__init__("runtime", ctypes.byref(options))
 

@@ -8,6 +8,7 @@ import torch
 from tidegate import _c
 from tidegate._errors import Error
 from tidegate._offloader import Runtime
+from tidegate._tracer import Traced, open_tracer
 
 # A hook that is not set does nothing, and without the first memory is reused too early.
 HOOKS = {
@@ -28,11 +29,12 @@ _pool_stats = _c.function("tg_pool_stats", _c.Pointer, ctypes.c_int32, _c.Pointe
 _reset_peaks = _c.function("tg_pool_reset_peaks", _c.Pointer, ctypes.c_int32)
 
 
-class Pool:
+class Pool(Traced):
     """The pool that serves PyTorch on one GPU."""
 
-    def __init__(self, device: str, budget: int) -> None:
-        self._runtime = Runtime(device)
+    def __init__(self, device: str, budget: int, tracer: _c.Handle | None = None) -> None:
+        super().__init__(tracer)
+        self._runtime = Runtime(device, tracer=tracer)
         self._runtime.set_budget(budget)
         _attach(self._runtime)
 
@@ -58,12 +60,16 @@ def _index(device: int | str | torch.device) -> int:
 
 
 def install_allocator(
-    budget: int | float | str | None = None, *, devices: Sequence[int | str | torch.device] = (0,)
+    budget: int | float | str | None = None,
+    *,
+    devices: Sequence[int | str | torch.device] = (0,),
+    trace: bool = False,
 ) -> dict[int, Pool]:
     """Makes the pool PyTorch's CUDA allocator for good. Call it before PyTorch first uses CUDA.
 
     Each of `devices` gets a pool with that budget, and no other GPU can be used. The pools are
     returned by the number of their GPU, for `stats()`, since PyTorch's own statistics now raise.
+    With `trace`, any of them can `write_trace()` and `write_snapshot()` for all.
     """
     limit = 0 if budget is None else _c.size("budget", budget)
     if budget is not None and limit == 0:
@@ -71,6 +77,7 @@ def install_allocator(
     if isinstance(devices, int | str | torch.device) or not devices:
         raise ValueError(f"devices is {devices!r}, but must list the GPUs to serve, as [0] does")
     indices = sorted({_index(device) for device in devices})
+    tracer = open_tracer(trace)
     if installed:
         raise Error("the allocator is already installed")
     if not torch.cuda.is_available():
@@ -82,7 +89,7 @@ def install_allocator(
             "it is too late: PyTorch has already used CUDA, and keeps its own allocator. Call "
             "install_allocator() first, even before torch.cuda.set_device()."
         )
-    pools = {index: Pool(f"cuda:{index}", limit) for index in indices}
+    pools = {index: Pool(f"cuda:{index}", limit, tracer) for index in indices}
     allocator = torch.cuda.memory.CUDAPluggableAllocator(_c.PATH, "tg_torch_alloc", "tg_torch_free")
     for setter, hook in HOOKS.items():
         address = ctypes.cast(_c.library[hook], _c.Pointer).value

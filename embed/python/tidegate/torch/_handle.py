@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tidegate import _c
 from tidegate._offloader import Plan, Stats, Verdict
+from tidegate._tracer import Traced
 from tidegate.torch._budget import Division
 from tidegate.torch._calls import Calls, to_device
 from tidegate.torch._homes import Homes, home_of
@@ -27,7 +29,7 @@ def _free_memory() -> int:
     return int(fields.get("MemAvailable:", fields["MemFree:"])) << 10
 
 
-class Handle:
+class Handle(Traced):
     """What `offload()` returns. The model stays offloaded without it.
 
     As a context manager it calls `remove()` at the end.
@@ -43,7 +45,9 @@ class Handle:
         loaded: Container[Weight],
         homes: Homes,
         streamer: Streamer | None,
+        tracer: _c.Handle | None,
     ) -> None:
+        super().__init__(tracer)
         self._model = model
         self._device = device
         self._budget = budget

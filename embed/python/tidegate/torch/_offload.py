@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tidegate import _c
 from tidegate._errors import BudgetError
 from tidegate._offloader import Offloader, Runtime
+from tidegate._tracer import open_tracer
 from tidegate.torch._budget import Division
 from tidegate.torch._checkpoint import Entry, find_entries
 from tidegate.torch._handle import Handle
@@ -34,6 +35,7 @@ def offload(
     checkpoint: str | os.PathLike[str] | None = None,
     trainable: Literal["auto", "device", "home"] = "auto",
     split_above: int | float | str | None = None,
+    trace: bool = False,
 ) -> Handle:
     """Makes a model run and train with no more than `budget` of its weights on the device.
 
@@ -52,6 +54,7 @@ def offload(
         trainable: Whether weights that require a gradient stay on the "device", or live at "home"
             with their gradients. "auto" keeps them on the device if they fit.
         split_above: Subtrees up to this size move as one unit. By default each leaf is a unit.
+        trace: Whether to record what the handle's `write_trace()` and `write_snapshot()` write.
 
     Raises:
         tidegate.BudgetError: The budget is too small. Its `smallest_budget` would do.
@@ -78,9 +81,10 @@ def offload(
             called = f'module "{name}"' if name else f"this {type(model).__name__}"
             raise ValueError(f"{called} is already offloaded. Call remove() on its handle first")
 
+    tracer = open_tracer(trace)
     weights = find_weights(model)
     storages = find_storages(weights)
-    runtime = _open_runtime(target, sum(storage.size for storage in storages))
+    runtime = _open_runtime(target, sum(storage.size for storage in storages), tracer)
     division = _divide(model, storages, limit, trainable, threshold, runtime.granule())
     homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir))
     values = _find_values(model, weights, checkpoint)
@@ -106,7 +110,7 @@ def offload(
         if weight.tensor.numel() == 0 and weight.tensor.device != target:
             point(weight.tensor, torch.empty_like(weight.tensor, device=target))
     release_freed_memory()
-    return Handle(model, target, limit, division, origins, values, homes, streamer)
+    return Handle(model, target, limit, division, origins, values, homes, streamer, tracer)
 
 
 def _choose_device(device: torch.device | str | int | None) -> torch.device:
@@ -136,12 +140,12 @@ def _host_memory() -> int:
     return total // (max(int(ranks), 1) if ranks.isdecimal() else 1)
 
 
-def _open_runtime(device: torch.device, model_size: int) -> Runtime:
+def _open_runtime(device: torch.device, model_size: int, tracer: _c.Handle | None) -> Runtime:
     if device != CPU:
-        return Runtime(str(device))
+        return Runtime(str(device), tracer=tracer)
     # Huge pages are faster, but a small model would be lost in them.
     granule = min(max(1 << (model_size >> 9).bit_length(), 4 << 10), 2 << 20)
-    return Runtime("host", granule=granule)
+    return Runtime("host", granule=granule, tracer=tracer)
 
 
 def _divide(

@@ -1,4 +1,4 @@
-#include "tidegate/offload/internal/replacement.h"
+#include "tidegate/base/internal/replacement.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

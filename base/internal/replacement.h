@@ -2,8 +2,8 @@
 //
 // Destroying it before Commit() leaves no trace. Errors do not name the path. Thread-compatible.
 
-#ifndef TIDEGATE_OFFLOAD_INTERNAL_REPLACEMENT_H_
-#define TIDEGATE_OFFLOAD_INTERNAL_REPLACEMENT_H_
+#ifndef TIDEGATE_BASE_INTERNAL_REPLACEMENT_H_
+#define TIDEGATE_BASE_INTERNAL_REPLACEMENT_H_
 
 #include <cstddef>
 #include <span>
@@ -35,4 +35,4 @@ class Replacement {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_OFFLOAD_INTERNAL_REPLACEMENT_H_
+#endif  // TIDEGATE_BASE_INTERNAL_REPLACEMENT_H_

@@ -1,0 +1,202 @@
+// The format has only processes and threads. So the host and each device is a process, and each
+// track is a thread, or several if its spans overlap without nesting, which a viewer would drop.
+
+#include "tidegate/device/trace/timeline/internal/chrome_json.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "nlohmann/json.hpp"
+
+namespace tidegate::internal::trace {
+namespace {
+
+// In the order of Span::Kind.
+constexpr auto kCategories = std::to_array<std::string_view>(
+    {"label", "copy", "fill", "kernel", "function", "event", "wait"});
+
+std::string Text(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string Microseconds(Nanoseconds time) {
+  return absl::StrFormat("%d.%03d", time / 1000, time % 1000);
+}
+
+int ProcessOf(std::optional<int> device) { return device ? *device + 2 : 1; }
+
+class Writer {
+ public:
+  Writer(const History& history, TextSink sink) : history_(history), sink_(sink) {}
+
+  absl::Status Write() {
+    Slices();
+    Counters();
+    if (history_.stopped) {
+      Emit("i", 1, 0, absl::ToInt64Nanoseconds(*history_.stopped),
+           R"("s":"g","name":"the tracer reached its limit")");
+    }
+    for (const int process : processes_) {
+      Name("process_name", process, 0,
+           process == 1 ? "host" : absl::StrCat("device ", process - 2));
+    }
+    absl::StrAppend(&text_, "\n],\"displayTimeUnit\":\"ms\",\"otherData\":{\"truncated\":",
+                    history_.stopped ? "true" : "false", "}}\n");
+    Flush();
+    return status_;
+  }
+
+ private:
+  struct Slice {
+    SpanId id = 0;
+    Nanoseconds begin = 0;
+    Nanoseconds end = 0;
+  };
+  struct Lane {
+    int thread = 0;
+    // The ends of the slices that are open, outermost first.
+    std::vector<Nanoseconds> open;
+  };
+  struct Place {
+    int process = 0;
+    int thread = 0;
+    // A moment at which it is the innermost slice, which is how an arrow names it.
+    Nanoseconds last = 0;
+  };
+
+  // What has not begun is left out, and what has not ended runs to the present.
+  std::vector<Slice> SlicesInOrder() const {
+    std::vector<bool> awaited(history_.spans.size());
+    for (const Span& span : history_.spans) {
+      if (span.cause) awaited[*span.cause] = true;
+    }
+    std::vector<Slice> slices;
+    for (SpanId id = 0; id < history_.spans.size(); ++id) {
+      const Span& span = history_.spans[id];
+      const bool record = span.kind == Span::Kind::kRecord;
+      const Nanoseconds begin = record ? span.end : span.begin;
+      if (begin == kNotYet || (record && !awaited[id])) continue;
+      const Nanoseconds end = span.end == kNotYet ? history_.now : span.end;
+      slices.push_back({id, begin, std::max(end, begin + 2)});
+    }
+    std::ranges::sort(slices, {}, [](const Slice& s) { return std::tuple(s.begin, -s.end, s.id); });
+    return slices;
+  }
+
+  int ThreadFor(const Slice& slice, const Track& track, std::vector<Lane>& lanes) {
+    for (Lane& lane : lanes) {
+      while (!lane.open.empty() && lane.open.back() <= slice.begin) lane.open.pop_back();
+      if (!lane.open.empty() && lane.open.back() < slice.end) continue;
+      lane.open.push_back(slice.end);
+      return lane.thread;
+    }
+    lanes.push_back({next_thread_++, {slice.end}});
+    Name("thread_name", ProcessOf(track.device), lanes.back().thread,
+         lanes.size() == 1 ? std::string(track.name)
+                           : absl::StrCat(track.name, " (", lanes.size(), ")"));
+    return lanes.back().thread;
+  }
+
+  void Slices() {
+    const std::vector<Slice> slices = SlicesInOrder();
+    std::vector<std::vector<Lane>> lanes(history_.tracks.size());
+    std::vector<Place> places(history_.spans.size());
+    for (const Slice& slice : slices) {
+      const Span& span = history_.spans[slice.id];
+      const Track& track = history_.tracks[span.track];
+      const Place place = {ProcessOf(track.device), ThreadFor(slice, track, lanes[span.track]),
+                           slice.end - 1};
+      if (span.end != kNotYet && !span.untimed) places[slice.id] = place;
+      std::string details = absl::StrFormat(R"("bytes":%d)", span.size.count());
+      if (span.size == 0_B) details.clear();
+      for (const auto& [holds, name] :
+           {std::pair(span.untimed, "untimed"), std::pair(span.end == kNotYet, "unfinished")}) {
+        if (holds) absl::StrAppend(&details, details.empty() ? "\"" : ",\"", name, "\":true");
+      }
+      Emit("X", place.process, place.thread, slice.begin,
+           absl::StrFormat(R"("dur":%s,"cat":"%s","name":%s,"args":{%s})",
+                           Microseconds(slice.end - slice.begin),
+                           kCategories[static_cast<size_t>(span.kind)], Text(span.label), details));
+    }
+    for (const Slice& slice : slices) {
+      const std::optional<SpanId> cause = history_.spans[slice.id].cause;
+      if (cause) Arrow(slice.id, places[*cause], places[slice.id]);
+    }
+  }
+
+  void Arrow(SpanId id, const Place& from, const Place& to) {
+    if (from.thread == 0 || to.thread == 0 || from.last > to.last) return;
+    const std::string common = absl::StrFormat(R"("cat":"wait","name":"wait","id":%d)", id + 1);
+    Emit("s", from.process, from.thread, from.last, common);
+    Emit("f", to.process, to.thread, to.last, absl::StrCat(common, R"(,"bp":"e")"));
+  }
+
+  void Counters() {
+    using What = MemoryEvent::What;
+    struct Levels {
+      int64_t live = 0;
+      int64_t pending = 0;
+      int64_t reserved = 0;
+    };
+    absl::flat_hash_map<int, Levels> all;
+    for (const MemoryEvent& event : history_.memory) {
+      Levels& levels = all[ProcessOf(event.device)];
+      const auto size = static_cast<int64_t>(event.size.count());
+      const auto is = [&](What what) { return event.what == what ? size : 0; };
+      levels.live += is(What::kAllocated) - is(What::kFreeRequested);
+      levels.pending += is(What::kFreeRequested) - is(What::kFreeCompleted);
+      levels.reserved += is(What::kMapped) + is(What::kSegmentAllocated) - is(What::kUnmapped) -
+                         is(What::kSegmentFreed);
+      Emit("C", ProcessOf(event.device), 0, absl::ToInt64Nanoseconds(event.time - history_.origin),
+           absl::StrFormat(R"("name":"%s","args":{"live":%d,"pending":%d,"reserved":%d})",
+                           event.device ? "device bytes" : "pinned bytes", levels.live,
+                           levels.pending, levels.reserved));
+    }
+  }
+
+  void Name(std::string_view what, int process, int thread, std::string_view name) {
+    Emit("M", process, thread, 0,
+         absl::StrFormat(R"("name":"%s","args":{"name":%s})", what, Text(name)));
+  }
+
+  void Emit(std::string_view phase, int process, int thread, Nanoseconds time,
+            std::string_view fields) {
+    if (!processes_.contains(process)) processes_.insert(process);
+    absl::StrAppendFormat(&text_, "%s\n{\"ph\":\"%s\",\"pid\":%d,\"tid\":%d,\"ts\":%s,%s}",
+                          std::exchange(separator_, ","), phase, process, thread,
+                          Microseconds(time), fields);
+    if (Bytes(text_.size()) >= 1_MiB) Flush();
+  }
+
+  void Flush() {
+    if (status_.ok()) status_ = sink_(text_);
+    text_.clear();
+  }
+
+  const History& history_;
+  const TextSink sink_;
+  absl::Status status_;
+  std::string text_ = R"({"traceEvents":[)";
+  std::string_view separator_;
+  absl::btree_set<int> processes_ = {1};
+  // Above every process, since a viewer takes the thread with its process's number for the main
+  // one.
+  int next_thread_ = 10'000;
+};
+
+}  // namespace
+
+absl::Status WriteChromeJson(const History& history, TextSink sink) {
+  return Writer(history, sink).Write();
+}
+
+}  // namespace tidegate::internal::trace

@@ -1,0 +1,60 @@
+// What a tracer has recorded up to some moment. Plain values; the text is the recording's.
+
+#ifndef TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
+#define TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/device/trace/internal/memory_event.h"
+
+namespace tidegate::internal::trace {
+
+// Since the recording began.
+using Nanoseconds = int64_t;
+constexpr Nanoseconds kNotYet = -1;
+
+// Indexes, in the order of creation.
+using TrackId = uint32_t;
+using SpanId = uint32_t;
+
+struct Track {
+  std::string_view name;
+  // Unset for a thread of the host.
+  std::optional<int> device;
+};
+
+struct Span {
+  // A record takes no time, and matters only as the cause of a wait.
+  enum class Kind : uint8_t { kLabel, kCopy, kFill, kKernel, kFunction, kRecord, kWait };
+
+  Kind kind = Kind::kLabel;
+  // Its stream took no host function, so the times are those at which it was submitted.
+  bool untimed = false;
+  TrackId track = 0;
+  // The span whose end it waited for.
+  std::optional<SpanId> cause;
+  std::string_view label;
+  Bytes size;
+  Nanoseconds begin = kNotYet;
+  Nanoseconds end = kNotYet;
+};
+
+struct History {
+  // When the recording began, since the Unix epoch.
+  absl::Duration origin;
+  Nanoseconds now = 0;
+  // How long after that the limit was reached, if it was.
+  std::optional<absl::Duration> stopped;
+  std::vector<Track> tracks;
+  std::vector<Span> spans;
+  std::vector<MemoryEvent> memory;
+};
+
+}  // namespace tidegate::internal::trace
+
+#endif  // TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
