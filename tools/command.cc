@@ -63,11 +63,6 @@ absl::Status SetOutput(std::string_view value, Arguments& arguments) {
   return absl::OkStatus();
 }
 
-absl::Status SetSaveCsv(std::string_view value, Arguments& arguments) {
-  arguments.save_csv = value;
-  return value.empty() ? absl::InvalidArgumentError("the name is empty") : absl::OkStatus();
-}
-
 template <std::string Arguments::* kMember>
 absl::Status SetFile(std::string_view value, Arguments& arguments) {
   arguments.*kMember = value;
@@ -101,7 +96,8 @@ constexpr auto kFlags = std::to_array<Flag>({
      SwitchOn<&Arguments::verify>},
     {"--recorded-device", "N", "Which device of a snapshot (default: the one with most blocks)",
      false, SetCount<&Arguments::recorded_device, 0>},
-    {"--save-csv", "FILE", "Also save the trace as a table of lifetimes", false, SetSaveCsv},
+    {"--save-csv", "FILE", "Also save the trace as a table of lifetimes", false,
+     SetFile<&Arguments::save_csv>},
     {"--output", "DIR", "The folder to write to (required)", false, SetOutput},
     {"--resume", "", "Go on from that folder's checkpoint", false, SwitchOn<&Arguments::resume>},
     {"--stop-after", "N", "Save and stop once N steps of the run are done", false, SetStopAfter},

@@ -35,7 +35,7 @@ struct Arguments {
   std::optional<int> steps;
   std::optional<int> workers;
   std::optional<int> recorded_device;
-  std::optional<std::string> save_csv;
+  std::string save_csv;
   bool plan_only = false;
   bool resume = false;
   bool check = false;

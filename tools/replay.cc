@@ -56,8 +56,8 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   TG_ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.input, arguments.recorded_device));
-  if (arguments.save_csv)
-    TG_RETURN_IF_ERROR(SaveTrace(trace, *arguments.save_csv, arguments.input));
+  if (!arguments.save_csv.empty())
+    TG_RETURN_IF_ERROR(SaveTrace(trace, arguments.save_csv, arguments.input));
   TG_ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(arguments.device));
   TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
   ProgressBar bar("replaying");
