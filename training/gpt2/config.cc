@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
+#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
 #include "tidegate/offload/internal/file.h"
-#include "tidegate/offload/internal/replacement.h"
 
 namespace tidegate {
 namespace {
