@@ -109,7 +109,7 @@ ensure_toolchain() {
 }
 
 # Keeps the environment $CACHE/$1 equal to third_party/$1.txt. Nothing that Bazel builds depends on
-# one of these, so any change simply replaces it.
+# one of these, so any change simply replaces it. Other arguments are the installer's.
 ensure_environment() {
   local prefix=$CACHE/$1 pins=$ROOT/third_party/$1.txt installer
   # Exists from before the folder does, which marks that as ours, and is empty until all is there.
@@ -127,7 +127,7 @@ ensure_environment() {
     echo "dev: installing third_party/$1.txt in $prefix with $installer"
     cp "$pins" "$prefix.txt"
     "$installer" create --yes --quiet --prefix "$prefix" --override-channels \
-      --channel conda-forge --file "$prefix.txt" </dev/null ||
+      --channel conda-forge --file "$prefix.txt" "${@:2}" </dev/null ||
       die "$installer could not install $pins (status $?). Its own message is above."
     mv "$prefix.txt" "$stamp"
   ) 9>"$prefix.lock" >&2

@@ -1,0 +1,53 @@
+// What the benchmark asks of an allocator. Each one is reached through these virtual calls.
+//
+// The shims include it, so it needs only the standard library. A contestant lives in a process of
+// its own and is never destroyed. Threads may call it at once about different slots.
+
+#ifndef TIDEGATE_BENCH_PEERS_CONTESTANT_H_
+#define TIDEGATE_BENCH_PEERS_CONTESTANT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+namespace tidegate::peers {
+
+struct Block {
+  size_t size = 0;
+  // Where the contestant keeps its own handle while the block is live.
+  uint32_t slot = 0;
+  // The stream that allocates it and frees it.
+  uint16_t stream = 0;
+};
+
+struct Setup {
+  size_t slots = 0;
+  size_t streams = 0;
+  std::optional<size_t> budget;
+  // The CUDA driver, as dlopen() takes it.
+  const char* driver = nullptr;
+};
+
+class Contestant {
+ public:
+  virtual ~Contestant() = default;
+
+  // Null if the block does not fit. Any other failure ends the process.
+  virtual void* Allocate(const Block& block) = 0;
+  // Orders `stream` after the block's own, and lets it use the block.
+  virtual void Share(const Block& block, uint16_t stream) = 0;
+  // Comes just before Free() for each such stream, for those who must order the free themselves.
+  virtual void Join(const Block& /*block*/, uint16_t /*stream*/) {}
+  virtual void Free(const Block& block) = 0;
+
+  virtual void* NativeStream(uint16_t stream) = 0;
+  // Unset for a pool that was reserved beforehand, which is judged by its high-water mark.
+  virtual std::optional<size_t> PeakReserved() = 0;
+};
+
+// What a shim exports. The caller owns the result.
+extern "C" Contestant* NewContestant(const Setup& setup);
+
+}  // namespace tidegate::peers
+
+#endif  // TIDEGATE_BENCH_PEERS_CONTESTANT_H_

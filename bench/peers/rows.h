@@ -1,0 +1,38 @@
+// The benchmark's experiments. Each adds its tables and its aims to the report.
+
+#ifndef TIDEGATE_BENCH_PEERS_ROWS_H_
+#define TIDEGATE_BENCH_PEERS_ROWS_H_
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tidegate/bench/peers/arena.h"
+#include "tidegate/bench/peers/report.h"
+#include "tidegate/tools/trace.h"
+
+namespace tidegate::peers {
+
+struct NamedTrace {
+  std::string name;
+  tools::Trace trace;
+};
+
+struct Contest {
+  Arena arena;
+  std::vector<NamedTrace> traces;
+  int rounds = 0;
+};
+
+struct Experiment {
+  std::string_view name;
+  std::string_view summary;
+  void (*run)(const Contest& contest, Report& report);
+};
+
+std::span<const Experiment> Experiments();
+
+}  // namespace tidegate::peers
+
+#endif  // TIDEGATE_BENCH_PEERS_ROWS_H_

@@ -1,0 +1,47 @@
+// RMM's pool, reserved in one piece beforehand, which is how it packs best and is meant to be used.
+
+#include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/pool_memory_resource.hpp>
+
+#include "tidegate/bench/peers/shims/runtime_contestant.h"
+
+namespace tidegate::peers {
+namespace {
+
+size_t PoolSize(const Setup& setup) {
+  size_t free = 0;
+  size_t total = 0;
+  Must(cudaMemGetInfo(&free, &total));
+  const size_t most = free / 10 * 9;
+  return rmm::align_down(std::min(setup.budget.value_or(most), most),
+                         rmm::CUDA_ALLOCATION_ALIGNMENT);
+}
+
+class Rmm final : public RuntimeContestant {
+ public:
+  Rmm(const Setup& setup, size_t size) : RuntimeContestant(setup), pool_(upstream_, size, size) {}
+
+  void* Allocate(const Block& block) override {
+    try {
+      return PointerOf(block) = pool_.allocate(StreamOf(block), block.size);
+    } catch (const rmm::out_of_memory&) {
+      return nullptr;
+    }
+  }
+
+  void Free(const Block& block) override {
+    pool_.deallocate(StreamOf(block), PointerOf(block), block.size);
+  }
+
+  std::optional<size_t> PeakReserved() override { return std::nullopt; }
+
+ private:
+  rmm::mr::cuda_memory_resource upstream_;
+  rmm::mr::pool_memory_resource<rmm::mr::cuda_memory_resource> pool_;
+};
+
+}  // namespace
+
+Contestant* NewContestant(const Setup& setup) { return new Rmm(setup, PoolSize(setup)); }
+
+}  // namespace tidegate::peers

@@ -1,0 +1,133 @@
+#include "tidegate/bench/peers/work.h"
+
+#include <algorithm>
+#include <random>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "tidegate/bench/peers/must.h"
+
+namespace tidegate::peers {
+namespace {
+
+using Kind = Step::Kind;
+using tools::Trace;
+
+std::mt19937_64 SameDiceEveryRun() {
+  return std::mt19937_64(1);  // NOLINT(bugprone-random-generator-seed)
+}
+
+// From 256 bytes to 128 KiB, with each doubling as likely as the next.
+size_t RandomSize(std::mt19937_64& dice) {
+  const size_t least = size_t{256} << (dice() % 9);
+  return least + dice() % least;
+}
+
+void AddThread(const Trace& trace, Work& work) {
+  Steps& steps = work.passes.emplace_back();
+  const size_t first_stream = std::exchange(work.streams, work.streams + trace.streams);
+  const auto own = [&](uint16_t stream) { return static_cast<uint16_t>(first_stream + stream); };
+  std::vector<Block> blocks(trace.blocks.size());
+  // Slots are used again, so that the table of handles takes no more of the cache than it must.
+  std::vector<uint32_t> spare;
+  for (const Trace::Operation& operation : trace.operations) {
+    if (operation.size == Bytes()) continue;
+    Block& block = blocks[operation.block];
+    const std::vector<uint16_t>& users = trace.blocks[operation.block].used_on;
+    if (operation.kind == Trace::Operation::Kind::kAllocate) {
+      if (spare.empty()) spare.push_back(work.slots++);
+      block = {operation.size.count(), spare.back(), own(operation.stream)};
+      spare.pop_back();
+      steps.push_back({block, Kind::kAllocate});
+      for (const uint16_t user : users) steps.push_back({block, Kind::kShare, own(user)});
+      continue;
+    }
+    // A stream that frees another's block has used it.
+    if (own(operation.stream) != block.stream && std::ranges::count(users, operation.stream) == 0) {
+      steps.push_back({block, Kind::kShare, own(operation.stream)});
+      steps.push_back({block, Kind::kJoin, own(operation.stream)});
+    }
+    for (const uint16_t user : users) steps.push_back({block, Kind::kJoin, own(user)});
+    steps.push_back({block, Kind::kFree});
+    spare.push_back(block.slot);
+  }
+}
+
+}  // namespace
+
+size_t CountSteps(const Steps& steps, Kind kind) {
+  return std::ranges::count(steps, kind, &Step::kind);
+}
+
+Work Replay(const Trace& trace, size_t threads) {
+  Work work;
+  while (work.passes.size() < threads) AddThread(trace, work);
+  return work;
+}
+
+Work ReplayWithLaggingStream(Trace trace, uint64_t lag) {
+  std::mt19937_64 dice = SameDiceEveryRun();
+  std::vector<Trace::Block*> blocks;
+  for (const Trace::Operation& operation : trace.operations) {
+    if (operation.kind == Trace::Operation::Kind::kAllocate && operation.size != Bytes())
+      blocks.push_back(&trace.blocks[operation.block]);
+  }
+  std::ranges::shuffle(blocks, dice);
+  blocks.resize((blocks.size() + 9) / 10);
+  for (Trace::Block* block : blocks) block->used_on.push_back(trace.streams);
+  ++trace.streams;
+  Work work = Replay(trace);
+  work.lag = lag;
+  return work;
+}
+
+Work OverLiveBlocks(Work work, size_t count, bool holes) {
+  std::mt19937_64 dice = SameDiceEveryRun();
+  Steps frees;
+  for (size_t i = 0; i < (holes ? 2 * count : count); ++i) {
+    const Block block = {256 * (1 + dice() % 16), static_cast<uint32_t>(work.slots++)};
+    work.before.push_back({block, Kind::kAllocate});
+    if (holes && i % 2 == 1) frees.push_back({block, Kind::kFree});
+  }
+  work.before.insert(work.before.end(), frees.begin(), frees.end());
+  return work;
+}
+
+Work RandomFrees(size_t live) {
+  constexpr size_t kMeasured = 20'000;
+  std::mt19937_64 dice = SameDiceEveryRun();
+  Work work = {.repeats = false, .slots = live, .streams = 1};
+  std::vector<Block> blocks;
+  for (uint32_t slot = 0; slot < live; ++slot) {
+    work.before.push_back({blocks.emplace_back(Block{RandomSize(dice), slot}), Kind::kAllocate});
+  }
+  const auto replace = [&](size_t count, Steps& steps) {
+    for (size_t i = 0; i < count; ++i) {
+      Block& block = blocks[dice() % live];
+      steps.push_back({block, Kind::kFree});
+      block.size = RandomSize(dice);
+      steps.push_back({block, Kind::kAllocate});
+    }
+  };
+  // The heap is first worn in, so that it has the holes of one that has long been in use.
+  replace(std::max(live, kMeasured), work.before);
+  replace(kMeasured, work.passes.emplace_back());
+  return work;
+}
+
+Trace TraceThatNeedsUnmapping() {
+  constexpr int kBlocks = 16;
+  // No multiple of a granule, so that the holes' edges cannot be given back.
+  constexpr size_t kSize = 130'000'000;
+  std::string csv = "id,lower,upper,size\n";
+  for (int i = 0; i < kBlocks; ++i) {
+    absl::StrAppendFormat(&csv, "%d,0,%d,%d\n", i, i % 2 == 0 ? 1 : 3, kSize);
+  }
+  for (int i = 0; i < kBlocks / 4; ++i) {
+    absl::StrAppendFormat(&csv, "%d,2,3,%d\n", kBlocks + i, 2 * kSize);
+  }
+  return Must(tools::ParseTrace(std::move(csv)));
+}
+
+}  // namespace tidegate::peers
