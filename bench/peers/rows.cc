@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -38,9 +39,9 @@ void AddRow(Report& report, const std::string& id, const std::string& title, int
 
 // The median times for each piece of work. All take turns, so that a busy spell hits all alike.
 std::vector<Figures> Race(const Contest& contest, const std::vector<Entrant>& entrants,
-                          const std::vector<Work>& works) {
+                          const std::vector<Work>& works, int most_rounds = INT_MAX) {
   std::vector<std::map<std::string_view, std::vector<double>>> times(works.size());
-  for (int round = 0; round < contest.rounds; ++round) {
+  for (int round = 0; round < std::min(contest.rounds, most_rounds); ++round) {
     for (const Entrant& entrant : entrants) {
       for (size_t i = 0; i < works.size(); ++i) {
         times[i][entrant.name].push_back(contest.arena.Nanoseconds(entrant, works[i]));
@@ -89,7 +90,9 @@ void OverLive(const Contest& contest, Report& report) {
 
 void Random(const Contest& contest, Report& report) {
   for (const size_t live : {100, 1000, 10'000, 100'000}) {
-    const Figures time = Race(contest, RandomFrees(live));
+    // Among the most blocks, each of RMM's turns takes seconds.
+    const Figures time = Race(contest, contest.arena.Entrants(), {RandomFrees(live)},
+                              live > 10'000 ? 3 : INT_MAX)[0];
     AddRow(report, "random", "Free a random block and allocate another, by live blocks, ns", 1,
            {absl::StrCat(live), time});
     if (live != 10'000) continue;
@@ -135,7 +138,8 @@ void CountCallsWithLag(const Contest& contest, const NamedTrace& named, const Wo
     edges[entrant.name] = Total(usage.calls_for_edges) / shared;
     packing[entrant.name] = PeakLiveMiB(named.trace) / MiB(usage.peak_reserved);
   }
-  AddRow(report, "lag_calls", "Second stream: all driver calls but edges, for each shared block", 3,
+  AddRow(report, "lag_calls",
+         "Second stream: a pass's driver calls, edges aside, over its shared blocks", 3,
          {name, all});
   AddRow(report, "lag_events", "Second stream: of those, the calls on events", 3, {name, events});
   AddRow(report, "lag_waits", "Second stream: of those, waits that hold a stream up", 3,

@@ -19,7 +19,12 @@ size_t PoolSize(const Setup& setup) {
 
 class Rmm final : public RuntimeContestant {
  public:
-  Rmm(const Setup& setup, size_t size) : RuntimeContestant(setup), pool_(upstream_, size, size) {}
+  Rmm(const Setup& setup, size_t size) : RuntimeContestant(setup), pool_(upstream_, size, size) {
+    // A new pool belongs to the legacy stream. Taken from there piece by piece, freed blocks would
+    // not merge with the rest, and it would pack up to 6% worse than it can.
+    const rmm::cuda_stream_view first = StreamOf(Block());
+    pool_.deallocate(first, pool_.allocate(first, size), size);
+  }
 
   void* Allocate(const Block& block) override {
     try {
