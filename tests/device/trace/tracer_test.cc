@@ -141,6 +141,7 @@ TEST_F(TracerTest, WorkIsDrawnWhenItRanWithAnArrowForTheWait) {
   EXPECT_GE(BeginOf(tail), EndOf(copy));
   EXPECT_TRUE(Holds(One("X", "event"), tail));
   EXPECT_TRUE(Holds(wait, head));
+  EXPECT_TRUE(Holds(One("X", "resume"), head));
 }
 
 TEST_F(TracerTest, AFreeIsPendingUntilTheOtherStreamIsDone) {

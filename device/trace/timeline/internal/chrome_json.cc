@@ -136,6 +136,8 @@ class Writer {
   void Arrow(SpanId id, const Place& from, const Place& to) {
     if (from.thread == 0 || to.thread == 0 || from.last > to.last) return;
     const std::string common = absl::StrFormat(R"("cat":"wait","name":"wait","id":%d)", id + 1);
+    // Perfetto points an arrow at whichever slice begins later, and a wait begins before its cause.
+    Emit("X", to.process, to.thread, to.last - 1, R"("dur":0.002,"cat":"event","name":"resume")");
     Emit("s", from.process, from.thread, from.last, common);
     Emit("f", to.process, to.thread, to.last, absl::StrCat(common, R"(,"bp":"e")"));
   }
