@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # ./dev gpu-check: a folder that runs the GPU checks on a machine with no toolchain.
 
-# shellcheck source=scripts/bundle.sh
-source "$ROOT/scripts/bundle.sh"
+# shellcheck source=scripts/peers.sh
+source "$ROOT/scripts/peers.sh"
 
 # From a place in the bundle to its target.
 declare -A GPU_CHECK_FILES=(
@@ -20,6 +20,15 @@ declare -A GPU_CHECK_FILES=(
 )
 GPU_CHECK_LIMIT_MIB=50
 
+# PyTorch needs a newer C++ runtime than the other checks may have, so the peers get their own lib/.
+bundle_peers() {
+  gather_peers "$1"
+  mkdir "$1/lib"
+  mv "$1"/lib*.so* "$1/lib"
+  bundle_libraries "$1/lib" "$1"/{peers,*.so}
+  check_stands_alone "$1" "$1"/{peers,*.so}
+}
+
 bundle_gpu_check() {
   local bundle=$ROOT/dist/gpu-check draft=$ROOT/dist/gpu-check.draft place size
   build "${GPU_CHECK_FILES[@]}"
@@ -31,8 +40,8 @@ bundle_gpu_check() {
   done
   bundle_libraries "$draft/lib" "$draft"/*/*
   check_stands_alone "$draft" "$draft"/{bin,stand-in}/*
+  bundle_peers "$draft/peers"
   install "$ROOT/scripts/gpu_check_run.sh" "$draft/run"
-  install -D --mode=644 --target-directory="$draft/traces" "$ROOT"/bench/traces/*.csv
   install -D --mode=644 --target-directory="$draft/python" \
     "$ROOT"/tests/{embed/adapters/torch_check.py,cuda/offload_check.py}
   (cd "$ROOT/embed/python" && find tidegate -name '*.py' -exec cp --parents -t "$draft/python" {} +)

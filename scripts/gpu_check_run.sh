@@ -22,6 +22,9 @@ Runs the named checks on cuda:0, or all of them. With no GPU it fails.
                       With --stand-in, PyTorch computes on the CPU
   thrust              Runs a Thrust scan with its memory in the pool
   bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
+  peers               The pool beside PyTorch's allocator, with and without expandable segments,
+                      RMM's pool and cudaMallocAsync. It needs a driver for CUDA 13. It prints the
+                      aims that are missed and does not fail for them; peers/peers takes options
   --stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
   --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
 
@@ -39,7 +42,8 @@ stand_in=false
 CANNOT_RUN=77
 for argument; do
   case $argument in
-    conformance | runtime | stream | replay | optimizer | train | torch | offload | thrust | bench)
+    conformance | runtime | stream | replay | optimizer | train | torch | offload | thrust | bench | \
+      peers)
       checks+=("$argument")
       ;;
     --stand-in)
@@ -56,7 +60,7 @@ for argument; do
 done
 named=${#checks[@]}
 ((named > 0)) ||
-  checks=(conformance runtime stream replay optimizer train torch offload thrust bench)
+  checks=(conformance runtime stream replay optimizer train torch offload thrust bench peers)
 if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
   echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
   exit 2
@@ -165,9 +169,18 @@ check_thrust() {
 }
 
 check_bench() {
-  export TIDEGATE_BENCH_DEVICE=cuda:0 TIDEGATE_BENCH_TRACES=${TIDEGATE_BENCH_TRACES:-$here/traces}
+  export TIDEGATE_BENCH_DEVICE=cuda:0 TIDEGATE_BENCH_TRACES=${TIDEGATE_BENCH_TRACES:-$here/peers/traces}
   # A benchmark that fails leaves the exit status at 0.
   on_gpu bench && grep -q '^BM_' "$scratch/output" && ! grep -q 'ERROR OCCURRED' "$scratch/output"
+}
+
+check_peers() {
+  if $stand_in; then
+    on_gpu ../peers/peers --stand-in --rounds=1
+  else
+    # Each turn starts a CUDA context, which is slow, and the search for a budget takes hundreds.
+    on_gpu ../peers/peers --rounds=3 --rows=traces,live,random,threads,streams,reserved
+  fi
 }
 
 # Test suites skip what they cannot open, so first make sure that there is a device.

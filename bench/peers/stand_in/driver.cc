@@ -28,8 +28,9 @@ CUresult Answer(Out* out, Value value, Call call = Call::kOther) {
   return Counted(call);
 }
 
-template <Call Kind>
-constexpr auto kOnlyCount = [](auto...) { return Counted(Kind); };
+constexpr auto kCountContext = [](auto...) { return Counted(Call::kContext); };
+constexpr auto kCountUnmap = [](auto...) { return Counted(Call::kUnmap); };
+constexpr auto kCountOther = [](auto...) { return Counted(Call::kOther); };
 
 // The cast checks the function against the driver's own signature.
 #define TG_FUNCTION(name, version, ...) \
@@ -37,7 +38,7 @@ constexpr auto kOnlyCount = [](auto...) { return Counted(Kind); };
 
 const std::map<std::string_view, void*>& Functions() {
   static const std::map<std::string_view, void*> kFunctions = {
-      TG_FUNCTION(Init, 2000, kOnlyCount<Call::kOther>),
+      TG_FUNCTION(Init, 2000, kCountOther),
       TG_FUNCTION(DriverGetVersion, 2020, [](int* out) { return Answer(out, kVersion); }),
       TG_FUNCTION(DeviceGetCount, 2000, [](int* out) { return Answer(out, 1); }),
       TG_FUNCTION(DeviceGet, 2000, [](CUdevice* out, int) { return Answer(out, 0); }),
@@ -54,12 +55,12 @@ const std::map<std::string_view, void*>& Functions() {
                   }),
       TG_FUNCTION(DevicePrimaryCtxRetain, 7000,
                   [](CUcontext* out, CUdevice) { return Answer(out, Context()); }),
-      TG_FUNCTION(DevicePrimaryCtxRelease, 11000, kOnlyCount<Call::kOther>),
-      TG_FUNCTION(CtxPushCurrent, 4000, kOnlyCount<Call::kContext>),
-      TG_FUNCTION(CtxPopCurrent, 4000, kOnlyCount<Call::kContext>),
+      TG_FUNCTION(DevicePrimaryCtxRelease, 11000, kCountOther),
+      TG_FUNCTION(CtxPushCurrent, 4000, kCountContext),
+      TG_FUNCTION(CtxPopCurrent, 4000, kCountContext),
       TG_FUNCTION(CtxGetCurrent, 4000,
                   [](CUcontext* out) { return Answer(out, Context(), Call::kContext); }),
-      TG_FUNCTION(ThreadExchangeStreamCaptureMode, 10010, kOnlyCount<Call::kContext>),
+      TG_FUNCTION(ThreadExchangeStreamCaptureMode, 10010, kCountContext),
       TG_FUNCTION(StreamIsCapturing, 10000,
                   [](CUstream, CUstreamCaptureStatus* out) {
                     return Answer(out, CU_STREAM_CAPTURE_STATUS_NONE, Call::kContext);
@@ -69,7 +70,7 @@ const std::map<std::string_view, void*>& Functions() {
                     *out = static_cast<CUstream>(NewStream());
                     return CUDA_SUCCESS;
                   }),
-      TG_FUNCTION(StreamDestroy, 4000, kOnlyCount<Call::kOther>),
+      TG_FUNCTION(StreamDestroy, 4000, kCountOther),
       TG_FUNCTION(StreamGetCtx, 9020,
                   [](CUstream, CUcontext* out) { return Answer(out, Context()); }),
       TG_FUNCTION(StreamGetId, 12000,
@@ -106,13 +107,13 @@ const std::map<std::string_view, void*>& Functions() {
                     *out = NewAddresses(size);
                     return CUDA_SUCCESS;
                   }),
-      TG_FUNCTION(MemAddressFree, 10020, kOnlyCount<Call::kOther>),
+      TG_FUNCTION(MemAddressFree, 10020, kCountOther),
       TG_FUNCTION(MemCreate, 10020,
                   [](CUmemGenericAllocationHandle* out, auto...) { return Answer(out, 1); }),
-      TG_FUNCTION(MemMap, 10020, kOnlyCount<Call::kOther>),
-      TG_FUNCTION(MemSetAccess, 10020, kOnlyCount<Call::kOther>),
-      TG_FUNCTION(MemRelease, 10020, kOnlyCount<Call::kOther>),
-      TG_FUNCTION(MemUnmap, 10020, kOnlyCount<Call::kUnmap>),
+      TG_FUNCTION(MemMap, 10020, kCountOther),
+      TG_FUNCTION(MemSetAccess, 10020, kCountOther),
+      TG_FUNCTION(MemRelease, 10020, kCountOther),
+      TG_FUNCTION(MemUnmap, 10020, kCountUnmap),
   };
   return kFunctions;
 }
