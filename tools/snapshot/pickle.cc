@@ -88,8 +88,8 @@ class Pickle::Reader {
         return WithContext(status, absl::StrCat("byte ", offset));
       }
     }
-    // PyTorch pads the pickle that it puts in a web page.
-    if (rest_.find_first_not_of(std::string_view("\0\r\n", 3)) != std::string_view::npos) {
+    // PyTorch pads the pickle that it puts in a web page, and editors pad text.
+    if (rest_.find_first_not_of(std::string_view("\0\r\n\t ", 5)) != std::string_view::npos) {
       return absl::InvalidArgumentError(
           absl::StrCat(rest_.size(),
                        " bytes follow the end of the pickle. Save each snapshot to its own file."));

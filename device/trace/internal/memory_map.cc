@@ -72,6 +72,25 @@ void MemoryMap::Remove(uintptr_t begin, uintptr_t end) {
   }
 }
 
+std::vector<MemoryEvent> MemoryMap::MapsMissingFor(const MemoryEvent& event) const {
+  std::vector<MemoryEvent> maps;
+  const auto map = [&](uintptr_t from, uintptr_t to) {
+    if (from >= to) return;
+    maps.push_back({.what = MemoryEvent::What::kMapped,
+                    .time = event.time,
+                    .device = event.device,
+                    .address = from,
+                    .size = Bytes(to - from)});
+  };
+  uintptr_t cursor = event.address;
+  const uintptr_t end = cursor + event.size.count();
+  for (auto at = FirstPast(segments_, cursor); at != segments_.end() && at->first < end; ++at) {
+    map(std::exchange(cursor, EndOf(at->second)), at->first);
+  }
+  map(cursor, end);
+  return maps;
+}
+
 std::vector<MemoryMap::Segment> MemoryMap::Segments() const {
   std::vector<Segment> segments;
   for (auto [address, segment] : segments_) {

@@ -32,8 +32,11 @@ class MemoryMap {
     std::vector<Block> blocks;
   };
 
-  // `event` must outlive the map.
+  // An allocation must outlive the map.
   void Apply(const MemoryEvent& event);
+
+  // The parts of the event's bytes that are in no segment, each as an event that maps it.
+  std::vector<MemoryEvent> MapsMissingFor(const MemoryEvent& event) const;
 
   // In order of address.
   std::vector<Segment> Segments() const;

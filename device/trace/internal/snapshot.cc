@@ -16,7 +16,31 @@ namespace tidegate::internal {
 namespace {
 
 using What = MemoryEvent::What;
-using History = std::vector<const MemoryEvent*>;
+using History = std::vector<MemoryEvent>;
+
+bool IsOfBlock(const MemoryEvent& event) {
+  return event.what == What::kAllocated || event.what == What::kFreeRequested ||
+         event.what == What::kFreeCompleted;
+}
+
+// The viewer fails on a block that is not inside one segment. The arena is pinned in chunks, which
+// a block may span, and on the host or after a refusal it is not pinned at all.
+History WithEveryBlockInASegment(const History& history) {
+  History whole;
+  MemoryMap segments;
+  for (MemoryEvent event : history) {
+    if (!event.device && event.what == What::kSegmentAllocated) event.what = What::kMapped;
+    if (!event.device && event.what == What::kSegmentFreed) event.what = What::kUnmapped;
+    if (event.what == What::kAllocated || event.what == What::kMapped) {
+      for (const MemoryEvent& map : segments.MapsMissingFor(event))
+        segments.Apply(whole.emplace_back(map));
+    }
+    if (event.what == What::kMapped) continue;
+    whole.push_back(event);
+    if (!IsOfBlock(event)) segments.Apply(event);
+  }
+  return whole;
+}
 
 std::string_view ActionOf(What what) {
   switch (what) {
@@ -68,14 +92,12 @@ void WriteOrigin(PickleWriter& out, const MemoryEvent& event) {
 }
 
 void WriteEvent(PickleWriter& out, const MemoryEvent& event) {
-  // Segments serve every stream, and the viewer joins two only if their streams are the same.
-  const bool of_block = event.what == What::kAllocated || event.what == What::kFreeRequested ||
-                        event.what == What::kFreeCompleted;
   out.Dict([&] {
     out.Field("action", ActionOf(event.what));
     out.Field("addr", event.address);
     out.Field("size", event.size.count());
-    out.Field("stream", of_block ? event.stream : 0);
+    // Segments serve every stream, and the viewer joins two only if their streams are the same.
+    out.Field("stream", IsOfBlock(event) ? event.stream : 0);
     out.Field("time_us", absl::ToInt64Microseconds(event.time));
     WriteOrigin(out, event);
   });
@@ -119,7 +141,7 @@ void WriteSegment(PickleWriter& out, size_t device, const MemoryMap::Segment& se
 void WriteSegments(PickleWriter& out, const std::vector<History>& histories) {
   for (size_t device = 0; device < histories.size(); ++device) {
     MemoryMap map;
-    for (const MemoryEvent* event : histories[device]) map.Apply(*event);
+    for (const MemoryEvent& event : histories[device]) map.Apply(event);
     for (const MemoryMap::Segment& segment : map.Segments()) {
       out.Item([&] { WriteSegment(out, device, segment); });
     }
@@ -128,7 +150,7 @@ void WriteSegments(PickleWriter& out, const std::vector<History>& histories) {
 
 void WriteHistory(PickleWriter& out, const History& history) {
   out.List([&] {
-    for (const MemoryEvent* event : history) out.Item([&] { WriteEvent(out, *event); });
+    for (const MemoryEvent& event : history) out.Item([&] { WriteEvent(out, event); });
   });
 }
 
@@ -141,7 +163,8 @@ std::string SnapshotOf(std::span<const MemoryEvent> events) {
   const bool has_pinned = std::ranges::any_of(events, [](const auto& e) { return !e.device; });
   std::vector<History> histories(devices + (has_pinned ? 1 : 0));
   for (const MemoryEvent& event : events)
-    histories[event.device.value_or(devices)].push_back(&event);
+    histories[event.device.value_or(devices)].push_back(event);
+  for (History& history : histories) history = WithEveryBlockInASegment(history);
 
   PickleWriter out;
   const auto traces = [&] {

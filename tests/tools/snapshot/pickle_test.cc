@@ -92,7 +92,7 @@ TEST(PickleTest, RefusesDamage) {
   }
   EXPECT_ERROR(Read("\x80\x06N."), kInvalidArgument, "protocol 6");
   EXPECT_ERROR(Read("N.N."), kInvalidArgument, "2 bytes follow");
-  EXPECT_OK(Read("N.\0\0"sv));
+  EXPECT_OK(Read("N.\0\0 \r\n"sv));
 }
 
 TEST(PickleTest, LimitsDepth) {

@@ -98,8 +98,19 @@ TEST(RoundTripTest, ThePinnedArenaComesAfterTheDevices) {
   EXPECT_EQ(Written({}).Frames().size(), 0);
 }
 
+TEST(RoundTripTest, AnArenaBlockIsInOneSegmentHoweverItIsPinned) {
+  const MemoryEvent block = Event(kAllocated, 0, 50, std::nullopt);
+  const auto pin = [](uintptr_t address) {
+    return Event(kSegmentAllocated, address, 25, std::nullopt);
+  };
+  for (const Events& events :
+       {Events{block}, {pin(0), pin(25), block}, {pin(10), block}, {block, pin(25)}}) {
+    EXPECT_EQ(Written(events).Segments(), "1@0: 50 active_allocated\n");
+  }
+}
+
 TEST(RoundTripTest, LabelsStayText) {
-  Events events(3, Event(kAllocated, 0, 1));
+  Events events(3, Event(kFreeRequested, 0, 1));
   events[0].label = "<b>\"caf\u00e9\"</b>'";
   events[1].label = "a\n\x1b\xff\xed\xa0\x80";
   events[2].where = std::source_location::current();
