@@ -136,11 +136,14 @@ class TracingBackend final : public ForwardingBackend {
         if (Entry* const entry = recording_->Close(this, notice)) End(notice.stream, *entry);
         return;
       case Notice::What::kAllocated:
-        return NoteBlock(What::kAllocated, notice);
+        NoteBlock(What::kAllocated, notice);
+        return;
       case Notice::What::kFreeRequested:
-        return NoteBlock(What::kFreeRequested, notice);
+        NoteBlock(What::kFreeRequested, notice);
+        return;
       case Notice::What::kFreeCompleted:
-        return NoteBlock(What::kFreeCompleted, notice);
+        NoteBlock(What::kFreeCompleted, notice);
+        return;
     }
   }
 
