@@ -1,4 +1,4 @@
-// Allocating from an index, freeing, and the figures. The rest is in allocator_layout.cc.
+// Allocating and freeing off the fast paths, and the figures. The rest is in allocator_layout.cc.
 
 #include "tidegate/memory/internal/allocator.h"
 
@@ -15,16 +15,13 @@
 namespace tidegate::internal {
 namespace {
 
-// Leaves room to round any request up.
-constexpr Bytes kLargestRequest = FreeIndex::kSizeLimit / 4;
-
 absl::Status NotLive() {
   return absl::InvalidArgumentError("the allocation was already freed, or is from another pool");
 }
 
 absl::Status TooLarge(Bytes size) {
-  return absl::ResourceExhaustedError(
-      absl::StrCat("cannot allocate ", size, ": the largest request is ", kLargestRequest));
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "cannot allocate ", size, ": the largest request is ", Allocator::kLargestRequest));
 }
 
 }  // namespace
@@ -80,33 +77,8 @@ Allocator::~Allocator() {
   Remains::Leave(sync_, budget_.ledger_, std::move(backing_), std::move(held), fence);
 }
 
-[[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {
-  const Lane* lane = heap_.FindLane(stream);
-  if (lane == nullptr || ledger_.has_waiters() || heap_.pacer().due()) [[unlikely]]
-    return nullptr;
-  return heap_.Find(*lane, size);
-}
-
-absl::StatusOr<Allocation> Allocator::Allocate(Bytes size, const Stream& stream,
-                                               const AllocateOptions& options) {
-  if (size != Bytes() && size <= kLargestRequest && !annotating_ && process_.valid()) [[likely]] {
-    const std::scoped_lock lock(lock_);
-    // Only a stream of this service and device has a lane, and only a usable one marks freely.
-    if (Block* free = FindReady(Aligned(size), stream)) [[likely]] {
-      Allocation allocation;
-      allocation.size_ = size;
-      allocation.birth_ = stream.tenancy_.MarkIfFree();
-      if (allocation.birth_ != Point()) [[likely]] {
-        HandOut(free, Aligned(size), options.label, allocation);
-        return allocation;
-      }
-    }
-  }
-  return AllocateSlowly(size, stream, options);
-}
-
-[[gnu::noinline]] absl::StatusOr<Allocation> Allocator::AllocateSlowly(
-    Bytes size, const Stream& stream, const AllocateOptions& options) {
+absl::StatusOr<Allocation> Allocator::AllocateSlowly(Bytes size, const Stream& stream,
+                                                     const AllocateOptions& options) {
   TG_RETURN_IF_ERROR(sync_->Check(stream));
   if (stream.device() != device_) {
     return absl::InvalidArgumentError(absl::StrCat("the stream is on device ", stream.device(),
@@ -122,6 +94,7 @@ absl::StatusOr<Allocation> Allocator::Allocate(Bytes size, const Stream& stream,
   if (sync_->StateOf(allocation.birth_) == PointState::kInGraph) {
     const std::scoped_lock lock(lock_);
     allocation.block_->others.Add(allocation.birth_);
+    allocation.block_->NoteSharing();
   }
   Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
   return allocation;
@@ -170,11 +143,6 @@ absl::Status Allocator::ReserveForHost(Bytes size) {
   return Serve(request);
 }
 
-bool Allocator::IsLive(const Allocation& allocation) const {
-  return allocation.owner_ == this && allocation.block_->state == Block::State::kLive &&
-         allocation.block_->serial == allocation.serial_;
-}
-
 absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) {
   TG_RETURN_IF_ERROR(sync_->Wait(stream, allocation.birth_));
   if (allocation.block_ == nullptr) return absl::OkStatus();
@@ -191,27 +159,11 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
   const Block& block = *allocation.block_;
   if (stream != block.lane->stream || block.serial < block.lane->first_serial)
     users.push_back(stream);
+  allocation.block_->NoteSharing();
   return absl::OkStatus();
 }
 
-absl::Status Allocator::Free(const Allocation& allocation, std::source_location where) {
-  if (!annotating_ && process_.valid()) [[likely]] {
-    const std::scoped_lock lock(lock_);
-    if (IsLive(allocation) && allocation.block_->users.empty()) [[likely]] {
-      // The host's lane has no stream, and no work to wait for.
-      const Tenancy& home = allocation.block_->lane->stream.tenancy_;
-      const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
-      if (own != Point() || home.state == nullptr) [[likely]] {
-        TakeBack(allocation, own);
-        return absl::OkStatus();
-      }
-    }
-  }
-  return FreeSlowly(allocation, where);
-}
-
-[[gnu::noinline]] absl::Status Allocator::FreeSlowly(const Allocation& allocation,
-                                                     std::source_location where) {
+absl::Status Allocator::FreeSlowly(const Allocation& allocation, std::source_location where) {
   const Block* const block = allocation.block_;
   if (block == nullptr) return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
@@ -260,12 +212,15 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
     }
   }
   block->users.clear();
+  block->NoteSharing();
+  block->own = own;
   Notice notice = {.what = Notice::What::kFreeRequested,
                    .where = where,
                    .address = allocation.data_,
                    .size = allocation.size_};
   const Bytes aside = heap_.aside();
-  TakeBack(allocation, own);
+  stats_.live -= allocation.size_;
+  heap_.Release(block);
   if (!annotating_) return absl::OkStatus();
   // Under the lock, or the block's next owner could be announced first.
   Notify(notice);

@@ -33,6 +33,9 @@ namespace tidegate::internal {
 
 class Allocator final : public Holder {
  public:
+  // Leaves room to round any request up.
+  static constexpr Bytes kLargestRequest = FreeIndex::kSizeLimit / 4;
+
   static std::shared_ptr<Allocator> Create(std::shared_ptr<SyncManager> sync, Budget budget,
                                            std::unique_ptr<Backing> backing);
 
@@ -93,12 +96,10 @@ class Allocator final : public Holder {
     allocation.block_ = block;
     allocation.serial_ = block->serial;
   }
-  [[gnu::always_inline]] void TakeBack(const Allocation& allocation, Point own) {
-    allocation.block_->own = own;
-    stats_.live -= allocation.size_;
-    heap_.Release(allocation.block_);
+  bool IsLive(const Allocation& allocation) const {
+    return allocation.owner_ == this && allocation.block_->state == Block::State::kLive &&
+           allocation.block_->serial == allocation.serial_;
   }
-  bool IsLive(const Allocation& allocation) const;
   // Null unless the stream's index can serve the request with no poll and without overtaking.
   Block* FindReady(Bytes size, const Stream& stream) const;
 
@@ -156,6 +157,51 @@ class Allocator final : public Holder {
 
   std::mutex layout_mu_;
 };
+
+// The fast paths are here so that Pool's methods are the only call.
+
+[[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {
+  const Lane* lane = heap_.FindLane(stream);
+  if (lane == nullptr || ledger_.has_waiters() || heap_.pacer().due()) [[unlikely]]
+    return nullptr;
+  return heap_.Find(*lane, size);
+}
+
+[[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::Allocate(
+    Bytes size, const Stream& stream, const AllocateOptions& options) {
+  if (size != Bytes() && size <= kLargestRequest && !annotating_ && process_.valid()) [[likely]] {
+    const std::scoped_lock lock(lock_);
+    // Only a stream of this service and device has a lane, and only a usable one marks freely.
+    if (Block* free = FindReady(Aligned(size), stream)) [[likely]] {
+      Allocation allocation;
+      allocation.size_ = size;
+      allocation.birth_ = stream.tenancy_.MarkIfFree();
+      if (allocation.birth_ != Point()) [[likely]] {
+        HandOut(free, Aligned(size), options.label, allocation);
+        return allocation;
+      }
+    }
+  }
+  return AllocateSlowly(size, stream, options);
+}
+
+[[gnu::always_inline]] inline absl::Status Allocator::Free(const Allocation& allocation,
+                                                           std::source_location where) {
+  if (!annotating_ && process_.valid()) [[likely]] {
+    const std::scoped_lock lock(lock_);
+    if (IsLive(allocation) && !allocation.block_->shared) [[likely]] {
+      // The host's lane has no stream, and no work to wait for.
+      const Tenancy& home = allocation.block_->lane->stream.tenancy_;
+      const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
+      if (own != Point() || home.state == nullptr) [[likely]] {
+        stats_.live -= allocation.size_;
+        heap_.ReleaseUnshared(allocation.block_, own);
+        return absl::OkStatus();
+      }
+    }
+  }
+  return FreeSlowly(allocation, where);
+}
 
 }  // namespace tidegate::internal
 

@@ -39,7 +39,10 @@ struct alignas(64) Block {
     return all;
   }
 
-  // Merging touches only this first cache line, unless other streams were involved.
+  // Call it when either list has been changed.
+  void NoteSharing() { shared = !others.empty() || !users.empty(); }
+
+  // A neighbour reads only this first cache line, unless other streams were involved.
   std::byte* address = nullptr;
   Bytes size;
   // Its neighbours in memory.
@@ -50,22 +53,23 @@ struct alignas(64) Block {
   Block* next_free = nullptr;
   Lane* lane = nullptr;
   State state = State::kUnused;
+  // False only if `others` and `users` are empty.
+  bool shared = false;
   uint16_t size_class = 0;
 
   // The work that may still use a block that is not live: a point of its lane's stream, and those
-  // of other streams. Apart, because there are seldom any others. A live block has only the points
-  // of graphs that captured it.
+  // of other streams below. Apart, because there are seldom any others.
   Point own;
-  Fence others;
-
   // Live: tells this allocation from the record's earlier ones. Aside: its place in line.
   uint64_t serial = 0;
-  // Aside: a point of `others` that is not ordered yet.
-  Point blocker;
-
   // Live only.
   std::string_view label;
-  // The other streams that use it, which are marked when it is freed.
+
+  // A live block has only the points of graphs that captured it.
+  Fence others;
+  // Aside: a point of `others` that is not ordered yet.
+  Point blocker;
+  // Live: the other streams that use it, which are marked when it is freed.
   std::vector<Stream> users;
 };
 

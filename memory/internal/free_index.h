@@ -21,19 +21,17 @@ class FreeIndex {
   // Sizes are multiples of 64 bytes and below this.
   static constexpr Bytes kSizeLimit{uint64_t{1} << 48};
 
-  void Insert(Block* block) {
+  void Insert(Block* block) { InsertInto(ClassOf(block->size), block); }
+
+  // For a block in the index whose size has changed. A small change seldom moves a large one.
+  [[gnu::always_inline]] void Update(Block* block) {
     const size_t size_class = ClassOf(block->size);
-    Block*& head = heads_[size_class];
-    block->size_class = static_cast<uint16_t>(size_class);
-    block->previous_free = nullptr;
-    block->next_free = head;
-    if (head != nullptr) head->previous_free = block;
-    head = block;
-    classes_[size_class / 64] |= Bit(size_class % 64);
-    levels_ |= Bit(size_class / 64);
+    if (size_class == block->size_class) return;
+    Remove(block);
+    InsertInto(size_class, block);
   }
 
-  void Remove(Block* block) {
+  [[gnu::always_inline]] void Remove(Block* block) {
     if (block->next_free != nullptr) block->next_free->previous_free = block->previous_free;
     if (block->previous_free != nullptr) {
       block->previous_free->next_free = block->next_free;
@@ -70,16 +68,27 @@ class FreeIndex {
   }
 
  private:
-  static constexpr size_t kLevels = 37;
+  static constexpr size_t kLevels = 43;
 
   static constexpr uint64_t Bit(size_t index) { return uint64_t{1} << index; }
   static constexpr uint64_t BitsAbove(size_t index) { return ~uint64_t{1} << index; }
 
-  // Below 8 KiB each size has its own class. Above, a class is named by a size's top seven bits.
+  // A class is named by a size's top seven bits, which is how a double begins. Converting is
+  // quicker than counting zeros and shifting.
   static size_t ClassOf(Bytes size) {
-    const uint64_t units = size.count() / 64;
-    const size_t shift = std::bit_width(units | 64) - 7;
-    return (shift * 64) + (units >> shift);
+    const auto bits = [](double value) { return std::bit_cast<uint64_t>(value) >> 46; };
+    return bits(static_cast<double>(static_cast<int64_t>(size.count()))) - bits(32);
+  }
+
+  [[gnu::always_inline]] void InsertInto(size_t size_class, Block* block) {
+    Block*& head = heads_[size_class];
+    block->size_class = static_cast<uint16_t>(size_class);
+    block->previous_free = nullptr;
+    block->next_free = head;
+    if (head != nullptr) head->previous_free = block;
+    head = block;
+    classes_[size_class / 64] |= Bit(size_class % 64);
+    levels_ |= Bit(size_class / 64);
   }
 
   Block* FirstAbove(size_t size_class) const {

@@ -31,10 +31,11 @@ Lane& Heap::OpenLane(const Stream& stream) {
 
 Block* Heap::NewRecord() { return &records_.emplace_back(); }
 
-void Heap::MergeOthers(Block* block, Block* next) {
-  block->others.Add(next->others);
-  next->others.Clear();
+void Heap::MergeOthers(Block* block, Block* neighbour) {
+  block->others.Add(neighbour->others);
+  neighbour->others.Clear();
   block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+  block->NoteSharing();
 }
 
 bool Heap::SetAsideIfUnordered(Block* block) {
@@ -150,6 +151,7 @@ Block* Heap::Cut(Block* block, std::byte* at) {
   front->state = block->state;
   front->own = block->own;
   front->others = block->others;
+  front->NoteSharing();
   front->blocker = block->blocker;
   Attach(front);
   Attach(block);
@@ -194,6 +196,7 @@ Block* Heap::Fuse(const Claim& claim) {
   Block* block = claim.pieces.front().block;
   for (size_t i = 1; i < claim.pieces.size(); ++i) MergeWithNext(block);
   block->others = std::move(fence);
+  block->NoteSharing();
   return block;
 }
 
@@ -255,6 +258,7 @@ absl::Status Heap::CheckInvariants(Bytes mapped) const {
   ForEachBlock([&](const Block& block) {
     const Block* next = block.next;
     require(block.size > Bytes(), "no block is empty");
+    require(block.shared || (block.others.empty() && block.users.empty()), "sharing is noted");
     require(next == &edge_ || (next->previous == &block && next->address == block.end()),
             "neighbours adjoin");
     if (block.state != State::kHole) with_memory += block.size;

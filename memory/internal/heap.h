@@ -69,14 +69,15 @@ class Heap {
 
   // Makes a live block of the first `size` bytes of a free one.
   [[gnu::always_inline]] Block* Take(Block* block, Bytes size) {
-    Unlink(block);
     Block* taken = block;
     if (block->size > size) {
       taken = SplitFront(block, size);
-      Link(block);
-    } else if (!block->others.empty()) {
-      block->others.Clear();
+      if (block != top_) block->lane->index.Update(block);
+    } else {
+      Unlink(block);
+      if (block->shared) block->others.Clear();
     }
+    taken->shared = false;
     taken->state = Block::State::kLive;
     taken->serial = ++taken_;
     return taken;
@@ -85,9 +86,43 @@ class Heap {
   uint64_t taken() const { return taken_; }
 
   // Takes back a block that is in no list, with its fence set.
-  [[gnu::always_inline]] void Release(Block* block) {
+  void Release(Block* block) {
     if (!block->others.empty() && SetAsideIfUnordered(block)) return;
     MergeAndLink(block);
+  }
+
+  // The same for a block that is not shared, with the newest point of its lane's stream. That
+  // covers its neighbours' own, and a neighbour that takes it in can keep its place in the index.
+  [[gnu::always_inline]] void ReleaseUnshared(Block* block, Point newest) {
+    Block* const previous = block->previous;
+    Block* const next = block->next;
+    const bool joins_previous = Mergeable(block, previous);
+    if (Mergeable(block, next)) {
+      Absorb(next, block);
+      if (joins_previous) {
+        previous->lane->index.Remove(previous);
+        if (previous->shared) [[unlikely]]
+          MergeOthers(next, previous);
+        Absorb(next, previous);
+      }
+      next->own = newest;
+      if (next != top_) next->lane->index.Update(next);
+    } else if (joins_previous) {
+      previous->size += block->size;
+      previous->next = next;
+      previous->own = newest;
+      next->previous = previous;
+      DeleteBlock(block);
+      if (next == tail_) {
+        previous->lane->index.Remove(previous);
+        top_ = previous;
+      } else {
+        previous->lane->index.Update(previous);
+      }
+    } else {
+      block->own = newest;
+      Link(block);
+    }
   }
 
   // --- Blocks that are set aside
@@ -138,7 +173,7 @@ class Heap {
  private:
   // The free block next to the unmapped tail is kept out of the index and used last. Growth then
   // packs as well as one block reserved in advance would.
-  void Link(Block* block) {
+  [[gnu::always_inline]] void Link(Block* block) {
     block->state = Block::State::kFree;
     if (block->next == tail_) {
       top_ = block;
@@ -146,7 +181,7 @@ class Heap {
       block->lane->index.Insert(block);
     }
   }
-  void Unlink(Block* block) {
+  [[gnu::always_inline]] void Unlink(Block* block) {
     if (block == top_) {
       top_ = nullptr;
     } else {
@@ -156,7 +191,7 @@ class Heap {
   // Restores that rule after the tail has moved.
   void Retop();
 
-  [[gnu::always_inline]] Block* MergeAndLink(Block* block) {
+  Block* MergeAndLink(Block* block) {
     if (Mergeable(block, block->previous)) {
       Unlink(block->previous);
       block = MergeWithNext(block->previous);
@@ -193,13 +228,22 @@ class Heap {
     Block* next = block->next;
     block->size += next->size;
     block->own = std::max(block->own, next->own);
-    if (!next->others.empty() || !block->others.empty()) MergeOthers(block, next);
+    if (next->shared || block->shared) MergeOthers(block, next);
     block->next = next->next;
     next->next->previous = block;
     DeleteBlock(next);
     return block;
   }
-  void MergeOthers(Block* block, Block* next);
+  // Adds the block before it, which is in no list and has no `others`, and ignores its `own`.
+  void Absorb(Block* block, Block* previous) {
+    block->address = previous->address;
+    block->size += previous->size;
+    block->previous = previous->previous;
+    block->previous->next = block;
+    DeleteBlock(previous);
+  }
+  // Moves the neighbour's to the block.
+  void MergeOthers(Block* block, Block* neighbour);
 
   Block* NewBlock() {
     if (spare_ == nullptr) [[unlikely]] {
