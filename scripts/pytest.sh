@@ -25,7 +25,7 @@ run_pytest() {
       --target="$package" "$WHEEL"
     unset TIDEGATE_LIBRARY
   else
-    build //embed:libtidegate.so
+    build //embed:libtidegate.so //tools:tidegate
     package=$ROOT/embed/python
     # A copy, so that a build meanwhile does not change it under the tests' child processes.
     export TIDEGATE_LIBRARY=$scratch/libtidegate.so

@@ -121,6 +121,9 @@ class Allocator final : public Holder {
   // Each returns whether the request was met. `best` gets the place that came closest.
   absl::StatusOr<bool> TryIndex(Request& request);
   absl::StatusOr<bool> TryPlace(Request& request, bool cheaply, std::optional<Placement>& best);
+  // Whether so much is free that lanes, whose blocks do not merge, may be what splits it up.
+  // REQUIRES: lock_ too.
+  bool IsScattered(Bytes size) const;
   absl::StatusOr<bool> TrySegment(Request& request);
   // Maps the claim's holes and orders its fence on the stream. False if there is no room after all.
   absl::StatusOr<bool> Prepare(Claim& claim, Request& request, Bytes to_map);

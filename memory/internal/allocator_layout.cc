@@ -120,6 +120,12 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
   std::unique_lock lock(lock_);
   best = cheaply ? survey().PlaceCheaply(request.size, stream, headroom)
                  : survey().PlaceAnywhere(request.size, stream, headroom);
+  if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(request.size)) {
+    lock.unlock();
+    TG_RETURN_IF_ERROR(PollEverything());
+    lock.lock();
+    best = survey().PlaceAcrossLanes(request.size, stream, headroom);
+  }
   if (!best || best->to_map > headroom) return false;
   Claim claim = heap_.ClaimRange(best->extent.first, best->extent.begin, best->extent.end);
   lock.unlock();
@@ -134,6 +140,11 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
     heap_.Restore(claim, &lane);
   }
   return ready;
+}
+
+bool Allocator::IsScattered(Bytes size) const {
+  const Bytes free = Excess(stats_.reserved, stats_.live + heap_.aside());
+  return heap_.lane_count() > 1 && free >= std::max(size, stats_.reserved / 16);
 }
 
 absl::StatusOr<bool> Allocator::Prepare(Claim& claim, Request& request, Bytes to_map) {

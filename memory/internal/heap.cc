@@ -10,7 +10,10 @@ Lane& Heap::OpenLane(const Stream& stream) {
   if (Lane* lane = FindLane(stream)) return *lane;
   const auto slot = static_cast<size_t>(stream.id());
   if (slot >= lanes_.size()) lanes_.resize(slot + 1);
-  if (lanes_[slot] == nullptr) lanes_[slot] = std::make_unique<Lane>();
+  if (lanes_[slot] == nullptr) {
+    lanes_[slot] = std::make_unique<Lane>();
+    ++lane_count_;
+  }
   Lane& lane = *lanes_[slot];
   lane.stream = stream;
   lane.first_serial = taken_ + 1;

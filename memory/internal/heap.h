@@ -60,6 +60,7 @@ class Heap {
   }
   // A stream inherits the memory of its slot's earlier tenants.
   Lane& OpenLane(const Stream& stream);
+  size_t lane_count() const { return lane_count_; }
 
   // The lane's best free block for `size`, or null.
   Block* Find(const Lane& lane, Bytes size) const {
@@ -270,6 +271,7 @@ class Heap {
 
   const SyncManager& sync_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // By slot.
+  size_t lane_count_ = 0;
   uint64_t taken_ = 0;
   Block* spare_ = nullptr;
   // The hole at the end of the range, and the free block before it. Either may be null.

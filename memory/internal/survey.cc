@@ -76,6 +76,12 @@ std::optional<Placement> Survey::PlaceCheaply(Bytes size, const Stream& stream,
   return BestIn(RunsAround(seeds, ready), size, stream, headroom);
 }
 
+std::optional<Placement> Survey::PlaceAcrossLanes(Bytes size, const Stream& stream,
+                                                  Bytes headroom) const {
+  const auto ready = [&](const Block* b) { return ReadinessOf(b, stream) <= Readiness::kOrdered; };
+  return BestIn(AllRuns(ready), size, stream, headroom);
+}
+
 std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const Stream& stream,
                                                Bytes headroom) const {
   const auto usable = [&](const Block* b) {

@@ -48,6 +48,8 @@ class Survey {
 
   // The best place that needs no wait, looking only around holes and each lane's best block.
   std::optional<Placement> PlaceCheaply(Bytes size, const Stream& stream, Bytes headroom) const;
+  // The same among all free memory, where several lanes' blocks may do together.
+  std::optional<Placement> PlaceAcrossLanes(Bytes size, const Stream& stream, Bytes headroom) const;
   // The best place among all that `stream` can wait for. It may need more than `headroom`.
   std::optional<Placement> PlaceAnywhere(Bytes size, const Stream& stream, Bytes headroom) const;
 

@@ -218,6 +218,22 @@ TEST_P(MemoryTest, BlockSetAsideDoesNotHoldUpItsNeighbour) {
   Free(again);
 }
 
+TEST_P(MemoryTest, FinishedStreamsBlocksMergeBeforeThePoolGrows) {
+  Free(Allocate(kGranule, a_));
+  Finish(a_);
+  const Allocation first = Allocate(kGranule / 4, a_);
+  const Allocation second = Allocate(kGranule / 2, b_);
+  const Allocation rest = Allocate(kGranule / 4, b_);
+  Free(first);
+  Free(second);
+  Finish(a_);
+  Finish(b_);
+  const Allocation both = Allocate(kGranule / 4 * 3, a_);
+  EXPECT_EQ(both.data(), first.data());
+  Free(both);
+  Free(rest);
+}
+
 TEST_P(MemoryTest, BlocksThatAreSetAsideShareTheirEvents) {
   // Each is over 1% of the pool, and the pool has room for all.
   constexpr int kBlocks = 80;
