@@ -108,6 +108,7 @@ WaitMeter::Wait Scheduler::Meter(const LeaseTerms& terms) {
   if (std::exchange(metered_pass_, pass) != pass && order_declared_) meter_.EndPass();
   // Where nothing moves, the stream is spared the readings.
   meter_.NoteLease(streams_ ? terms.stream : std::nullopt, itinerary_.order().size());
+  if (!meter_.in_pass()) return nullptr;
   Fence transfers;
   for (const Member& member : units_[Index(terms.unit)]) {
     const Storage& storage = *member.storage;

@@ -32,7 +32,11 @@ void WaitMeter::ReadClock(const std::optional<Stream>& stream, Use use) {
 }
 
 void WaitMeter::NoteLease(const std::optional<Stream>& stream, size_t steps) {
+  constexpr size_t kEvery = 16;
+  if (resting_) return;
   if (current_ == nullptr) {
+    resting_ = ++passes_ > kEvery && passes_ % kEvery != 0 && stream;
+    if (resting_) return;
     current_ = records_.emplace_back(std::make_shared<Record>());
     current_->steps = std::max<size_t>(steps, 1);
     ReadClock(stream, [](Record& record, absl::Duration now) { record.begin = now; });
@@ -46,13 +50,16 @@ void WaitMeter::Extend(const std::optional<Stream>& stream) {
 
 void WaitMeter::EndPass() {
   current_ = nullptr;
+  resting_ = false;
   while (!records_.empty() && AddTo(totals_, *records_.front())) records_.pop_front();
 }
 
 void WaitMeter::Restart() {
   current_ = nullptr;
+  resting_ = false;
   records_.clear();
   totals_ = {};
+  passes_ = 0;
 }
 
 WaitMeter::Wait WaitMeter::BeginWait(const std::optional<Stream>& stream) {

@@ -3,7 +3,8 @@
 // A wait is bracketed by two readings of the clock, which the compute stream itself takes in its
 // turn. The first comes when the work before it is done, and the second when the next can start. So
 // it is all one whether the caller or the device waits, and work that was queued does not count.
-// With no stream, the caller reads the clock. Thread-compatible.
+// With no stream, the caller reads the clock. A reading holds a GPU's stream up, so after the first
+// 16 passes on one only every 16th is measured. Thread-compatible.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_WAIT_METER_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_WAIT_METER_H_
@@ -67,6 +68,9 @@ class WaitMeter {
 
   SyncManager& sync_;
   Totals totals_;
+  size_t passes_ = 0;
+  // The pass under way is not measured.
+  bool resting_ = false;
   // Those that are not in the totals, oldest first. The one under way is the last.
   std::deque<std::shared_ptr<Record>> records_;
   std::shared_ptr<Record> current_;

@@ -120,6 +120,13 @@ TEST_F(WaitTest, NeitherQueuedWorkNorTimeBetweenPassesIsAWait) {
   EXPECT_EQ(verdict.steady.waited, absl::ZeroDuration());
 }
 
+TEST_F(WaitTest, ALongRunIsMeasuredNowAndThen) {
+  for (int pass = 0; pass < 48; ++pass) Pass();
+  const Verdict verdict = Must(offloader_->verdict());
+  EXPECT_EQ(verdict.steady.passes, 15 + 2);
+  EXPECT_EQ(verdict.steady.time, absl::Seconds(2 * 17));
+}
+
 TEST_F(WaitTest, AnIdleStreamCountsAndTheFirstPassIsToldApart) {
   // The first load takes three seconds from when the stream has run dry.
   spy_->OnNext(Call::kCopy, [this](absl::FunctionRef<absl::Status()> copy) {
