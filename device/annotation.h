@@ -45,6 +45,8 @@ struct Notice {
   enum class What : uint8_t {
     // The work that is submitted to the stream in between, or that the calling thread does, has
     // this label. Such spans may overlap; an end belongs to the last beginning with its label.
+    // A span with an address and a size is a transfer of those bytes. One that ends with an
+    // address alone was a wait for that transfer.
     kBegin,
     kEnd,
     kAllocated,
