@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "tidegate/bench/idle_backend.h"
 #include "tidegate/bench/support.h"
 
@@ -87,13 +88,17 @@ double SecondsPerRound(Clutter clutter, int count) {
   return Median(times);
 }
 
-void BM_Scaling(benchmark::State& state, Clutter clutter) {
+void Compare(benchmark::State& state, absl::FunctionRef<double(int)> seconds_at) {
   const auto count = static_cast<int>(state.range());
   for ([[maybe_unused]] auto _ : state) {
-    const double few = SecondsPerRound(clutter, count);
-    const double many = SecondsPerRound(clutter, 10 * count);
+    const double few = seconds_at(count);
+    const double many = seconds_at(10 * count);
     state.counters = {{"ns", few * 1e9}, {"ns_at_10x", many * 1e9}, {"growth", many / few}};
   }
+}
+
+void BM_Scaling(benchmark::State& state, Clutter clutter) {
+  Compare(state, [clutter](int count) { return SecondsPerRound(clutter, count); });
 }
 BENCHMARK_CAPTURE(BM_Scaling, pending_releases, PendingReleases)
     ->Arg(1000)
@@ -101,6 +106,23 @@ BENCHMARK_CAPTURE(BM_Scaling, pending_releases, PendingReleases)
     ->Iterations(1);
 BENCHMARK_CAPTURE(BM_Scaling, idle_blocks, IdleBlocks)->Arg(1000)->Arg(10'000)->Iterations(1);
 BENCHMARK_CAPTURE(BM_Scaling, streams, IdleStreams)->Arg(10)->Arg(100)->Iterations(1);
+
+// The time for each granule while the pool doubles, beside a second lane and gaps that are too
+// small.
+double SecondsPerGrowth(int gaps) {
+  World world;
+  IdleBlocks(world, gaps);
+  world.live.push_back(Must(world.pool.Allocate(256_B, world.other)));
+  const uint64_t granules = world.pool.stats().reserved.count() / (2_MiB).count();
+  const double start = Seconds(CLOCK_THREAD_CPUTIME_ID);
+  for (uint64_t i = 0; i < granules; ++i) {
+    world.live.push_back(Must(world.pool.Allocate(2_MiB, world.main)));
+  }
+  return (Seconds(CLOCK_THREAD_CPUTIME_ID) - start) / static_cast<double>(granules);
+}
+
+void BM_ScalingOfGrowth(benchmark::State& state) { Compare(state, SecondsPerGrowth); }
+BENCHMARK(BM_ScalingOfGrowth)->Arg(10'000)->Iterations(1);
 
 }  // namespace
 }  // namespace tidegate::bench

@@ -122,7 +122,8 @@ class Allocator final : public Holder {
   absl::StatusOr<bool> TryIndex(Request& request);
   absl::StatusOr<bool> TryPlace(Request& request, bool cheaply, std::optional<Placement>& best);
   // Whether so much is free that lanes, whose blocks do not merge, may be what splits it up.
-  // REQUIRES: lock_ too.
+  // Looking visits the other lanes' free blocks, so after doing so in vain the pool first grows by
+  // a sixteenth. REQUIRES: lock_ too.
   bool IsScattered(Bytes size) const;
   absl::StatusOr<bool> TrySegment(Request& request);
   // Maps the claim's holes and orders its fence on the stream. False if there is no room after all.
@@ -132,7 +133,8 @@ class Allocator final : public Holder {
   absl::StatusOr<Bytes> Release(Bytes wanted, const Extent& keep);
   absl::Status Poll(const Fence& fence);
   absl::Status PollEverything();
-  Fence FreedFence();
+  // It leaves out the index of `except`.
+  Fence FreedFence(const Lane* except = nullptr);
   // Whether no freed block waits for work that can still complete.
   bool IsIdle();
   Shortfall Measure(const Request& request, Bytes to_map);
@@ -157,6 +159,7 @@ class Allocator final : public Holder {
   // `pending` and `allocations` are kept by the heap.
   MemoryStats stats_;  // `reserved` is written under layout_mu_ too.
   Heap heap_;
+  Bytes looked_in_vain_at_;  // What was reserved then.
 
   std::mutex layout_mu_;
 };

@@ -121,10 +121,12 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
   best = cheaply ? survey().PlaceCheaply(request.size, stream, headroom)
                  : survey().PlaceAnywhere(request.size, stream, headroom);
   if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(request.size)) {
+    const Lane* const own = heap_.FindLane(stream);
     lock.unlock();
-    TG_RETURN_IF_ERROR(PollEverything());
+    TG_RETURN_IF_ERROR(Poll(FreedFence(own)));
     lock.lock();
     best = survey().PlaceAcrossLanes(request.size, stream, headroom);
+    if (!best || best->to_map > Bytes()) looked_in_vain_at_ = stats_.reserved;
   }
   if (!best || best->to_map > headroom) return false;
   Claim claim = heap_.ClaimRange(best->extent.first, best->extent.begin, best->extent.end);
@@ -144,7 +146,9 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
 
 bool Allocator::IsScattered(Bytes size) const {
   const Bytes free = Excess(stats_.reserved, stats_.live + heap_.aside());
-  return heap_.lane_count() > 1 && free >= std::max(size, stats_.reserved / 16);
+  const Bytes much = stats_.reserved / 16;
+  return heap_.lane_count() > 1 && free >= std::max(size, much) &&
+         stats_.reserved >= looked_in_vain_at_ + much;
 }
 
 absl::StatusOr<bool> Allocator::Prepare(Claim& claim, Request& request, Bytes to_map) {
@@ -215,6 +219,7 @@ absl::StatusOr<Bytes> Allocator::Release(Bytes wanted, const Extent& keep) {
       heap_.Discard(claim);
       stats_.reserved -= extent.size();
       released += extent.size();
+      looked_in_vain_at_ = {};
     } else {
       heap_.Restore(claim, nullptr);
     }
@@ -233,10 +238,10 @@ absl::Status Allocator::Poll(const Fence& fence) {
   return absl::OkStatus();
 }
 
-Fence Allocator::FreedFence() {
+Fence Allocator::FreedFence(const Lane* except) {
   Fence fence;
   const std::scoped_lock lock(lock_);
-  heap_.ForEachFreed([&fence](const Block* block) { fence.Add(block->fence()); });
+  heap_.ForEachFreed([&fence](const Block* block) { fence.Add(block->fence()); }, except);
   return fence;
 }
 

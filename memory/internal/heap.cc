@@ -235,10 +235,10 @@ void Heap::ForEachCandidate(Bytes size, Visitor visit) const {
   if (top_ != nullptr) visit(top_);
 }
 
-void Heap::ForEachFreed(Visitor visit) const {
+void Heap::ForEachFreed(Visitor visit, const Lane* except) const {
   for (const std::unique_ptr<Lane>& lane : lanes_) {
     if (lane == nullptr) continue;
-    lane->index.ForEach(visit);
+    if (lane.get() != except) lane->index.ForEach(visit);
     for (const auto& [place, block] : lane->aside) visit(block);
   }
   if (top_ != nullptr) visit(top_);

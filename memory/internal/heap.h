@@ -165,8 +165,8 @@ class Heap {
   void ForEachHole(Visitor visit) const;
   // Each lane's best free block for `size`, and the one next to the tail.
   void ForEachCandidate(Bytes size, Visitor visit) const;
-  // Free and set aside.
-  void ForEachFreed(Visitor visit) const;
+  // Free and set aside, but for the index of `except`.
+  void ForEachFreed(Visitor visit, const Lane* except = nullptr) const;
   void ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const;
 
   absl::Status CheckInvariants(Bytes mapped) const;

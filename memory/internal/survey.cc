@@ -58,11 +58,15 @@ std::vector<Survey::Run> Survey::RunsAround(const std::vector<Block*>& seeds, Fi
   return runs;
 }
 
-std::vector<Survey::Run> Survey::AllRuns(Filter filter) const {
+std::vector<Survey::Run> Survey::AllRuns(Filter filter, Bytes least, const Lane* except) const {
   std::vector<Block*> seeds;
-  const auto add = [&seeds](Block* block) { seeds.push_back(block); };
+  const auto add = [&](Block* block) {
+    const bool alone =
+        block->previous->state == Block::State::kLive && block->next->state == Block::State::kLive;
+    if (!alone || block->size >= least) seeds.push_back(block);
+  };
   heap_.ForEachHole(add);
-  heap_.ForEachFreed(add);
+  heap_.ForEachFreed(add, except);
   return RunsAround(seeds, filter);
 }
 
@@ -79,7 +83,8 @@ std::optional<Placement> Survey::PlaceCheaply(Bytes size, const Stream& stream,
 std::optional<Placement> Survey::PlaceAcrossLanes(Bytes size, const Stream& stream,
                                                   Bytes headroom) const {
   const auto ready = [&](const Block* b) { return ReadinessOf(b, stream) <= Readiness::kOrdered; };
-  return BestIn(AllRuns(ready), size, stream, headroom);
+  // The stream's own index has been tried, and its blocks have merged already.
+  return BestIn(AllRuns(ready, size, heap_.FindLane(stream)), size, stream, headroom);
 }
 
 std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const Stream& stream,
@@ -87,7 +92,7 @@ std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const Stream& stream,
   const auto usable = [&](const Block* b) {
     return ReadinessOf(b, stream) <= Readiness::kAfterWait;
   };
-  return BestIn(AllRuns(usable), size, stream, headroom);
+  return BestIn(AllRuns(usable, size), size, stream, headroom);
 }
 
 std::optional<Placement> Survey::BestIn(const std::vector<Run>& runs, Bytes size,
@@ -138,7 +143,7 @@ std::vector<Extent> Survey::FindReleasable(Bytes wanted, const Extent& keep) con
     return !kept && ReadinessOf(block, Stream()) == Readiness::kComplete;
   };
   std::vector<Extent> extents;
-  for (const Run& run : AllRuns(releasable)) {
+  for (const Run& run : AllRuns(releasable, granule_)) {
     if (const Extent extent = Interior(run); extent.first != nullptr) extents.push_back(extent);
   }
   // Small stretches first: they are the least use to later requests.
@@ -158,7 +163,7 @@ std::vector<Extent> Survey::FindReleasable(Bytes wanted, const Extent& keep) con
 Outlook Survey::LookAhead(Bytes size) const {
   Outlook outlook;
   const auto ever = [&](const Block* b) { return ReadinessOf(b, Stream()) != Readiness::kNever; };
-  for (const Run& run : AllRuns(ever)) {
+  for (const Run& run : AllRuns(ever, std::min(size, granule_))) {
     const Extent interior = Interior(run);
     outlook.releasable += interior.size();
     for (const Block* block : run) {

@@ -74,7 +74,9 @@ class Survey {
   Readiness ReadinessOf(const Block* block, const Stream& stream) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
-  std::vector<Run> AllRuns(Filter filter) const;
+  // It may leave out those that are shorter than `least`, or are one block in the index of
+  // `except`.
+  std::vector<Run> AllRuns(Filter filter, Bytes least, const Lane* except = nullptr) const;
   std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const Stream& stream,
                                   Bytes headroom) const;
   // The part of a run that can be given back: whole granules, or a whole segment.

@@ -234,6 +234,27 @@ TEST_P(MemoryTest, FinishedStreamsBlocksMergeBeforeThePoolGrows) {
   Free(rest);
 }
 
+TEST_P(MemoryTest, AfterASearchInVainLanesMergeOnceThePoolHasGrown) {
+  Free(Allocate(kGranule, a_));
+  Finish(a_);
+  const Allocation first = Allocate(kGranule / 4, a_);
+  const Allocation between = Allocate(kGranule / 4, b_);
+  const Allocation third = Allocate(kGranule / 4, b_);
+  const Allocation rest = Allocate(kGranule / 4, b_);
+  Free(first);
+  Free(third);
+  const Allocation too_large = Allocate(kGranule / 2, a_);
+  EXPECT_GT(pool_.stats().reserved, kGranule);
+  const Allocation filler = Allocate(pool_.stats().reserved - kGranule - (kGranule / 2), a_);
+
+  Free(between);
+  Finish(a_);
+  Finish(b_);
+  const Allocation all = Allocate(kGranule / 4 * 3, a_);
+  EXPECT_EQ(all.data(), first.data());
+  for (const Allocation& block : {all, rest, too_large, filler}) Free(block);
+}
+
 TEST_P(MemoryTest, BlocksThatAreSetAsideShareTheirEvents) {
   // Each is over 1% of the pool, and the pool has room for all.
   constexpr int kBlocks = 80;
