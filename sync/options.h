@@ -13,7 +13,7 @@ namespace tidegate {
 
 // Who notices completion and runs callbacks. Either thread parks while nothing is pending.
 enum class Polling : uint8_t {
-  // A thread that sleeps between rounds: the longer it has waited, the longer, up to about 1 ms.
+  // A thread that sleeps between rounds: the longer it has waited, the longer, up to 1.6 ms.
   kDefault,
   // A thread that spins, and so takes a core while anything is pending.
   kLowLatency,

@@ -23,8 +23,8 @@ constexpr int kMostRounds = 100;
 
 // The shortest pause lets releases gather behind one event. The longest bounds their latency.
 steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
-  return std::clamp<steady_clock::duration>(without_progress / 8, std::chrono::microseconds(100),
-                                            std::chrono::microseconds(1200));
+  return std::clamp<steady_clock::duration>(without_progress / 4, std::chrono::microseconds(100),
+                                            std::chrono::microseconds(1600));
 }
 
 }  // namespace
