@@ -155,6 +155,6 @@ bundle_licences() {
     find "$@" -maxdepth 1 -type f -printf '%f\n' | sed 's/^libtidegate-/lib/' |
       (cd "$TOOLCHAIN/lib" && xargs realpath --relative-to=..) | sed 's/.*/"&"/' |
       grep -rlF --include='*.json' -f - "$TOOLCHAIN/conda-meta" | sort
-    printf '%s\n' "$TOOLCHAIN"/conda-meta/{dlpack,nlohmann_json,range-v3,tomlplusplus}-[0-9]*.json
+    printf '%s\n' "$TOOLCHAIN"/conda-meta/{cuda-nvtx-dev,dlpack,nlohmann_json,range-v3,tomlplusplus}-[0-9]*.json
   ) >>"$folder/README.txt"
 }

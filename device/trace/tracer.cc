@@ -9,10 +9,10 @@
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
+#include "tidegate/device/trace/internal/chrome_json.h"
+#include "tidegate/device/trace/internal/recording.h"
 #include "tidegate/device/trace/internal/snapshot.h"
-#include "tidegate/device/trace/timeline/internal/chrome_json.h"
-#include "tidegate/device/trace/timeline/internal/recording.h"
-#include "tidegate/device/trace/timeline/internal/tracing_backend.h"
+#include "tidegate/device/trace/internal/tracing_backend.h"
 
 namespace tidegate {
 namespace {

@@ -153,6 +153,9 @@ TEST_F(TracerTest, AFreeIsPendingUntilTheOtherStreamIsDone) {
   EXPECT_EQ(All("C", "device bytes").back()["args"]["pending"], 1000);
   gate.Open();
   ASSERT_OK(sync.HostWait(b));
+  EXPECT_EQ(pool.stats().pending, 0_B);
+  Read(tracer);
+  EXPECT_EQ(All("C", "device bytes").back()["args"]["pending"], 0);
   runtime.reset();
   Read(tracer);
 

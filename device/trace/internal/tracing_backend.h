@@ -1,12 +1,12 @@
 // The wrapper through which a recording sees a backend.
 
-#ifndef TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_TRACING_BACKEND_H_
-#define TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_TRACING_BACKEND_H_
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_TRACING_BACKEND_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_TRACING_BACKEND_H_
 
 #include <memory>
 
 #include "tidegate/device/backend.h"
-#include "tidegate/device/trace/timeline/internal/recording.h"
+#include "tidegate/device/trace/internal/recording.h"
 
 namespace tidegate::internal::trace {
 
@@ -15,4 +15,4 @@ std::shared_ptr<Backend> NewTracingBackend(std::shared_ptr<Backend> inner,
 
 }  // namespace tidegate::internal::trace
 
-#endif  // TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_TRACING_BACKEND_H_
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_TRACING_BACKEND_H_

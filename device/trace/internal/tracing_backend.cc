@@ -1,6 +1,6 @@
 // No lock is held across a call of the inner backend, and no call's result depends on the tracing.
 
-#include "tidegate/device/trace/timeline/internal/tracing_backend.h"
+#include "tidegate/device/trace/internal/tracing_backend.h"
 
 #include <atomic>
 #include <string>

@@ -1,4 +1,4 @@
-#include "tidegate/device/trace/timeline/internal/memory_log.h"
+#include "tidegate/device/trace/internal/memory_log.h"
 
 #include <iterator>
 

@@ -3,8 +3,8 @@
 // Once that is reached, and after a fork or during exit, it takes no more: what would have given
 // an id or an entry gives nothing. It calls no backend. Thread-safe.
 
-#ifndef TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_RECORDING_H_
-#define TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_RECORDING_H_
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_RECORDING_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_RECORDING_H_
 
 #include <atomic>
 #include <cstdint>
@@ -22,8 +22,8 @@
 #include "absl/status/statusor.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/device/annotation.h"
-#include "tidegate/device/trace/timeline/internal/history.h"
-#include "tidegate/device/trace/timeline/internal/memory_log.h"
+#include "tidegate/device/trace/internal/history.h"
+#include "tidegate/device/trace/internal/memory_log.h"
 
 namespace tidegate::internal::trace {
 
@@ -119,4 +119,4 @@ class Recording {
 
 }  // namespace tidegate::internal::trace
 
-#endif  // TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_RECORDING_H_
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_RECORDING_H_

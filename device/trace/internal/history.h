@@ -1,7 +1,7 @@
 // What a tracer has recorded up to some moment. Plain values; the text is the recording's.
 
-#ifndef TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
-#define TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_HISTORY_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_HISTORY_H_
 
 #include <cstdint>
 #include <optional>
@@ -57,4 +57,4 @@ struct History {
 
 }  // namespace tidegate::internal::trace
 
-#endif  // TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_HISTORY_H_
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_HISTORY_H_

@@ -1,7 +1,7 @@
 // The format has only processes and threads. So the host and each device is a process, and each
 // track is a thread, or several if its spans overlap without nesting, which a viewer would drop.
 
-#include "tidegate/device/trace/timeline/internal/chrome_json.h"
+#include "tidegate/device/trace/internal/chrome_json.h"
 
 #include <algorithm>
 #include <array>

@@ -1,8 +1,8 @@
 // Turns what pools and backends say about addresses into a history in which every block is
 // allocated, freed and completed once, with its own label and size. Not thread-safe.
 
-#ifndef TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_MEMORY_LOG_H_
-#define TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_MEMORY_LOG_H_
+#ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_LOG_H_
+#define TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_LOG_H_
 
 #include <cstdint>
 #include <deque>
@@ -39,4 +39,4 @@ class MemoryLog {
 
 }  // namespace tidegate::internal::trace
 
-#endif  // TIDEGATE_DEVICE_TRACE_TIMELINE_INTERNAL_MEMORY_LOG_H_
+#endif  // TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_LOG_H_

@@ -1,4 +1,4 @@
-#include "tidegate/device/trace/timeline/internal/recording.h"
+#include "tidegate/device/trace/internal/recording.h"
 
 #include <pthread.h>
 #include <sys/syscall.h>
