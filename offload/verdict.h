@@ -1,25 +1,23 @@
 // Whether compute waited for transfers, and what budget would remove that wait.
-//
-// Like the planner these are pure functions. Offloader::verdict() gives them its measurements.
+// Offloader::verdict() gives one.
 
 #ifndef TIDEGATE_OFFLOAD_VERDICT_H_
 #define TIDEGATE_OFFLOAD_VERDICT_H_
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
-#include "tidegate/offload/plan.h"
 
 namespace tidegate {
 
 // A pass lasts from its first lease to the end of the work under its last.
 struct PassTimes {
   // From 0 to 1.
-  double wait_share() const;
+  double wait_share() const {
+    return time > absl::ZeroDuration() ? absl::FDivDuration(waited, time) : 0;
+  }
 
   // One that was cut short counts in part.
   double passes = 0;
@@ -38,15 +36,6 @@ struct Verdict {
   // All of that, for people.
   std::string text;
 };
-
-// The least budget, from the request's on, at which loads overlap compute and a pass moves no more
-// than `hidden`. It is at most the budget at which nothing moves.
-absl::StatusOr<Bytes> BudgetToHide(PlanRequest request, Bytes hidden);
-
-// The times are of passes under the plan for `request`. `others` is the part of the user's budget
-// that is not the plan's.
-absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes& first,
-                                    const PassTimes& steady, Bytes others, Bytes device_memory);
 
 }  // namespace tidegate
 

@@ -104,6 +104,11 @@ void Scheduler::Count(const LeaseTerms& terms, bool opening) {
 }
 
 WaitMeter::Wait Scheduler::Meter(const LeaseTerms& terms) {
+  // Such as a lease to save the weights, which is no part of a pass.
+  if (order_declared_ && !itinerary_.Includes(terms.unit)) {
+    meter_.EndPass();
+    return nullptr;
+  }
   const uint64_t pass = itinerary_.pass();
   if (std::exchange(metered_pass_, pass) != pass && order_declared_) meter_.EndPass();
   // Where nothing moves, the stream is spared the readings.

@@ -32,7 +32,8 @@ void WaitMeter::ReadClock(const std::optional<Stream>& stream, Use use) {
 }
 
 void WaitMeter::NoteLease(const std::optional<Stream>& stream, size_t steps) {
-  constexpr size_t kEvery = 16;
+  // A prime, so that the sample is not in step with gradient accumulation.
+  constexpr size_t kEvery = 17;
   if (resting_) return;
   if (current_ == nullptr) {
     resting_ = ++passes_ > kEvery && passes_ % kEvery != 0 && stream;

@@ -4,7 +4,7 @@
 // turn. The first comes when the work before it is done, and the second when the next can start. So
 // it is all one whether the caller or the device waits, and work that was queued does not count.
 // With no stream, the caller reads the clock. A reading holds a GPU's stream up, so after the first
-// 16 passes on one only every 16th is measured. Thread-compatible.
+// 17 passes on one only every 17th is measured. Thread-compatible.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_WAIT_METER_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_WAIT_METER_H_

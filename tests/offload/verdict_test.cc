@@ -11,11 +11,15 @@
 #include "gtest/gtest.h"
 #include "tests/offload/offloaded_model.h"
 #include "tidegate/base/clock.h"
+#include "tidegate/offload/internal/judge.h"
+#include "tidegate/offload/internal/wait_meter.h"
 #include "tidegate/tests/support/spy_backend.h"
 
 namespace tidegate::test {
 namespace {
 
+using internal::BudgetToHide;
+using internal::MakeVerdict;
 using ::testing::HasSubstr;
 
 // Ten layers of 2 MiB.
@@ -40,7 +44,7 @@ TEST(VerdictTest, NamesABudgetWithWhatOthersTake) {
   const Verdict verdict = Must(MakeVerdict(Layers(4_MiB), Waiting(90), Waiting(30), 1_MiB, 1_GiB));
   EXPECT_EQ(verdict.budget, 15_MiB);
   EXPECT_THAT(verdict.text, HasSubstr("30% of the time"));
-  EXPECT_THAT(verdict.text, HasSubstr("15 MiB would remove that wait."));
+  EXPECT_THAT(verdict.text, HasSubstr("about 15 MiB should remove that wait."));
 }
 
 TEST(VerdictTest, LoadsThatTookTurnsWithComputeMayOnlyNeedToOverlap) {
@@ -123,7 +127,7 @@ TEST_F(WaitTest, NeitherQueuedWorkNorTimeBetweenPassesIsAWait) {
 TEST_F(WaitTest, ALongRunIsMeasuredNowAndThen) {
   for (int pass = 0; pass < 48; ++pass) Pass();
   const Verdict verdict = Must(offloader_->verdict());
-  EXPECT_EQ(verdict.steady.passes, 15 + 2);
+  EXPECT_EQ(verdict.steady.passes, 16 + 1);
   EXPECT_EQ(verdict.steady.time, absl::Seconds(2 * 17));
 }
 
@@ -142,6 +146,38 @@ TEST_F(WaitTest, AnIdleStreamCountsAndTheFirstPassIsToldApart) {
   EXPECT_EQ(verdict.first.time, absl::Seconds(5));
   EXPECT_EQ(verdict.first.waited, absl::Seconds(3));
   EXPECT_EQ(verdict.steady.waited, absl::ZeroDuration());
+}
+
+TEST_F(WaitTest, LeasesBeforeOrOutsideADeclaredOrderAreNoPartOfAPass) {
+  const UnitId saving = Must(offloader_->AddUnit({.reads = {StorageId{0}}}));
+  const auto save = [&] {
+    const Lease lease = Must(offloader_->Acquire(saving, stream_));
+    EXPECT_OK(spy_->RunOnHost(stream_.handle(), [this] { clock_.seconds += 100; }));
+    EXPECT_OK(runtime_->sync().HostWait(stream_));
+  };
+  save();
+  ASSERT_OK(offloader_->SetOrder({{UnitId{0}}, {UnitId{1}}}));
+  for (int pass = 0; pass < 3; ++pass) {
+    Pass();
+    save();
+  }
+  const Verdict verdict = Must(offloader_->verdict());
+  EXPECT_EQ(verdict.first.time, absl::Seconds(2));
+  EXPECT_EQ(verdict.steady.time, absl::Seconds(4));
+}
+
+TEST_F(WaitTest, WaitsAfterTheFirstPassAddUp) {
+  internal::WaitMeter meter(runtime_->sync());
+  for (const int seconds : {9, 1, 5}) {
+    meter.NoteLease(std::nullopt, 1);
+    const internal::WaitMeter::Wait wait = meter.BeginWait(std::nullopt);
+    clock_.seconds += seconds;
+    meter.EndWait(std::nullopt, wait);
+    ++clock_.seconds;
+    meter.Extend(std::nullopt);
+    meter.EndPass();
+  }
+  EXPECT_EQ(meter.totals().steady.wait_share(), 0.75);
 }
 
 }  // namespace

@@ -365,12 +365,29 @@ def test_a_property_is_overridden_for_one_module_and_not_its_copies():
 
 def test_the_verdict_needs_passes_and_outlives_the_handle():
     model = stack()
-    with tidegate.torch.offload(model, 3 * LAYER) as handle, torch.no_grad():
+    with tidegate.torch.offload(model, LAYER) as handle, torch.no_grad():
         model(X)
         assert "too little to go on" in handle.verdict()
         assert handle.stats()["wait_share"] is None
         for _ in range(3):
             model(X)
     assert "after the first pass" in handle.verdict()
-    assert 0 <= handle.stats()["wait_share"] <= 1
+    # With room for one layer, no load can run beside compute.
+    assert handle.stats()["wait_share"] > 0
     assert "never waits" in tidegate.torch.offload(stack(), 100 * LAYER).verdict()
+
+
+def test_the_verdict_names_the_budget_that_brings_trained_weights_from_home():
+    model = stack()
+    with tidegate.torch.offload(model, 3 * LAYER) as handle:
+        model(X).sum().backward()
+    assert "leaves out gradients and the optimizer" in handle.verdict()
+    budget = handle.stats()["suggested_budget_bytes"]
+    assert not tidegate.torch.offload(model, budget).plan()["units"]
+
+
+def test_a_pass_ends_with_its_backward():
+    model = stack().requires_grad_(False)
+    with tidegate.torch.offload(model, 3 * LAYER) as handle:
+        model(X.clone().requires_grad_()).sum().backward()
+        assert not handle._streamer._loans

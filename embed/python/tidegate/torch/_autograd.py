@@ -96,7 +96,7 @@ class _PassGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        ctx.streamer.trained = True
+        ctx.streamer.trained = ctx.streamer.ever_trained = True
         return None if gradient is None else gradient.to(CPU), None, None
 
 
@@ -141,9 +141,11 @@ def _check_unchanged(tensor: Tensor, version: int) -> None:
 def _unpack_weight(origin: _Origin, geometry: Geometry, version: int) -> Tensor:
     origin.streamer.note_writes()
     _check_unchanged(origin.weight, version)
-    if in_backward() and torch.is_grad_enabled() and (hooks := _hooks()):
-        # With create_graph it is saved again. The engine pops the hooks when this node is done.
-        hooks.__enter__()
+    if in_backward():
+        origin.streamer.sweep_after_backward()
+        if torch.is_grad_enabled() and (hooks := _hooks()):
+            # With create_graph it is saved again. The engine pops the hooks when this node is done.
+            hooks.__enter__()
     return geometry.over(origin.again())
 
 

@@ -1,5 +1,6 @@
 """An offloaded model, from the moment that its weights are in place until they are put back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container
 from functools import partial
@@ -27,6 +28,17 @@ def _free_memory() -> int:
     with open("/proc/meminfo") as lines:
         fields = dict(line.split()[:2] for line in lines)
     return int(fields.get("MemAvailable:", fields["MemFree:"])) << 10
+
+
+def _with_weights_at_home(verdict: Verdict, division: Division) -> Verdict:
+    """What an optimizer reads and writes at home takes no lease, so nothing measures it."""
+    mib = math.ceil(sum(s.size for s in division.kept + division.streamed) / (1 << 20))
+    return verdict._replace(
+        verdict=f"{verdict.verdict} That leaves out gradients and the optimizer, which are slower "
+        f'while trainable weights live at home. With trainable="auto", a budget of {mib} MiB '
+        "keeps everything on the device.",
+        suggested_budget_bytes=mib << 20,
+    )
 
 
 class Handle(Traced):
@@ -98,6 +110,8 @@ class Handle(Traced):
         kept, verdict = self._division.kept_bytes, Verdict()
         if self._streamer is not None:
             verdict = self._streamer.offloader.verdict(kept)
+            if self._streamer.ever_trained:
+                verdict = _with_weights_at_home(verdict, self._division)
             moved = self._streamer.offloader.stats()
             reserved, peak = self._streamer.offloader.runtime.reserved()
         in_memory, spilled = self._homes.usage()

@@ -81,6 +81,8 @@ class Streamer:
         self.memory = list(memory)
         #: Whether gradients have passed since the model was last called.
         self.trained = False
+        self.ever_trained = False
+        self._swept_backward = -1
         self._offloader: Offloader | None = offloader
         self._units = [unit.storages for unit in units]
         self._unit_of = {n: place for place, unit in enumerate(units) for n in unit.storages}
@@ -155,6 +157,17 @@ class Streamer:
             self.settle()
             if shortfalls:
                 self._check_fits(shortfalls)
+
+    def sweep_after_backward(self) -> None:
+        """Or its last lease, and with it the pass, would last until the next call."""
+        backward = torch._C._current_graph_task_id()
+        if backward != self._swept_backward:
+            self._swept_backward = backward
+            torch.autograd.Variable._execution_engine.queue_callback(self._sweep_locked)
+
+    def _sweep_locked(self) -> None:
+        with self._lock:
+            self._sweep()
 
     def settle(self) -> None:
         """Makes every home show what has been changed on the device."""

@@ -1,4 +1,4 @@
-#include "tidegate/offload/verdict.h"
+#include "tidegate/offload/internal/judge.h"
 
 #include <algorithm>
 #include <vector>
@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
 
-namespace tidegate {
+namespace tidegate::internal {
 namespace {
 
 constexpr double kNegligibleShare = 0.02;
@@ -43,16 +43,13 @@ Bytes Hidden(const PlanRequest& request, const Plan& plan, const PassTimes& time
 }
 
 std::string Waited(const PassTimes& times, const char* when) {
-  return absl::StrFormat("Compute waited for transfers %.0f%% of the time %s (%.3f of %.3f s)",
-                         100 * times.wait_share(), when, absl::ToDoubleSeconds(times.waited),
-                         absl::ToDoubleSeconds(times.time));
+  return absl::StrFormat(
+      "Compute waited for transfers %.0f%% of the time %s (%.3f of %.3f s measured)",
+      100 * times.wait_share(), when, absl::ToDoubleSeconds(times.waited),
+      absl::ToDoubleSeconds(times.time));
 }
 
 }  // namespace
-
-double PassTimes::wait_share() const {
-  return time > absl::ZeroDuration() ? absl::FDivDuration(waited, time) : 0;
-}
 
 absl::StatusOr<Bytes> BudgetToHide(PlanRequest request, Bytes hidden) {
   TG_ASSIGN_OR_RETURN(const Plan present, MakePlan(request));
@@ -98,8 +95,11 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
     // Whole MiB print exactly, so the figure can be typed as it stands.
     const Bytes budget = RoundUp(planned + others, 1_MiB);
     verdict.budget = budget;
-    absl::StrAppend(&text, ". A budget of ", budget / 1_MiB, " MiB would remove that wait",
-                    planned >= plan.resident_budget ? " by keeping everything on the device" : "",
+    // Short of that, it is an estimate.
+    const bool everything = planned >= plan.resident_budget;
+    absl::StrAppend(&text, ". A budget of ", everything ? "" : "about ", budget / 1_MiB,
+                    everything ? " MiB would remove that wait by keeping everything on the device"
+                               : " MiB should remove that wait",
                     budget > device_memory
                         ? absl::StrCat(", but the device has only ", device_memory, ".")
                         : ".");
@@ -107,4 +107,4 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
   return verdict;
 }
 
-}  // namespace tidegate
+}  // namespace tidegate::internal
