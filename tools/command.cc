@@ -146,7 +146,8 @@ absl::Status TakeFlag(const Command& command, std::span<const std::string_view>&
       return absl::InvalidArgumentError(absl::StrCat(name, " takes no value"));
     value = word.substr(name.size() + 1);
   } else if (!flag->value.empty()) {
-    if (words.empty()) return absl::InvalidArgumentError(absl::StrCat(name, " needs a value"));
+    if (words.empty() || words.front().starts_with("--"))
+      return absl::InvalidArgumentError(absl::StrCat(name, " needs a value"));
     value = words.front();
     words = words.subspan(1);
   }

@@ -46,9 +46,10 @@ absl::Status Refuse(const File& file, std::string_view path, std::string_view ca
 
 absl::Status CheckWritable(const File& file, const Arguments& arguments) {
   const std::string& path = arguments.*file.path;
-  // This spares every shard of a model, without knowing which the run will open.
-  if (path.ends_with(".safetensors") || path.ends_with(".safetensors.index.json"))
-    return Refuse(file, path, "that is the name of a checkpoint. Choose another.");
+  // This spares every file of a model, without knowing which the run will open.
+  if (path.ends_with(".safetensors") || path.ends_with(".safetensors.index.json") ||
+      fs::path(path).filename() == "config.json")
+    return Refuse(file, path, "that is the name of a checkpoint's file. Choose another.");
   // The run makes its own folder, and refuses one that it cannot write to.
   std::error_code error;
   if (IsSame(fs::path(path).parent_path(), arguments.output) &&
@@ -71,6 +72,7 @@ absl::Status CheckNotRecordedOver(const Arguments& arguments, const std::string&
 absl::StatusOr<Report> RunAndRecord(const Command& command, Arguments arguments) {
   TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, arguments.input));
   TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, arguments.output));
+  TG_RETURN_IF_ERROR(CheckNotRecordedOver(arguments, arguments.save_csv));
   if (IsSame(arguments.trace, arguments.snapshot))
     return absl::InvalidArgumentError("--trace and --snapshot need a file each");
   for (const File& file : kFiles) {

@@ -1,10 +1,12 @@
 // `tidegate replay`.
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
+#include "tidegate/device/host/host_backend.h"
 #include "tidegate/runtime/runtime.h"
 #include "tidegate/tools/command.h"
 #include "tidegate/tools/replay_trace.h"
@@ -54,11 +56,22 @@ void Describe(const Arguments& arguments, const Trace& trace, const ReplayResult
   report.AddCheck(result.checked);
 }
 
+// Only --verify touches the blocks. Without it, the host can stand for a GPU larger than its RAM.
+absl::StatusOr<DeviceChoice> ChooseDeviceFor(const Arguments& arguments) {
+  TG_ASSIGN_OR_RETURN(DeviceChoice device, ChooseDevice(arguments.device));
+  TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
+  if (info.host_accessible && !arguments.verify) {
+    TG_ASSIGN_OR_RETURN(device.backend,
+                        OpenHostBackend({.memory = std::max(info.memory, 1024_GiB)}));
+  }
+  return device;
+}
+
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   TG_ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.input, arguments.recorded_device));
   if (!arguments.save_csv.empty())
     TG_RETURN_IF_ERROR(SaveTrace(trace, arguments.save_csv, arguments.input));
-  TG_ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(arguments.device));
+  TG_ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDeviceFor(arguments));
   TG_ASSIGN_OR_RETURN(const DeviceInfo info, device.backend->DescribeDevice(device.device));
   ProgressBar bar("replaying");
   TG_ASSIGN_OR_RETURN(const ReplayResult result,

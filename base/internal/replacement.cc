@@ -42,6 +42,11 @@ absl::Status Replacement::Open() {
   struct stat old = {};
   const bool exists = stat(path_.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) return absl::InvalidArgumentError("not a regular file");
+  // Such as /dev/stdout, when that goes to a file. The link itself would be replaced.
+  std::error_code no_link;
+  if (std::filesystem::read_symlink(path_, no_link).string().starts_with("/proc/")) {
+    return absl::InvalidArgumentError("not a regular file, but a link to an open one");
+  }
   const mode_t mode = exists ? old.st_mode & ACCESSPERMS : DEFFILEMODE;
   for (int attempt = 0; descriptor_ < 0; ++attempt) {
     std::string name = absl::StrCat(path_, ".", attempt, ".partial");

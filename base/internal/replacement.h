@@ -21,7 +21,8 @@ class Replacement {
   Replacement& operator=(const Replacement&) = delete;
   ~Replacement();
 
-  // It takes the permissions of the file that it will replace.
+  // It takes the permissions of the file that it will replace. A link is replaced and not
+  // followed, since model caches link many names to one file.
   absl::Status Open();
   absl::Status Append(std::span<const std::byte> bytes) const;
   absl::Status Commit();

@@ -1,7 +1,6 @@
 // Runs the `tidegate` executable as a user or a script would.
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,41 +18,16 @@
 #include "gtest/gtest.h"
 #include "nlohmann/json.hpp"
 #include "tidegate/tests/offload/files.h"
+#include "tidegate/tests/tools/process_fixture.h"
 
 namespace tidegate::test {
 namespace {
 
-using Words = std::vector<std::string>;
-
-class CommandTest : public testing::Test {
+class CommandTest : public ProcessFixture {
  protected:
-  // Output goes to files, unless a descriptor is given for it.
   pid_t Start(Words words, int output = -1, int errors = -1) {
     words.insert(words.begin(), "tools/tidegate");
-    std::vector<char*> argv;
-    for (std::string& word : words) argv.push_back(word.data());
-    argv.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, 1, folder.Write("out", "").c_str(), O_WRONLY, 0);
-    posix_spawn_file_actions_addopen(&actions, 2, folder.Write("err", "").c_str(), O_WRONLY, 0);
-    if (output >= 0) posix_spawn_file_actions_adddup2(&actions, output, 1);
-    if (errors >= 0) posix_spawn_file_actions_adddup2(&actions, errors, 2);
-    // A signal that the test's runner ignores would be ignored by the command too.
-    for (const int signal : {SIGINT, SIGPIPE}) std::signal(signal, SIG_DFL);
-    pid_t child = 0;
-    if (posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ) != 0) std::abort();
-    posix_spawn_file_actions_destroy(&actions);
-    return child;
-  }
-
-  // The exit status, or minus the signal.
-  int Finish(pid_t child) {
-    int status = 0;
-    EXPECT_EQ(waitpid(child, &status, 0), child);
-    out = folder.Read("out");
-    err = folder.Read("err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+    return Spawn(words, output, errors);
   }
 
   int Run(const Words& words) { return Finish(Start(words)); }
@@ -64,14 +38,11 @@ class CommandTest : public testing::Test {
     EXPECT_TRUE(absl::StrContains(err, cause)) << err;
   }
 
-  ScratchFolder folder;
   const std::string model =
       folder.Write("model.safetensors",
                    Safetensors({{"h.0.w", "123456789"}, {R"(\"\u001b[2J\u009b\u00e9)", ""}}));
   const std::string trace =
       folder.Write("trace.csv", "id,lower,upper,size\n0,0,2,1000\n1,1,3,24\n");
-  std::string out;
-  std::string err;
 };
 
 TEST_F(CommandTest, StreamPrintsOneJsonObjectAndNothingElse) {
@@ -118,6 +89,13 @@ TEST_F(CommandTest, ATimelineNeverReplacesTheInputAndABadPathIsRefused) {
   ExpectFailure({"replay", trace, "--trace", folder.PathOf("no/t.json")}, 2, "No such file");
   ExpectFailure({"replay", trace, "--trace", folder.path()}, 2, "not a regular file");
   ExpectFailure({"replay", trace, "--trace="}, 2, "empty");
+  ExpectFailure({"replay", trace, "--trace", "--json"}, 2, "--trace needs a value");
+  ExpectFailure({"stream", model, "--trace", folder.PathOf("config.json")}, 2, "of a checkpoint");
+  ExpectFailure({"replay", trace, "--save-csv=same", "--trace=same"}, 2, "uses that file");
+  std::filesystem::create_symlink("/proc/self/fd/1", folder.PathOf("stdout"));
+  for (const char* flag : {"--trace", "--save-csv"}) {
+    ExpectFailure({"replay", trace, flag, folder.PathOf("stdout")}, 2, "link to an open one");
+  }
   ExpectFailure({"replay", trace, "--trace=same", "--snapshot=./same"}, 2, "a file each");
   EXPECT_EQ(folder.Read("trace.csv"), before);
 }
@@ -260,6 +238,16 @@ TEST_F(CommandTest, SmallBudgetIsStatusThreeWithTheSmallestThatWorks) {
   ExpectFailure(
       {"replay", folder.Write("huge.csv", "id,lower,upper,size\n0,0,1,1000000000000000\n")}, 3,
       "does not fit");
+}
+
+TEST_F(CommandTest, TheHostReplaysMoreThanItsMemory) {
+  const std::string large = folder.Write("large.csv", "id,lower,upper,size\n0,0,1,1000000000000\n");
+  ASSERT_EQ(Run({"replay", large, "--device=host", "--json"}), 0) << err;
+  EXPECT_EQ(nlohmann::json::parse(out)["peak_live_bytes"], 1'000'000'000'000);
+}
+
+TEST_F(CommandTest, ACompressedTraceIsNamedAsOne) {
+  ExpectFailure({"replay", folder.Write("m.pickle.gz", "\x1f\x8b\x08 and so on")}, 2, "Unpack it");
 }
 
 TEST_F(CommandTest, NamesCannotControlTheTerminal) {

@@ -1,20 +1,19 @@
 // Runs `tidegate throughput` as a user or a script would.
 
 #include <sys/inotify.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
-#include <cstdio>
 #include <filesystem>
 #include <string>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "gtest/gtest.h"
 #include "nlohmann/json.hpp"
-#include "tidegate/tests/offload/files.h"
+#include "tidegate/tests/tools/process_fixture.h"
 
 namespace tidegate::test {
 namespace {
@@ -26,7 +25,7 @@ using Json = nlohmann::json;
 constexpr std::string_view kSizes =
     "n_layer = 4\nn_head = 2\nn_embd = 128\nn_positions = 32\nvocab_size = 256";
 
-class ThroughputCommandTest : public testing::Test {
+class ThroughputCommandTest : public ProcessFixture {
  protected:
   ThroughputCommandTest() {
     std::string text;
@@ -50,36 +49,26 @@ cpu_threads = 1
 )"));
   }
 
-  // The shell prints its process id, and then becomes the command.
-  std::FILE* Start(std::string_view options) {
-    // If the test's runner ignores it, the command would too.
-    std::signal(SIGINT, SIG_DFL);
-    const std::string line = absl::StrCat(
-        "echo $$; exec tools/tidegate throughput ", folder.PathOf("run.toml"), " --output ",
-        folder.PathOf("report"), " ", options, " >", folder.PathOf("out"), " 2>&1");
-    std::FILE* command = popen(line.c_str(), "r");  // NOLINT(bugprone-command-processor)
-    std::array<char, 32> id{};
-    child = std::stoi(std::fgets(id.data(), id.size(), command));
-    return command;
+  pid_t Start(std::string_view options) {
+    Words words = absl::StrSplit(options, ' ');
+    words.insert(words.begin(), {"tools/tidegate", "throughput", folder.PathOf("run.toml"),
+                                 "--output", folder.PathOf("report")});
+    return Spawn(words);
   }
 
-  int Finish(std::FILE* command) {
-    const int status = pclose(command);
-    out = folder.Read("out");
+  int FinishAndRead(pid_t child) {
+    const int status = Finish(child);
     report = Json::parse(folder.Read("report/report.json"), nullptr, /*allow_exceptions=*/false);
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+    return status;
   }
 
-  int Run(std::string_view options) { return Finish(Start(options)); }
+  int Run(std::string_view options) { return FinishAndRead(Start(options)); }
 
-  ScratchFolder folder;
-  pid_t child = 0;
-  std::string out;
   Json report;
 };
 
 TEST_F(ThroughputCommandTest, VariantsShareWeightsAndBatchesButNotPeaks) {
-  ASSERT_EQ(Run("--batch-sizes 1 2 --warmup 1 --steps 2 --budget 6MiB --check --json"), 0) << out;
+  ASSERT_EQ(Run("--batch-sizes 1 2 --warmup 1 --steps 2 --budget 6MiB --check --json"), 0) << err;
   EXPECT_EQ(Json::parse(out)["status"], "complete");
   EXPECT_EQ(report["status"], "complete");
   EXPECT_EQ(report["device_throughput_measured"], true);
@@ -104,7 +93,7 @@ TEST_F(ThroughputCommandTest, VariantsShareWeightsAndBatchesButNotPeaks) {
 }
 
 TEST_F(ThroughputCommandTest, PlanOnlyReadsTheBatchesThatEagerSees) {
-  ASSERT_EQ(Run("--warmup 0 --steps 3"), 0) << out;
+  ASSERT_EQ(Run("--warmup 0 --steps 3"), 0) << err;
   ASSERT_EQ(report["results"].size(), 1);
   Json eager = report["results"][0];
   EXPECT_EQ(eager["batch_size"], 3);
@@ -113,7 +102,7 @@ TEST_F(ThroughputCommandTest, PlanOnlyReadsTheBatchesThatEagerSees) {
   fs::remove_all(folder.PathOf("report"));
   folder.Write("model/config.json", R"({"model_type": "gpt2"})");
   Configure("checkpoint = 'model'");
-  ASSERT_EQ(Run("--plan-only --workers 3 --budget 1MiB"), 0) << out;
+  ASSERT_EQ(Run("--plan-only --workers 3 --budget 1MiB"), 0) << err;
   EXPECT_TRUE(absl::StrContains(out, "no device throughput was measured")) << out;
   EXPECT_EQ(report["device_throughput_measured"], false);
   ASSERT_EQ(report["results"].size(), 1);
@@ -125,7 +114,7 @@ TEST_F(ThroughputCommandTest, PlanOnlyReadsTheBatchesThatEagerSees) {
 }
 
 TEST_F(ThroughputCommandTest, ABudgetThatIsTooSmallIsAResult) {
-  ASSERT_EQ(Run("--batch-sizes 1 2 --warmup 0 --steps 1 --budget 64KiB"), 0) << out;
+  ASSERT_EQ(Run("--batch-sizes 1 2 --warmup 0 --steps 1 --budget 64KiB"), 0) << err;
   EXPECT_TRUE(absl::StrContains(out, "offloaded: out of memory")) << out;
   EXPECT_EQ(report["results"][1]["status"], "out_of_memory");
   EXPECT_EQ(report["results"][2]["status"], "complete");
@@ -135,20 +124,20 @@ TEST_F(ThroughputCommandTest, CtrlCIsInTheReport) {
   fs::create_directory(folder.PathOf("report"));
   const int watch = inotify_init1(IN_CLOEXEC);
   inotify_add_watch(watch, folder.PathOf("report").c_str(), IN_MOVED_TO);
-  std::FILE* command = Start("--steps 1000000");
+  const pid_t child = Start("--steps 1000000");
   std::array<char, 4096> events{};
   EXPECT_GT(read(watch, events.data(), events.size()), 0);
   close(watch);
   kill(child, SIGINT);
-  EXPECT_EQ(Finish(command), 1) << out;
+  EXPECT_EQ(FinishAndRead(child), 1) << err;
   EXPECT_EQ(report["status"], "failed");
   EXPECT_EQ(report["error"], "eager at batch size 3: interrupted");
 }
 
 TEST_F(ThroughputCommandTest, BadInputIsNamed) {
   const auto expect = [&](std::string_view options, std::string_view cause) {
-    EXPECT_EQ(Run(options), 2) << out;
-    EXPECT_TRUE(absl::StrContains(out, cause)) << out;
+    EXPECT_EQ(Run(options), 2) << err;
+    EXPECT_TRUE(absl::StrContains(err, cause)) << err;
   };
   expect("--steps 0", "--steps: \"0\" is not");
   expect("--batch-sizes 2 -1", "--batch-sizes: \"-1\" is not");

@@ -1,9 +1,6 @@
 // Runs `tidegate train` as a user or a script would.
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/inotify.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,12 +16,12 @@
 #include "absl/strings/str_replace.h"
 #include "gtest/gtest.h"
 #include "tidegate/tests/offload/files.h"
+#include "tidegate/tests/tools/process_fixture.h"
 
 namespace tidegate::test {
 namespace {
 
 namespace fs = std::filesystem;
-using Words = std::vector<std::string>;
 
 // Everything that has a state is on: shuffling, crops, accumulation, the warm-up and the depth.
 constexpr std::string_view kConfig = R"([model]
@@ -52,7 +49,7 @@ cpu_threads = 1
 constexpr std::string_view kEndless = "max_steps = 1000000000\ncheckpoint_every = 3";
 constexpr std::string_view kCheckpoint = "run/checkpoint/state.safetensors";
 
-class TrainTest : public testing::Test {
+class TrainTest : public ProcessFixture {
  protected:
   TrainTest() {
     std::string text;
@@ -68,28 +65,7 @@ class TrainTest : public testing::Test {
   pid_t Start(std::string_view output, Words words = {}) {
     words.insert(words.begin(), {command, "train", folder.PathOf("run.toml"), "--json", "--output",
                                  folder.PathOf(output)});
-    std::vector<char*> argv;
-    for (std::string& word : words) argv.push_back(word.data());
-    argv.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, 1, folder.Write("out", "").c_str(), O_WRONLY, 0);
-    posix_spawn_file_actions_addopen(&actions, 2, folder.Write("err", "").c_str(), O_WRONLY, 0);
-    // If the test's runner ignores it, the command would too.
-    std::signal(SIGINT, SIG_DFL);
-    pid_t child = 0;
-    if (posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ) != 0) std::abort();
-    posix_spawn_file_actions_destroy(&actions);
-    return child;
-  }
-
-  // The exit status, or minus the signal.
-  int Finish(pid_t child) {
-    int status = 0;
-    EXPECT_EQ(waitpid(child, &status, 0), child);
-    out = folder.Read("out");
-    err = folder.Read("err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+    return Spawn(words);
   }
 
   int Train(std::string_view output, const Words& words = {}) {
@@ -128,10 +104,7 @@ class TrainTest : public testing::Test {
     }
   }
 
-  ScratchFolder folder;
   std::string command = "tools/tidegate";
-  std::string out;
-  std::string err;
 };
 
 TEST_F(TrainTest, FiveStepsAResumeAndFiveMoreEqualTen) {
