@@ -133,7 +133,6 @@ class Offloader {
   // For what share of the passes so far compute waited, and what budget would remove that. Passes
   // end with a declared order, or at EndPass(). The budget includes `others`, which by default is
   // what the plan leaves for the caller's allocations. It does not wait for work that is queued.
-  // With a declared order, leases before it or outside it are not measured.
   absl::StatusOr<Verdict> verdict(std::optional<Bytes> others = std::nullopt) const;
 
  private:

@@ -27,6 +27,9 @@ struct Unit {
   std::vector<StorageId> reads;
   // Those that its work may also change, such as buffers and gradients.
   std::vector<StorageId> writes;
+  // False for one that only loads or saves the weights, whose leases are then left out of the
+  // verdict.
+  bool computes = true;
 };
 
 // One step of a pass.

@@ -115,9 +115,7 @@ absl::StatusOr<std::string> PlainDigits(std::string_view text, char delimiter) {
 
 absl::StatusOr<std::string> DecodeText(std::string bytes) {
   const std::string_view view = bytes;
-  for (const std::string_view magic : {"\x1f\x8b", "\x28\xb5\x2f\xfd",
-                                       "\xfd"
-                                       "7zXZ"}) {
+  for (const std::string_view magic : {"\x1f\x8b", "\x28\xb5\x2f\xfd", "\3757zXZ"}) {
     if (view.starts_with(magic))
       return absl::InvalidArgumentError("it is compressed (gzip, zstd or xz). Unpack it first.");
   }

@@ -30,12 +30,8 @@ uint64_t Itinerary::horizon() const {
   return std::min(end_, next_ + std::min(order_.size(), kFurthestAhead));
 }
 
-bool Itinerary::Includes(UnitId unit) const {
-  return Index(unit) < places_.size() && !places_[Index(unit)].empty();
-}
-
 bool Itinerary::Visit(UnitId unit) {
-  if (!Includes(unit)) return false;
+  if (Index(unit) >= places_.size() || places_[Index(unit)].empty()) return false;
   const bool skips = UnitAt(next_) != unit;
   if (skips) {
     if (next_ > 0 && UnitAt(next_ - 1) == unit) return false;

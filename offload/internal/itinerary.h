@@ -26,7 +26,6 @@ class Itinerary {
   bool between_passes() const { return order_.empty() || next_ % order_.size() == 0; }
   // Of the last step that was taken, from 0.
   uint64_t pass() const { return next_ == 0 ? 0 : (next_ - 1) / order_.size(); }
-  bool Includes(UnitId unit) const;
   UnitId UnitAt(uint64_t step) const { return order_[step % order_.size()].unit; }
 
   // Moves past the unit's next step. One that is not in the order, or that only repeats, moves

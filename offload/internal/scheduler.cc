@@ -130,8 +130,6 @@ absl::StatusOr<UnitId> Scheduler::AddUnit(Unit unit) {
 
 absl::Status Scheduler::SetOrder(std::vector<UnitUse> order, std::optional<size_t> passes) {
   for (const UnitUse& use : order) TG_RETURN_IF_ERROR(CheckId(use.unit, request_));
-  // Leases before the first declared order only set things up.
-  if (!order_declared_ && !order.empty()) meter_.Restart();
   order_declared_ = !order.empty();
   request_.order = std::move(order);
   passes_ = passes;

@@ -104,8 +104,7 @@ void Scheduler::Count(const LeaseTerms& terms, bool opening) {
 }
 
 WaitMeter::Wait Scheduler::Meter(const LeaseTerms& terms) {
-  // Such as a lease to save the weights, which is no part of a pass.
-  if (order_declared_ && !itinerary_.Includes(terms.unit)) {
+  if (!request_.units[Index(terms.unit)].computes) {
     meter_.EndPass();
     return nullptr;
   }

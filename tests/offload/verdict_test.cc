@@ -148,8 +148,8 @@ TEST_F(WaitTest, AnIdleStreamCountsAndTheFirstPassIsToldApart) {
   EXPECT_EQ(verdict.steady.waited, absl::ZeroDuration());
 }
 
-TEST_F(WaitTest, LeasesBeforeOrOutsideADeclaredOrderAreNoPartOfAPass) {
-  const UnitId saving = Must(offloader_->AddUnit({.reads = {StorageId{0}}}));
+TEST_F(WaitTest, LeasesThatDoNotComputeAreNoPartOfAPass) {
+  const UnitId saving = Must(offloader_->AddUnit({.reads = {StorageId{0}}, .computes = false}));
   const auto save = [&] {
     const Lease lease = Must(offloader_->Acquire(saving, stream_));
     EXPECT_OK(spy_->RunOnHost(stream_.handle(), [this] { clock_.seconds += 100; }));

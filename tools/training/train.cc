@@ -153,10 +153,8 @@ absl::StatusOr<Report> Trainer::Describe(const Arguments& arguments) const {
   }
   report.lines.emplace_back(
       "memory", absl::StrFormat("at most %v on the device (budget %v)", peak, arguments.budget));
-  if (first_loss_) {
-    TG_ASSIGN_OR_RETURN(const Verdict verdict, session_.builder().verdict());
-    report.AddVerdict(verdict);
-  }
+  TG_ASSIGN_OR_RETURN(const Verdict verdict, session_.builder().verdict());
+  report.AddVerdict(verdict);
   report.lines.emplace_back("saved in", folder_.path());
   report.AddCheck(runtime.checker() != nullptr);
   return report;

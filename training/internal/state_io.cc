@@ -67,7 +67,9 @@ absl::StatusOr<Lease> StateIo::Acquire(const StoredParameter& parameter, const S
   if (stretch.bf16 && (access == LeaseAccess::kWrite || !stretch.fp32))
     storages.push_back(*stretch.bf16);
   if (!units_.contains(storages)) {
-    TG_ASSIGN_OR_RETURN(const UnitId unit, offloader_.AddUnit({parameter.name, storages}));
+    TG_ASSIGN_OR_RETURN(
+        const UnitId unit,
+        offloader_.AddUnit({.name = parameter.name, .reads = storages, .computes = false}));
     units_[storages] = unit;
   }
   return offloader_.Acquire(units_[storages], stream_, access);
