@@ -1,11 +1,11 @@
 """Runs clang-tidy as one cached action a file, in the configuration that the build uses."""
 
+load(":precompiled.bzl", "CLANG_SETUP")
+
 # The tools sit beside the compiler. A header is reported under its own name, not its link's.
-_COMMAND = """set -eu
-root=${1%/bin/*} stamp=$2
+_COMMAND = CLANG_SETUP + """stamp=$2
 shift 2
-if ! "$root/bin/clang-tidy" "$@" --gcc-toolchain="$root" --target=x86_64-conda-linux-gnu \
-    --sysroot="$root/x86_64-conda-linux-gnu/sysroot" >"$stamp" 2>&1; then
+if ! "$root/bin/clang-tidy" "$@" "${clang[@]}" >"$stamp" 2>&1; then
   sed -E -e "s|$PWD/||" -e 's|[^ ]*/_virtual_includes/[^/]*/tidegate/||' \
     -e '/^[0-9]+ warnings? generated/d' "$stamp" >&2
   exit 1
@@ -35,6 +35,8 @@ def _clang_tidy_impl(target, ctx):
         compilation_contexts = [user[CcInfo].compilation_context for user in users if CcInfo in user],
     )
     flags = _compiler_flags(ctx, context)
+    precompiled = ctx.file._test_headers if ctx.rule.kind == "cc_test" else ctx.file._headers
+    flags.add("-include-pch", precompiled)
     sources = _own_files(ctx, ["cc"])
     headers = _own_files(ctx, ["h"])
 
@@ -53,7 +55,7 @@ def _clang_tidy_impl(target, ctx):
         ctx.actions.run_shell(
             command = _COMMAND,
             arguments = [options, flags],
-            inputs = depset([file, ctx.file._config] + headers, transitive = [context.headers]),
+            inputs = depset([file, ctx.file._config, precompiled] + headers, transitive = [context.headers]),
             outputs = [stamp],
             mnemonic = "ClangTidy",
             progress_message = "Linting " + file.short_path,
@@ -67,5 +69,7 @@ clang_tidy = aspect(
     attrs = {
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_headers": attr.label(default = ":lint_headers", allow_single_file = True),
+        "_test_headers": attr.label(default = ":lint_test_headers", allow_single_file = True),
     },
 )

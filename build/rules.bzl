@@ -39,8 +39,8 @@ def tg_binary(name, copts = [], **kwargs):
 def tg_test(name, copts = [], deps = [], size = "small", **kwargs):
     cc_test(
         name = name,
-        copts = project_copts() + TEST_COPTS + copts,
+        copts = project_copts() + TEST_COPTS + ["-include", "build/test_headers.h"] + copts,
         size = size,
-        deps = deps + ["@com_google_googletest//:gtest_main"],
+        deps = deps + ["//build:test_headers", "@com_google_googletest//:gtest_main"],
         **kwargs
     )
