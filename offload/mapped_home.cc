@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<MappedHome>> MappedHomes::New(Bytes size,
     return absl::InvalidArgumentError(
         absl::StrCat("a home of ", size.count(), " bytes cannot hold ", options.contents.size()));
   }
-  const std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
+  std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
   home->shelves_ = shelves_;
   home->tracked_ = options.tracked;
   TG_ASSIGN_OR_RETURN(home->place_,
@@ -61,7 +61,7 @@ absl::StatusOr<std::shared_ptr<MappedHome>> MappedHomes::Of(const FileRange& ran
   TG_RETURN_IF_ERROR(CheckSize(range.length));
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Reopen(*range.file));
   const Bytes head = Bytes(range.offset) % Mapping::kPage;
-  const std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
+  std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
   home->shelves_ = shelves_;
   home->source_ = range;
   home->from_file_ = true;

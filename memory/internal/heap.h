@@ -99,12 +99,12 @@ class Heap {
     Block* const next = block->next;
     const bool joins_previous = Mergeable(block, previous);
     if (Mergeable(block, next)) {
-      Absorb(next, block);
+      AbsorbPrevious(next);
       if (joins_previous) {
         previous->lane->index.Remove(previous);
         if (previous->shared) [[unlikely]]
           MergeOthers(next, previous);
-        Absorb(next, previous);
+        AbsorbPrevious(next);
       }
       next->own = newest;
       if (next != top_) next->lane->index.Update(next);
@@ -236,7 +236,8 @@ class Heap {
     return block;
   }
   // Adds the block before it, which is in no list and has no `others`, and ignores its `own`.
-  void Absorb(Block* block, Block* previous) {
+  void AbsorbPrevious(Block* block) {
+    Block* const previous = block->previous;
     block->address = previous->address;
     block->size += previous->size;
     block->previous = previous->previous;

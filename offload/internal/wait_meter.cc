@@ -8,7 +8,7 @@
 namespace tidegate::internal {
 
 template <typename Use>
-void WaitMeter::ReadClock(const std::optional<Stream>& stream, Use use) {
+void WaitMeter::ReadClock(const std::optional<Stream>& stream, const Use& use) {
   if (current_ == nullptr) return;
   const auto read = [clock = &*sync_.options().clock, use](Record& record, size_t due) {
     const absl::Duration now = clock->Now();
@@ -36,7 +36,8 @@ void WaitMeter::NoteLease(const std::optional<Stream>& stream, size_t steps) {
   constexpr size_t kEvery = 17;
   if (resting_) return;
   if (current_ == nullptr) {
-    resting_ = ++passes_ > kEvery && passes_ % kEvery != 0 && stream;
+    ++passes_;
+    resting_ = passes_ > kEvery && passes_ % kEvery != 0 && stream;
     if (resting_) return;
     current_ = records_.emplace_back(std::make_shared<Record>());
     current_->steps = std::max<size_t>(steps, 1);

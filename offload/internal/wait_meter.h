@@ -62,7 +62,7 @@ class WaitMeter {
   };
 
   template <typename Use>
-  void ReadClock(const std::optional<Stream>& stream, Use use);
+  void ReadClock(const std::optional<Stream>& stream, const Use& use);
   // Returns false, and adds nothing, while readings are due.
   static bool AddTo(Totals& totals, Record& record);
 

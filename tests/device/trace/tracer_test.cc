@@ -55,7 +55,7 @@ class RefusesHostFunctions final : public ForwardingBackend {
  public:
   RefusesHostFunctions() : ForwardingBackend(Must(OpenHostBackend())) {}
 
- private:
+ protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {
     return call == Call::kRunOnHost ? absl::FailedPreconditionError("capturing") : forward();
   }
