@@ -134,6 +134,7 @@ TEST_P(MemoryTest, UnusedBlockStillCarriesItsPreviousUsers) {
   Limit(kGranule);
   const Allocation old = Allocate(kGranule, a_);
   Put(old, 1, a_);
+  Finish(a_);  // So that a wrong unmap fails the assertion before it can crash the stream.
   Gate gate = Hold(a_);
   const HostBuffer seen = Peek(old, a_);
   Free(old);
