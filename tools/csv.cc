@@ -115,10 +115,6 @@ absl::StatusOr<std::string> PlainDigits(std::string_view text, char delimiter) {
 
 absl::StatusOr<std::string> DecodeText(std::string bytes) {
   const std::string_view view = bytes;
-  for (const std::string_view magic : {"\x1f\x8b", "\x28\xb5\x2f\xfd", "\3757zXZ"}) {
-    if (view.starts_with(magic))
-      return absl::InvalidArgumentError("it is compressed (gzip, zstd or xz). Unpack it first.");
-  }
   for (const auto& [mark, big_endian] : kWideEncodings) {
     if (view.starts_with(mark)) return Narrow(view.substr(mark.size()), mark.size(), big_endian);
   }

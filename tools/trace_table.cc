@@ -44,6 +44,10 @@ absl::StatusOr<TraceTable> TraceTable::Open(std::string_view text) {
   if (text.starts_with("PK\x03\x04") || text.starts_with("\xd0\xcf\x11\xe0")) {
     return absl::InvalidArgumentError("this is a workbook or an archive. Save the trace as CSV.");
   }
+  if (text.starts_with("\x1f\x8b") || text.starts_with("\x28\xb5\x2f\xfd") ||
+      text.starts_with("\3757zXZ")) {
+    return absl::InvalidArgumentError("it is compressed (gzip, zstd or xz). Unpack it first.");
+  }
   if (text.starts_with("version https://git-lfs")) {
     return absl::InvalidArgumentError("this is a Git LFS pointer. Run `git lfs pull`.");
   }
