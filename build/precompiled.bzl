@@ -1,4 +1,4 @@
-"""Precompiles the system headers that most files include, which halves the time of tests and lint.
+"""Precompiles the system headers that most files include, for the tests and for lint.
 
 The library itself is compiled without them, so an include that it lacks is still an error.
 """
