@@ -44,6 +44,14 @@ class StandInDeathTest : public BackendFixture {
     return cu_->EventQuery.pointer(event_) == CUDA_ERROR_NOT_READY;
   }
 
+  // The stream's capture takes no more work, and ends without a graph.
+  void ExpectInvalidated(CUstream stream) {
+    EXPECT_EQ(cu_->EventRecord.pointer(event_, stream), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    CUgraph graph = nullptr;
+    EXPECT_EQ(cu_->StreamEndCapture.pointer(stream, &graph), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    EXPECT_EQ(graph, nullptr);
+  }
+
   static void AllocateInMode(CUstreamCaptureMode mode) {
     const HostProgram cu(FakeCudaPath());
     CUdeviceptr address = 0;
@@ -173,7 +181,6 @@ TEST_F(StandInDeathTest, WhatWouldInvalidateACaptureIsCaught) {
   EXPECT_DEATH(cu_->StreamSynchronize(first_), "is capturing");
   EXPECT_DEATH(cu_->StreamDestroy(first_), "is capturing");
   EXPECT_DEATH(IsHeld(first_), "may not be queried");
-  EXPECT_DEATH(Link(second_, first_), "may not wait on uncaptured work");
   EXPECT_DEATH(Link(first_, nullptr), "legacy stream cannot be captured");
   EXPECT_DEATH((cu_->BeginCapture(second_), Link(first_, second_)), "cannot be merged");
 
@@ -189,9 +196,18 @@ TEST_F(StandInDeathTest, WhatWouldInvalidateACaptureIsCaught) {
 
 TEST_F(StandInDeathTest, ABlockingStreamsCaptureRulesOutTheLegacyStream) {
   cu_->BeginCapture(CU_STREAM_PER_THREAD);
-  EXPECT_DEATH(cu_->EventRecord(event_, nullptr), "while a blocking stream captures");
-  EXPECT_ERROR(backend_->RecordEvent({event_}, {}), kFailedPrecondition, "CAPTURE_IMPLICIT");
-  cu_->GraphExecDestroy(cu_->EndCapture(CU_STREAM_PER_THREAD));
+  EXPECT_DEATH(cu_->StreamWaitEvent(nullptr, event_, 0), "while a blocking stream captures");
+  EXPECT_EQ(cu_->EventRecord.pointer(event_, nullptr), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  ExpectInvalidated(CU_STREAM_PER_THREAD);
+  cu_->EventRecord(event_, nullptr);
+}
+
+TEST_F(StandInDeathTest, AWaitOnUncapturedWorkInvalidatesTheCapture) {
+  cu_->EventRecord(event_, second_);
+  cu_->BeginCapture(first_);
+  EXPECT_EQ(cu_->StreamWaitEvent.pointer(first_, event_, 0), CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+  ExpectInvalidated(first_);
+  cu_->StreamWaitEvent(first_, event_, 0);
 }
 
 TEST_F(StandInDeathTest, TheModesOfTheCaptureAndTheThreadDecideWhoMayAllocate) {

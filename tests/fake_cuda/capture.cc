@@ -19,6 +19,7 @@ struct Capture {
   // Null once the capture has ended.
   const Stream* origin = nullptr;
   std::vector<Node> nodes;
+  bool invalidated = false;
 };
 
 namespace {
@@ -47,11 +48,12 @@ CUresult StreamEndCapture(CUstream handle, CUgraph* graph) {
   Require(capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
               capture.thread == std::this_thread::get_id(),
           "only a relaxed capture may end on another thread");
-  Require(end.after.size() == capture.nodes.size(), "a stream was not joined back");
+  Require(capture.invalidated || end.after.size() == capture.nodes.size(),
+          "a stream was not joined back");
   capture.origin = nullptr;
   std::erase_if(members(), [&](const auto& entry) { return entry.second.capture == end.capture; });
-  *graph = AddGraph(std::move(capture.nodes));
-  return CUDA_SUCCESS;
+  *graph = capture.invalidated ? nullptr : AddGraph(std::move(capture.nodes));
+  return capture.invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(StreamEndCapture, 10000, kContext);
 
@@ -60,8 +62,9 @@ CUresult StreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
       BlockingStreamIsCapturing(CurrentDevice())) {
     return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   }
-  *status = IsCapturing(*FindStream(handle)) ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                             : CU_STREAM_CAPTURE_STATUS_NONE;
+  const std::shared_ptr<Stream> stream = FindStream(handle);
+  *status = IsCapturing(*stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  if (CaptureIsInvalidated(*stream)) *status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(StreamIsCapturing, 10000, kContext);
@@ -78,6 +81,21 @@ bool BlockingStreamIsCapturing(int device) {
   return std::ranges::any_of(members(), [&](const auto& entry) {
     return entry.first->device == device && entry.first->kind == Stream::Kind::kBlocking;
   });
+}
+
+void InvalidateCapture(const Stream& stream) { members().at(&stream).capture->invalidated = true; }
+
+void InvalidateBlockingCaptures(int device) {
+  for (const auto& [stream, end] : members()) {
+    if (stream->device == device && stream->kind == Stream::Kind::kBlocking) {
+      end.capture->invalidated = true;
+    }
+  }
+}
+
+bool CaptureIsInvalidated(const Stream& stream) {
+  const auto found = members().find(&stream);
+  return found != members().end() && found->second.capture->invalidated;
 }
 
 void CaptureOperation(const Stream& stream, const Operation& operation) {

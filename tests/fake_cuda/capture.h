@@ -1,4 +1,6 @@
-// Stream capture. Where the real driver would invalidate a capture, the stand-in aborts.
+// Stream capture. Where the real driver would invalidate a capture, the stand-in aborts, except for
+// two mistakes that a library cannot always foresee: a capturing stream's wait on uncaptured work,
+// and a record on the legacy stream while a blocking stream captures.
 // REQUIRES: the driver's mutex is held.
 
 #ifndef TIDEGATE_TESTS_FAKE_CUDA_CAPTURE_H_
@@ -38,6 +40,12 @@ struct CapturedPosition {
 std::optional<CapturedPosition> CapturedEnd(const Stream& stream);
 inline bool IsCapturing(const Stream& stream) { return CapturedEnd(stream).has_value(); }
 bool BlockingStreamIsCapturing(int device);
+
+// An invalidated capture takes no more work, and ends without a graph.
+// REQUIRES: the stream is capturing.
+void InvalidateCapture(const Stream& stream);
+void InvalidateBlockingCaptures(int device);
+bool CaptureIsInvalidated(const Stream& stream);
 
 // REQUIRES: the stream is capturing.
 void CaptureOperation(const Stream& stream, const Operation& operation);

@@ -113,6 +113,12 @@ CUresult CtxPopCurrent(CUcontext* context) {
 }
 FAKE_CUDA_EXPORT(CtxPopCurrent, 4000, kInit);
 
+CUresult CtxGetCurrent(CUcontext* context) {
+  *context = this_thread.depth == 0 ? nullptr : this_thread.stack[this_thread.depth - 1];
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(CtxGetCurrent, 4000, kInit);
+
 CUresult CtxEnablePeerAccess(CUcontext peer, unsigned int flags) {
   Require(flags == 0, "the flags must be 0");
   Require(DeviceOf(peer) != CurrentDevice(), "a context is not its own peer");

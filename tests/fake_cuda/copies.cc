@@ -15,7 +15,7 @@ namespace {
 
 using Kind = Place::Kind;
 
-void Transfer(const Place& to, const Place& from, size_t size, CUstream stream) {
+CUresult Transfer(const Place& to, const Place& from, size_t size, CUstream stream) {
   Require(to.bytes + size <= from.bytes || from.bytes + size <= to.bytes, "the ranges overlap");
   Operation copy{.work = [to = to.bytes, from = from.bytes, size] { std::memcpy(to, from, size); },
                  .memory = to.blocks};
@@ -28,10 +28,11 @@ void Transfer(const Place& to, const Place& from, size_t size, CUstream stream) 
       std::memcpy(to, staged.data(), staged.size());
     };
   }
-  Enqueue(stream, std::move(copy));
+  const CUresult result = Enqueue(stream, std::move(copy));
   if (!captured && (to.kind == Kind::kPageable || (!to.on_device() && !from.on_device()))) {
     Synchronize(stream);
   }
+  return result;
 }
 
 CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
@@ -42,8 +43,7 @@ CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream str
   };
   Require(!target.on_device() || !source.on_device() || (reachable(target) && reachable(source)),
           "a peer's mapping needs access or cuMemcpyPeerAsync");
-  Transfer(target, source, size, stream);
-  return CUDA_SUCCESS;
+  return Transfer(target, source, size, stream);
 }
 FAKE_CUDA_EXPORT(MemcpyAsync, 4000, kContext);
 
@@ -55,17 +55,15 @@ CUresult MemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
               source.device == DeviceOf(from_context),
           "the memory is not in the context that is named");
   Require(!IsCapturing(*UseStream(stream)), "a peer copy cannot be captured");
-  Transfer(target, source, size, stream);
-  return CUDA_SUCCESS;
+  return Transfer(target, source, size, stream);
 }
 FAKE_CUDA_EXPORT(MemcpyPeerAsync, 4000, kContext);
 
 CUresult MemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
   const Place target = Locate(to, size);
   Require(target.on_device() && target.accessible, "the range is not memory of this device");
-  Enqueue(stream, {.work = [=, bytes = target.bytes] { std::memset(bytes, value, size); },
-                   .memory = target.blocks});
-  return CUDA_SUCCESS;
+  return Enqueue(stream, {.work = [=, bytes = target.bytes] { std::memset(bytes, value, size); },
+                          .memory = target.blocks});
 }
 FAKE_CUDA_EXPORT(MemsetD8Async, 3020, kContext);
 

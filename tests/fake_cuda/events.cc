@@ -52,6 +52,12 @@ FAKE_CUDA_EXPORT(EventDestroy, 4000, kRelaxed);
 
 CUresult EventRecord(CUevent handle, CUstream stream) {
   Event& event = FindOwn(handle);
+  if (FindStream(stream)->kind == Stream::Kind::kLegacy &&
+      BlockingStreamIsCapturing(event.device)) {
+    InvalidateBlockingCaptures(event.device);
+    return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  }
+  if (CaptureIsInvalidated(*UseStream(stream))) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   event.captured = CapturedEnd(*UseStream(stream));
   event.position = event.captured ? Position{} : End(stream);
   return CUDA_SUCCESS;
@@ -68,12 +74,17 @@ FAKE_CUDA_EXPORT(EventQuery, 2000, kRelaxed);
 CUresult StreamWaitEvent(CUstream stream, CUevent handle, unsigned int flags) {
   Require(flags == CU_EVENT_WAIT_DEFAULT, "external events are not in the stand-in");
   const Event& event = Find(handle);
+  const std::shared_ptr<Stream> waiter = UseStream(stream);
+  if (CaptureIsInvalidated(*waiter)) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   if (event.captured) {
-    CaptureWait(*UseStream(stream), *event.captured);
-  } else {
-    Enqueue(stream, {.after = {event.position}});
+    CaptureWait(*waiter, *event.captured);
+    return CUDA_SUCCESS;
   }
-  return CUDA_SUCCESS;
+  if (IsCapturing(*waiter)) {
+    InvalidateCapture(*waiter);
+    return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+  }
+  return Enqueue(stream, {.after = {event.position}});
 }
 FAKE_CUDA_EXPORT(StreamWaitEvent, 3020, kContext);
 

@@ -107,9 +107,8 @@ CUresult LaunchKernel(CUfunction handle, unsigned int blocks, unsigned int block
   std::vector<CUdeviceptr> words((size + sizeof(CUdeviceptr) - 1) / sizeof(CUdeviceptr));
   std::memcpy(words.data(), extra[1], size);
   for (CUdeviceptr& word : words) word = TranslateForKernel(word).value_or(word);
-  Enqueue(stream,
-          {.work = [=, run = body->run] { run(words.data(), uint64_t{blocks} * threads); }});
-  return CUDA_SUCCESS;
+  return Enqueue(stream,
+                 {.work = [=, run = body->run] { run(words.data(), uint64_t{blocks} * threads); }});
 }
 FAKE_CUDA_EXPORT(LaunchKernel, 4000, kContext);
 

@@ -137,8 +137,7 @@ CUresult StreamSynchronize(CUstream handle) {
 FAKE_CUDA_EXPORT(StreamSynchronize, 2000, kRelaxed);
 
 CUresult LaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
-  Enqueue(handle, {.work = [=] { function(data); }, .data = data});
-  return CUDA_SUCCESS;
+  return Enqueue(handle, {.work = [=] { function(data); }, .data = data});
 }
 FAKE_CUDA_EXPORT(LaunchHostFunc, 10000, kContext);
 
@@ -161,16 +160,18 @@ std::shared_ptr<Stream> UseStream(CUstream handle) {
   return stream;
 }
 
-void Enqueue(CUstream handle, Operation operation) {
+CUresult Enqueue(CUstream handle, Operation operation) {
   const std::shared_ptr<Stream> stream = UseStream(handle);
+  if (CaptureIsInvalidated(*stream)) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   if (IsCapturing(*stream)) {
     CaptureOperation(*stream, operation);
-    return;
+    return CUDA_SUCCESS;
   }
   for (Position& wait : ImplicitWaits(*stream)) operation.after.push_back(std::move(wait));
   stream->queue.push_back(std::move(operation));
   ++stream->submitted;
   stream->changed.notify_all();
+  return CUDA_SUCCESS;
 }
 
 Position End(CUstream handle) {

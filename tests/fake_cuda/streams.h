@@ -53,8 +53,9 @@ std::shared_ptr<Stream> FindStream(CUstream handle);
 // Aborts unless the stream is in the current context and may be used now.
 std::shared_ptr<Stream> UseStream(CUstream handle);
 
-// Queues the operation, or captures it if the stream is capturing.
-void Enqueue(CUstream handle, Operation operation);
+// Queues the operation, or captures it if the stream is capturing. Fails if that capture is
+// invalid.
+CUresult Enqueue(CUstream handle, Operation operation);
 // Where all that is submitted to the stream so far ends. Aborts if it is capturing.
 Position End(CUstream handle);
 bool IsComplete(const Position& position);
