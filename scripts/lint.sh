@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # ./dev lint: every linter runs, and each ends with the line "lint: NAME passed" or "... failed".
 
+# shellcheck source=scripts/abi.sh
+source "$ROOT/scripts/abi.sh"
+
 # Prints the files under a folder, leaving out outputs and whatever the find(1) test matches.
 files_under() {
   local folder=$1
@@ -73,6 +76,7 @@ lint() {
   check shellcheck on_files shellcheck --external-sources < <(only_shell_scripts <<<"$files")
   check ruff on_files ruff check --no-cache --quiet < <(grep -E '\.pyi?$' <<<"$files")
   check ruff-format on_files ruff format --no-cache --check < <(grep -E '\.pyi?$' <<<"$files")
+  check abi check_abi
   check mypy run_mypy < <(grep -E '\.py$' <<<"$files" | grep -v '^\./tests/')
   check clang-tidy run_clang_tidy "$@"
   return "$failed"

@@ -12,7 +12,7 @@ import tidegate.torch
 import torch
 import transformers
 from tidegate import _c
-from tidegate._offloader import Runtime
+from tidegate._runtime import Runtime
 from tidegate.torch import AdamW, WarmupCosine, _adamw_pass, parameter_groups
 from torch import nn
 
@@ -209,18 +209,15 @@ def test_the_entries_for_streams_give_the_same_bits(monkeypatch):
     on_stream, plain = network(), network()
     train(plain, AdamW(plain.parameters(), max_grad_norm=1))
     runtime, stream, calls = Runtime("host"), _c.Pointer(), []
-    _c.function("tg_stream_create", _c.Pointer, ctypes.c_int32, _c.Pointer, _c.Pointer)(
-        runtime, -1, None, ctypes.byref(stream)
-    )
-    wait = _c.function("tg_synchronize", _c.Pointer, _c.Pointer, ctypes.c_double)
+    _c.api.tg_stream_create(runtime, -1, None, ctypes.byref(stream))
     monkeypatch.setattr(_adamw_pass, "_stream", lambda _: (runtime, stream.value))
-    for name in "_step_on_stream", "_sum_on_stream":
+    for name in "tg_adamw_step_on_stream", "tg_adamw_sum_squares_on_stream":
 
-        def and_wait(*arguments, submit=getattr(_adamw_pass, name)):  # noqa: B008
+        def and_wait(*arguments, submit=getattr(_c.api, name)):  # noqa: B008
             calls.append(submit(*arguments))
-            wait(runtime, stream, -1)
+            _c.api.tg_synchronize(runtime, stream, -1)
 
-        monkeypatch.setattr(_adamw_pass, name, and_wait)
+        monkeypatch.setattr(_c.api, name, and_wait)
     train(on_stream, AdamW(on_stream.parameters(), max_grad_norm=1))
     runtime.close()
     assert len(calls) == 4 * 4 * 2

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from tidegate import Error, _c
-from tidegate._offloader import Runtime
+from tidegate._runtime import Runtime
 from tidegate.torch import _allocator, install_allocator
 
 
@@ -35,9 +35,8 @@ def test_every_hook_is_set_once(cuda):
 def test_a_traced_pool_writes_what_it_served(cuda, tmp_path):
     pool = install_allocator(trace=True)[0]
     address = _c.Pointer()
-    allocate = _c.function("tg_pool_allocate_sync", _c.Pointer, ctypes.c_uint64, _c.Pointer)
-    allocate(pool._runtime, 1000, ctypes.byref(address))
-    _c.function("tg_pool_free_sync", _c.Pointer, _c.Pointer)(pool._runtime, address)
+    _c.api.tg_pool_allocate_sync(pool._runtime, 1000, ctypes.byref(address))
+    _c.api.tg_pool_free_sync(pool._runtime, address)
     pool.write_trace(tmp_path / "trace.json")
     assert '"live":1000' in (tmp_path / "trace.json").read_text()
 

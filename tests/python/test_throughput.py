@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from tidegate import Error
+from tidegate import Error, _abi
 from tidegate.torch import _harness, measure_throughput
 from torch import nn
 from torch.utils.data import DataLoader
@@ -123,7 +123,7 @@ def test_an_exception_comes_out_as_itself(tmp_path, error, where):
 
 
 def test_ctrl_c_that_came_while_the_library_ran_is_not_lost():
-    bridge, trial = _harness._Bridge(None), _harness._Trial()
+    bridge, trial = _harness._Bridge(None), _abi.tg_trial()
     callback = _harness._Callback(bridge.callback(lambda _: None))
     calls = [
         functools.partial(ctypes.CDLL(None)["raise"], int(signal.SIGINT)),

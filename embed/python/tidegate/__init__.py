@@ -4,4 +4,4 @@ from tidegate import _c
 from tidegate._errors import BudgetError, Error
 
 __all__ = ["BudgetError", "Error", "__version__"]
-__version__: str = _c.library.tg_version().decode()
+__version__: str = _c.api.tg_version().decode()

@@ -1,52 +1,36 @@
-"""The way into libtidegate.so. Each module declares the functions and structs that it uses."""
+"""The way into libtidegate.so. `api` has its functions, and `_abi` their structs and constants."""
 
 import ctypes
 import operator
 import os
 import weakref
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from tidegate import _abi
 from tidegate._errors import BudgetError, Error
 
 PATH = os.environ.get("TIDEGATE_LIBRARY") or str(Path(__file__).parent / "lib/libtidegate.so.0")
 library = ctypes.CDLL(PATH)
-library.tg_last_error.restype = library.tg_version.restype = ctypes.c_char_p
 
-INVALID_ARGUMENT, NOT_FOUND, OUT_OF_MEMORY, UNAVAILABLE = 3, 5, 8, 14
 _EXCEPTIONS: dict[int, type[Exception]] = {
-    INVALID_ARGUMENT: ValueError,
-    NOT_FOUND: FileNotFoundError,
-    OUT_OF_MEMORY: BudgetError,
-    UNAVAILABLE: OSError,
+    _abi.TG_INVALID_ARGUMENT: ValueError,
+    _abi.TG_NOT_FOUND: FileNotFoundError,
+    _abi.TG_OUT_OF_MEMORY: BudgetError,
+    _abi.TG_UNAVAILABLE: OSError,
 }
 
-#: For handles, addresses, and pointers to results and structs.
+#: For handles and addresses.
 Pointer = ctypes.c_void_p
 
 
-def _check(status: int) -> None:
-    if status != 0:
-        message = library.tg_last_error().decode(errors="backslashreplace")
+def check(status: int) -> None:
+    """Turns a status, and the calling thread's last error, into an exception."""
+    if status != _abi.TG_OK:
+        message = api.tg_last_error().decode(errors="backslashreplace")
         raise _EXCEPTIONS.get(status, Error)(message)
 
 
-def function(name: str, *arguments: type[Any]) -> Callable[..., None]:
-    """A function that returns a status, which becomes an exception."""
-    found = library[name]
-    found.argtypes = arguments
-    found.restype = _check
-    return found
-
-
-class Struct(ctypes.Structure):
-    """The start of a sized struct. A subclass lists the fields after `struct_size`."""
-
-    _fields_ = [("struct_size", ctypes.c_size_t)]
-
-    def __init__(self, **fields: object) -> None:
-        super().__init__(ctypes.sizeof(self), **fields)
+api: _abi.Functions = _abi.Functions(library, check)
 
 
 class Handle:
@@ -55,12 +39,13 @@ class Handle:
     def __init__(self, kind: str, *arguments: object, needs: object = None, how: str = "open"):
         """Calls tg_KIND_HOW(). `needs` is kept alive until the handle is closed."""
         self._as_parameter_ = handle = Pointer()
+        # Not through `api`: it is no error here that a handle is closed already.
         self._close = close = getattr(library, f"tg_{kind}_close")
         self._finalizer = weakref.finalize(self, lambda _: close(handle), needs)
         # Tensors may use it for as long as the interpreter runs.
         self._finalizer.atexit = False  # type: ignore[misc]
         try:
-            _check(getattr(library, f"tg_{kind}_{how}")(*arguments, ctypes.byref(handle)))
+            getattr(api, f"tg_{kind}_{how}")(*arguments, ctypes.byref(handle))
         except BaseException:
             # Ctrl-C arrives when a call that waited has returned.
             self.close()
@@ -82,15 +67,12 @@ def text(value: str | os.PathLike[str] | None) -> bytes | None:
     return encoded
 
 
-_parse_size = function("tg_parse_size", ctypes.c_char_p, Pointer)
-
-
 def size(name: str, value: int | float | str) -> int:
     """The bytes in an argument such as "96MiB", "1.5GB", "2g" or a number."""
     if isinstance(value, str):
         parsed = ctypes.c_uint64()
         try:
-            _parse_size(text(value), ctypes.byref(parsed))
+            api.tg_parse_size(text(value), ctypes.byref(parsed))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         return parsed.value

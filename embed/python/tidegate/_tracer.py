@@ -1,18 +1,15 @@
 """The C interface's tracer."""
 
-import ctypes
 import os
 
 from tidegate import _c
-
-_write_trace = _c.function("tg_tracer_write_trace", _c.Pointer, ctypes.c_char_p)
-_write_snapshot = _c.function("tg_tracer_write_snapshot", _c.Pointer, ctypes.c_char_p)
+from tidegate._c import api
 
 
 def open_tracer(trace: bool) -> _c.Handle | None:
     if not isinstance(trace, bool):
         raise TypeError(f"trace must be True or False, not {trace!r}. write_trace() takes the path")
-    return _c.Handle("tracer", ctypes.c_uint64(0)) if trace else None
+    return _c.Handle("tracer", 0) if trace else None
 
 
 class Traced:
@@ -23,11 +20,11 @@ class Traced:
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the timeline so far, which ui.perfetto.dev opens."""
-        _write_trace(self._recording(), _c.text(path))
+        api.tg_tracer_write_trace(self._recording(), _c.text(path))
 
     def write_snapshot(self, path: str | os.PathLike[str]) -> None:
         """Writes the history of the pool's memory so far, which pytorch.org/memory_viz opens."""
-        _write_snapshot(self._recording(), _c.text(path))
+        api.tg_tracer_write_snapshot(self._recording(), _c.text(path))
 
     def _recording(self) -> _c.Handle:
         if self._tracer is None:

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import torch
 
+from tidegate._abi import tg_adamw_update
 from tidegate.torch import _adamw_pass
 from tidegate.torch._homes import home_of, put_away, zeros_beside
 
@@ -162,7 +163,7 @@ class AdamW(torch.optim.Optimizer):
             for i, parameter in enumerate(group["params"]):
                 yield f"parameter {repr(names[i]) if names else f'{i} of group {g}'}", parameter, g
 
-    def _settings(self, group: dict[str, Any]) -> _adamw_pass.Update:
+    def _settings(self, group: dict[str, Any]) -> tg_adamw_update:
         for option in "amsgrad", "maximize", "differentiable":
             if group.get(option):
                 raise ValueError(f"a group asks for {option}, which this AdamW does not have")
@@ -173,7 +174,7 @@ class AdamW(torch.optim.Optimizer):
         if self.max_grad_norm is not None and not self.max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm is {self.max_grad_norm}, but must be at least 0")
         beta1, beta2 = group["betas"]
-        settings = _adamw_pass.Update(
+        settings = tg_adamw_update(
             learning_rate=float(group["lr"]),
             beta1=float(beta1),
             beta2=float(beta2),
@@ -215,7 +216,7 @@ class AdamW(torch.optim.Optimizer):
             if key in state and not _is_beside(parameter, state[key]):
                 state[key] = _copy_beside(parameter, state[key])
 
-    def _update(self, parameter: torch.Tensor, settings: _adamw_pass.Update) -> None:
+    def _update(self, parameter: torch.Tensor, settings: tg_adamw_update) -> None:
         state = self.state[parameter]
         weights = state.get(_MASTER, parameter)
         if weights is not parameter:

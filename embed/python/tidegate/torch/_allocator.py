@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tidegate import _c
+from tidegate import _abi, _c
 from tidegate._errors import Error
-from tidegate._offloader import Runtime
+from tidegate._runtime import Runtime
 from tidegate._tracer import Traced, open_tracer
 
 # A hook that is not set does nothing, and without the first memory is reused too early.
@@ -20,15 +20,6 @@ HOOKS = {
 _STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
 
 
-class _MemoryStats(_c.Struct):
-    _fields_ = [(name, ctypes.c_uint64) for name in _STATS]
-
-
-_attach = _c.function("tg_torch_attach", _c.Pointer)
-_pool_stats = _c.function("tg_pool_stats", _c.Pointer, ctypes.c_int32, _c.Pointer)
-_reset_peaks = _c.function("tg_pool_reset_peaks", _c.Pointer, ctypes.c_int32)
-
-
 class Pool(Traced):
     """The pool that serves PyTorch on one GPU."""
 
@@ -36,16 +27,16 @@ class Pool(Traced):
         super().__init__(tracer)
         self._runtime = Runtime(device, tracer=tracer)
         self._runtime.set_budget(budget)
-        _attach(self._runtime)
+        _c.check(_c.library.tg_torch_attach(self._runtime))
 
     def stats(self) -> dict[str, int]:
         """Bytes as requested (live), freed but still in use (pending), and held (reserved)."""
-        stats = _MemoryStats()
-        _pool_stats(self._runtime, -1, ctypes.byref(stats))
+        stats = _abi.tg_memory_stats()
+        _c.api.tg_pool_stats(self._runtime, -1, ctypes.byref(stats))
         return {f"{name}_bytes": getattr(stats, name) for name in _STATS}
 
     def reset_peaks(self) -> None:
-        _reset_peaks(self._runtime, -1)
+        _c.api.tg_pool_reset_peaks(self._runtime, -1)
 
 
 #: By the number of the GPU. They are never closed, because tensors outlive the interpreter.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tidegate.torch._harness import BatchSummary
+from tidegate._abi import tg_batch_summary
 
 # A step's time includes its checksum, so a large tensor is sampled.
 _MOST_CHECKED = 1 << 14
@@ -54,7 +54,7 @@ def moved(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def summary(batch: Any) -> BatchSummary:
+def summary(batch: Any) -> tg_batch_summary:
     """Its shape is that of `input_ids`, or else of its first tensor."""
     tensors = list(_tensors(batch))
     named = batch if isinstance(batch, Mapping) else {}
@@ -73,4 +73,4 @@ def summary(batch: Any) -> BatchSummary:
         # An odd stride, so that it does not keep to a few columns.
         sample = flat[:: len(flat) // _MOST_CHECKED | 1].cpu().contiguous()
         checksum = zlib.crc32(ctypes.string_at(sample.data_ptr(), sample.nbytes), checksum)
-    return BatchSummary(rows, length, tokens, checksum)
+    return tg_batch_summary(rows, length, tokens, checksum)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tidegate._errors import BudgetError
-from tidegate._offloader import Offloader, Runtime
+from tidegate._offloader import Offloader
+from tidegate._runtime import Runtime
 from tidegate.torch._streamer import describe
 from tidegate.torch._survey import Storage, Unit
 

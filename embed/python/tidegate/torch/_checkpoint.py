@@ -7,14 +7,14 @@ import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from ctypes import c_char_p, c_int64, c_uint64
+from ctypes import c_uint64
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tidegate import _c
-from tidegate._c import Pointer
+from tidegate import _abi, _c
+from tidegate._c import api
 from tidegate.torch._survey import Weight
 
 _DTYPES: dict[str, torch.dtype] = {
@@ -39,22 +39,6 @@ _WRAPPERS = re.compile(
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class _Entry(_c.Struct):
-    _fields_ = [
-        ("name", c_char_p),
-        ("dtype", c_char_p),
-        ("shape", ctypes.POINTER(c_int64)),
-        ("dimensions", c_uint64),
-        ("path", c_char_p),
-        ("offset", c_uint64),
-        ("size", c_uint64),
-    ]
-
-
-_count = _c.function("tg_checkpoint_count", Pointer, Pointer)
-_tensor = _c.function("tg_checkpoint_tensor", Pointer, c_uint64, Pointer)
-
-
 class Entry(NamedTuple):
     """A tensor in a checkpoint."""
 
@@ -74,10 +58,10 @@ class Entry(NamedTuple):
 
 def _read(path: str | os.PathLike[str]) -> Iterator[Entry]:
     checkpoint, count = _c.Handle("checkpoint", _c.text(os.path.abspath(path))), c_uint64()
-    _count(checkpoint, ctypes.byref(count))
+    api.tg_checkpoint_count(checkpoint, ctypes.byref(count))
     for index in range(count.value):
-        e = _Entry()
-        _tensor(checkpoint, index, ctypes.byref(e))
+        e = _abi.tg_checkpoint_entry()
+        api.tg_checkpoint_tensor(checkpoint, index, ctypes.byref(e))
         shape = tuple(e.shape[: e.dimensions])
         yield Entry(os.fsdecode(e.name), e.dtype.decode(), shape, e.path, e.offset, e.size)
 

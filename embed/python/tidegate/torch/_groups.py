@@ -7,30 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from tidegate import _c
+from tidegate import _abi, _c
 
-_OTHER, _NORM, _EMBEDDING = range(3)
 # Models bring norms of their own, such as LlamaRMSNorm, that share no base class with PyTorch's.
 _NORM_CLASS = re.compile(r"(Layer|RMS|Group|Batch|Instance)Norm(\dd|Gated)?$", re.IGNORECASE)
 
 
-class _ParameterInfo(_c.Struct):
-    _fields_ = [
-        ("name", ctypes.c_char_p),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("dimensions", ctypes.c_uint64),
-        ("owner", ctypes.c_int32),
-        ("no_weight_decay", ctypes.c_int32),
-    ]
-
-
-_parameter_decays = _c.function("tg_parameter_decays", _c.Pointer, _c.Pointer)
-
-
 def _kind(module: nn.Module) -> int:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return _EMBEDDING
-    return _NORM if any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__) else _OTHER
+        return _abi.TG_OWNER_EMBEDDING
+    is_norm = any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__)
+    return _abi.TG_OWNER_NORM if is_norm else _abi.TG_OWNER_OTHER
 
 
 def _asks(holder: object) -> bool:
@@ -52,7 +39,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
-        info = _ParameterInfo(
+        info = _abi.tg_parameter_info(
             name=_c.text(name),
             shape=(ctypes.c_int64 * parameter.dim())(*parameter.shape),
             dimensions=parameter.dim(),
@@ -60,7 +47,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
             no_weight_decay=parameter in asked or _asks(parameter),
         )
         decays = ctypes.c_int32()
-        _parameter_decays(ctypes.byref(info), ctypes.byref(decays))
+        _c.api.tg_parameter_decays(ctypes.byref(info), ctypes.byref(decays))
         (decayed if decays else spared).append(parameter)
     if not decayed and not spared:
         raise ValueError("the model has no trainable parameter. Unfreeze one.")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidegate import _c
-from tidegate._offloader import Plan, Stats, Verdict
+from tidegate import _abi, _c
+from tidegate._offloader import Verdict
 from tidegate._tracer import Traced
 from tidegate.torch._budget import Division
 from tidegate.torch._calls import Calls, to_device
@@ -106,7 +106,7 @@ class Handle(Traced):
         """Figures since `offload()`. After `remove()` they are the last ones."""
         if self._last_stats is not None:
             return self._last_stats | {"device_bytes": 0}
-        moved, (reserved, peak) = Stats(), (0, 0)
+        moved, (reserved, peak) = _abi.tg_offload_stats(), (0, 0)
         kept, verdict = self._division.kept_bytes, Verdict()
         if self._streamer is not None:
             verdict = self._streamer.offloader.verdict(kept)
@@ -136,7 +136,7 @@ class Handle(Traced):
         """What stays and what streams. The order of use is a guess until the second pass."""
         self._check_offloaded()
         division, kept = self._division, self._division.kept_bytes
-        plan, resident = self._streamer.offloader.plan() if self._streamer else (Plan(), [])
+        plan, resident = self._streamer.offloader.plan() if self._streamer else (_abi.tg_plan(), [])
         return {
             "resident_bytes": kept + plan.resident_bytes,
             "streaming_area_bytes": plan.streaming_area,

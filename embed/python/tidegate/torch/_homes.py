@@ -3,30 +3,15 @@
 import ctypes
 import os
 from collections.abc import Callable
-from ctypes import c_char_p, c_int32, c_uint64
+from ctypes import c_uint64
 
 import torch
 from torch import Tensor
 
 from tidegate import _c
-from tidegate._c import Pointer
+from tidegate._abi import tg_home_info
+from tidegate._c import Pointer, api
 from tidegate.torch._memory import CPU, Geometry, borrow, tag, tag_of
-
-
-class _Info(_c.Struct):
-    _fields_ = [
-        ("size", c_uint64),
-        ("path", c_char_p),
-        ("offset", c_uint64),
-        ("contents", Pointer),
-        ("in_memory", c_int32),
-        ("untracked", c_int32),
-    ]
-
-
-_usage = _c.function("tg_homes_usage", Pointer, Pointer, Pointer)
-_address = _c.function("tg_home_address", Pointer, Pointer)
-_trim = _c.function("tg_home_trim", Pointer)
 
 
 def release_freed_memory() -> None:
@@ -37,11 +22,11 @@ def release_freed_memory() -> None:
 class Home(_c.Handle):
     """The tag of a storage that is a mapped home. It must not keep that storage alive."""
 
-    def __init__(self, homes: "Homes", info: _Info) -> None:
+    def __init__(self, homes: "Homes", info: tg_home_info) -> None:
         super().__init__("home", homes, ctypes.byref(info))
         self.homes = homes
         address = Pointer()
-        _address(self, ctypes.byref(address))
+        api.tg_home_address(self, ctypes.byref(address))
         self.address = address.value or 0
         #: For one that an offloader has, takes what was written to it.
         self.take_writes: Callable[[], None] | None = None
@@ -51,7 +36,7 @@ class Homes(_c.Handle):
     """Host memory up to a limit, and then a spill file."""
 
     def __init__(self, memory_limit: int, spill_dir: str | os.PathLike[str] | None) -> None:
-        super().__init__("homes", c_uint64(memory_limit), _c.text(spill_dir))
+        super().__init__("homes", memory_limit, _c.text(spill_dir))
         self._untrimmed = 0
 
     def note_put_away(self, size: int) -> None:
@@ -61,7 +46,7 @@ class Homes(_c.Handle):
             self._untrimmed = 0
             release_freed_memory()
 
-    def _open(self, info: _Info) -> torch.UntypedStorage:
+    def _open(self, info: tg_home_info) -> torch.UntypedStorage:
         home = Home(self, info)
         storage, _ = borrow(home.address, info.size, CPU, home)
         tag(storage, home)
@@ -74,19 +59,21 @@ class Homes(_c.Handle):
         dense = dense.to(CPU)
         contents = dense.data_ptr()
         return self._open(
-            _Info(size=dense.nbytes, contents=contents, in_memory=in_memory, untracked=not tracked)
+            tg_home_info(
+                size=dense.nbytes, contents=contents, in_memory=in_memory, untracked=not tracked
+            )
         )
 
     def zeros(self, size: int) -> torch.UntypedStorage:
-        return self._open(_Info(size=size, untracked=True))
+        return self._open(tg_home_info(size=size, untracked=True))
 
     def in_file(self, path: bytes, offset: int, size: int) -> torch.UntypedStorage:
-        return self._open(_Info(size=size, path=path, offset=offset))
+        return self._open(tg_home_info(size=size, path=path, offset=offset))
 
     def usage(self) -> tuple[int, int]:
         """The bytes in memory, and in the spill file."""
         in_memory, spilled = c_uint64(), c_uint64()
-        _usage(self, ctypes.byref(in_memory), ctypes.byref(spilled))
+        api.tg_homes_usage(self, ctypes.byref(in_memory), ctypes.byref(spilled))
         return in_memory.value, spilled.value
 
 
@@ -114,7 +101,7 @@ def put_away(tensor: Tensor) -> None:
     if home.take_writes is not None:
         home.take_writes()
     else:
-        _trim(home)
+        api.tg_home_trim(home)
     home.homes.note_put_away(tensor.nbytes)
 
 

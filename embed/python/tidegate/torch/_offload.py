@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from tidegate import _c
 from tidegate._errors import BudgetError
-from tidegate._offloader import Offloader, Runtime
+from tidegate._offloader import Offloader
+from tidegate._runtime import Runtime
 from tidegate._tracer import open_tracer
 from tidegate.torch._budget import Division
 from tidegate.torch._checkpoint import Entry, find_entries

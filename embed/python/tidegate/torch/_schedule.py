@@ -1,16 +1,10 @@
 """What changes from step to step: the learning rate, and the depth of a recurrent model."""
 
-import ctypes
 import operator
 
 import torch
 
-from tidegate import _c
-
-_factor = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 4, ctypes.c_double)(
-    ("tg_learning_rate_factor", _c.library)
-)
-_depth = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)(("tg_recurrent_depth", _c.library))
+from tidegate._c import api
 
 
 def count(name: str, value: int, least: int = 0, bits: int = 64) -> int:
@@ -49,7 +43,7 @@ class WarmupCosine(torch.optim.lr_scheduler.LRScheduler):
 
     def get_lr(self) -> list[float | torch.Tensor]:
         steps = self.last_epoch, self.max_steps, self.warmup_steps, self.lr_decay_steps
-        factor: float = _factor(*steps, self.min_lr_ratio)
+        factor: float = api.tg_learning_rate_factor(*steps, self.min_lr_ratio)
         return [base * factor for base in self.base_lrs]
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
@@ -69,4 +63,4 @@ def recurrent_depth(step: int, target: int, *, start: int | None = None, ramp: i
     """
     target = count("target", target, 1)
     first = target if start is None else count("start", start, 1)
-    return int(_depth(count("step", step), target, first, count("ramp", ramp)))
+    return int(api.tg_recurrent_depth(count("step", step), target, first, count("ramp", ramp)))

@@ -1,21 +1,19 @@
 """Describes a model as storages and units. Nothing here changes the model."""
 
-import ctypes
 from collections.abc import Iterable, Iterator, Sequence
-from ctypes import c_int64, c_size_t, c_uint32, c_uint64
+from ctypes import c_int64, c_uint32, c_uint64
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from tidegate import _c
-from tidegate._c import Pointer
+from tidegate import _abi
+from tidegate._c import api
 from tidegate.torch._homes import home_of
 from tidegate.torch._memory import Geometry
 
 # Batch norm changes its statistics without a trace, so small buffers go home after every use.
 _SMALL_BUFFER = 256 << 10
-_FORWARD, _NEVER_CALLED, _ENCODE_AND_DECODE = range(3)
 
 
 @dataclass(eq=False)
@@ -159,18 +157,6 @@ def find_storages(weights: Sequence[Weight]) -> list[Storage]:
     return sorted(storages, key=lambda storage: places[storage.first])
 
 
-class _Module(ctypes.Structure):
-    _fields_ = [
-        ("parent", c_int64),
-        ("entry_points", c_int64),
-        ("storages", ctypes.POINTER(c_uint32)),
-        ("storage_count", c_uint64),
-    ]
-
-
-_find_units = _c.function("tg_find_units", Pointer, c_size_t, Pointer, c_size_t, c_uint64, Pointer)
-
-
 def entry_points(module: nn.Module) -> list[str]:
     """The names of the methods through which a module is called."""
     defined = [name for name in ("encode", "decode") if callable(getattr(type(module), name, None))]
@@ -179,12 +165,12 @@ def entry_points(module: nn.Module) -> list[str]:
     return defined
 
 
-def _outline(module: nn.Module, parent: int, storages: list[int]) -> _Module:
+def _outline(module: nn.Module, parent: int, storages: list[int]) -> _abi.tg_module:
     methods = entry_points(module)
-    kind = _FORWARD if "forward" in methods else _NEVER_CALLED
+    kind = _abi.TG_CALLED_BY_FORWARD if "forward" in methods else _abi.TG_NEVER_CALLED
     if "encode" in methods and "decode" in methods:
-        kind = _ENCODE_AND_DECODE
-    return _Module(parent, kind, (c_uint32 * len(storages))(*storages), len(storages))
+        kind = _abi.TG_CALLED_BY_ENCODE_AND_DECODE
+    return _abi.tg_module(parent, kind, (c_uint32 * len(storages))(*storages), len(storages))
 
 
 def find_units(model: nn.Module, storages: Sequence[Storage], split_above: int) -> list[Unit]:
@@ -196,13 +182,13 @@ def find_units(model: nn.Module, storages: Sequence[Storage], split_above: int) 
         [numbers[id(tensor)] for _, tensor, _ in own_tensors(module) if id(tensor) in numbers]
         for module in modules.values()
     ]
-    outlines = (_Module * len(modules))()
+    outlines = (_abi.tg_module * len(modules))()
     for place, (name, module) in enumerate(modules.items()):
         parent = places[name.rpartition(".")[0]] if name else -1
         outlines[place] = _outline(module, parent, owned[place])
     sizes = (c_uint64 * len(storages))(*(storage.size for storage in storages))
     leaders = (c_int64 * len(modules))()
-    _find_units(outlines, len(outlines), sizes, len(sizes), split_above, leaders)
+    api.tg_find_units(outlines, len(outlines), sizes, len(sizes), split_above, leaders)
 
     units: dict[int, Unit] = {}
     for (name, module), own, leader in zip(modules.items(), owned, leaders, strict=True):

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import tidegate.torch
-from tidegate import _c
+from tidegate import _abi, _c
 from tidegate.torch import _allocator, _batches, _harness
 from tidegate.torch._adamw import AdamW
 from tidegate.torch._groups import parameter_groups
@@ -111,7 +111,7 @@ class _Training:
             torch.cuda.synchronize(self.device)
         self._running = model, optimizer, _batches.repeat(loader, self.seed)
 
-    def step(self) -> tuple[_harness.BatchSummary, float, dict[str, float]]:
+    def step(self) -> tuple[_abi.tg_batch_summary, float, dict[str, float]]:
         assert self._running is not None
         model, optimizer, batches = self._running
         asked = time.perf_counter()

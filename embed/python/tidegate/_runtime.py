@@ -1,0 +1,63 @@
+"""One runtime for each device, which the allocator, the offloader and the optimizer share."""
+
+import ctypes
+import os
+import threading
+
+from tidegate import _abi, _c
+from tidegate._c import api
+
+
+class Runtime(_c.Handle):
+    """A device's pool and ordering service, for a framework that never destroys its streams."""
+
+    def __init__(self, device: str, *, granule: int = 0, tracer: _c.Handle | None = None) -> None:
+        options = _abi.tg_runtime_options(
+            device=_c.text(device),
+            granule=granule,
+            foreign_streams=_abi.TG_IMPORT_LAZY,
+            tracer=tracer and tracer._as_parameter_,
+        )
+        super().__init__("runtime", ctypes.byref(options))
+
+    def granule(self) -> int:
+        info = _abi.tg_device_info()
+        api.tg_runtime_device(self, ctypes.byref(info))
+        return int(info.granule)
+
+    def set_budget(self, budget: int) -> None:
+        api.tg_pool_set_budget(self, -1, budget)
+
+    def reserved(self) -> tuple[int, int]:
+        """What the pool holds from the system, and the most that it has."""
+        stats = _abi.tg_memory_stats()
+        api.tg_pool_stats(self, -1, ctypes.byref(stats))
+        return stats.reserved, stats.peak_reserved
+
+
+# By process and device. A runtime's threads do not survive a fork, so a child opens its own.
+_shared: dict[tuple[int, str], Runtime] = {}
+_opening = threading.Lock()
+
+
+def _renew_lock() -> None:
+    """The thread that held it at the fork is not in the child."""
+    global _opening
+    _opening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def runtime_of(device: str, tracer: _c.Handle | None = None) -> Runtime:
+    """This process's runtime for "host" or "cuda:N", which is never closed. Thread-safe.
+
+    A tracer wraps the backend, so with one this is a new runtime, which lasts while it is held.
+    """
+    if tracer is not None:
+        return Runtime(device, tracer=tracer)
+    key = os.getpid(), device
+    with _opening:
+        if key not in _shared:
+            _shared[key] = Runtime(device)
+        return _shared[key]
