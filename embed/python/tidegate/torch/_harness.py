@@ -13,9 +13,8 @@ from tidegate.torch._schedule import count
 
 # Neither PyTorch's allocator for the CPU nor a pluggable one has an exception of its own.
 _OUT_OF_MEMORY = "DefaultCPUAllocator: ", "CUDA out of memory"
-# The types of the callbacks. `start` has the same as `step`.
-_Callback = dict(_abi.tg_throughput_options._fields_)["step"]
-_Stop = dict(_abi.tg_throughput_options._fields_)["stop"]
+_FIELDS: dict[str, Any] = {field[0]: field[1] for field in _abi.tg_throughput_options._fields_}
+_Callback, _Stop = _FIELDS["step"], _FIELDS["stop"]
 
 
 class Steps(Protocol):

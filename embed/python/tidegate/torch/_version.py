@@ -13,5 +13,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError(f"{_NEEDS}. Run: pip install torch", name="torch") from None
 
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < MINIMUM:
+_major, _minor = map(int, re.findall(r"\d+", torch.__version__)[:2])
+VERSION = _major, _minor
+if VERSION < MINIMUM:
     raise ImportError(f"{_NEEDS}, and this is {torch.__version__}. Run: pip install -U torch")
