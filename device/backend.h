@@ -20,6 +20,7 @@
 #include <string_view>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
@@ -46,9 +47,13 @@ struct DeviceInfo {
 struct StreamInfo {
   // Never shared by two streams of one backend, even when a destroyed stream's handle is reused.
   uint64_t id = 0;
-  // The handle is an alias whose meaning depends on the calling thread, as CUDA's null, legacy and
-  // per-thread handles are. No other thread may record on its behalf.
+  // The handle is an alias whose meaning depends on the calling thread, as CUDA's per-thread handle
+  // is. No other thread may record on its behalf.
   bool thread_relative = false;
+  // It is the device's default stream, as CUDA's legacy stream is: it is never destroyed, and its
+  // handle is the same on every device. A record on it can break another stream's graph capture.
+  // DescribeStream() fails while that is so.
+  bool device_default = false;
 };
 
 class Backend {
@@ -57,6 +62,13 @@ class Backend {
 
   virtual int device_count() const = 0;
   virtual absl::StatusOr<DeviceInfo> DescribeDevice(int device) = 0;
+
+  // Runs `calls` and returns its status. A backend whose calls each have to set the thread up, as
+  // CUDA's do with the context, does that once for all that `calls` makes on `device`. It must not
+  // wait, nor call the driver except through the backend.
+  virtual absl::Status Batch(int /*device*/, absl::FunctionRef<absl::Status()> calls) {
+    return calls();
+  }
 
   // --- Streams
 

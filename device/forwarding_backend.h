@@ -52,6 +52,9 @@ class ForwardingBackend : public Backend {
   absl::StatusOr<DeviceInfo> DescribeDevice(int device) override {
     return Forward(Call::kDescribeDevice, [&] { return inner_->DescribeDevice(device); });
   }
+  absl::Status Batch(int device, absl::FunctionRef<absl::Status()> calls) override {
+    return inner_->Batch(device, calls);
+  }
   absl::StatusOr<StreamHandle> CreateStream(int device, std::string_view name) override {
     return Forward(Call::kCreateStream, [&] { return inner_->CreateStream(device, name); });
   }

@@ -55,7 +55,9 @@ void PollIfShutDown(Service& service) {
 }
 
 void WhenComplete(Service& service, Point point, Callback callback) {
-  service.poller().Add(*service.table().Find(point.stream()), point.epoch(), std::move(callback));
+  Timeline& timeline = *service.table().Find(point.stream());
+  timeline.SealForCallback(point.epoch());
+  service.poller().Add(timeline, point.epoch(), std::move(callback));
 }
 
 void WhenComplete(Service& service, const Fence& fence, Callback callback) {
@@ -85,6 +87,7 @@ absl::Status SyncManager::ReleaseWhenComplete(Point point, Release release) {
     absl::Status why = CheckRequest(*service_, point, release != nullptr);
     return Refuse(std::move(release), why.ok() ? internal::NeverIssued(point) : std::move(why));
   }
+  timeline->SealForCallback(point.epoch());
   service_->poller().Add(*timeline, point.epoch(), std::move(release));
   PollIfShutDown(*service_);
   return absl::OkStatus();

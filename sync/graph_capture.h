@@ -12,7 +12,9 @@
 // So is a host wait.
 //
 // The graph keeps the memory that is allocated or freed in between, the buffers whose views open or
-// close then, and what is given to Pool::Use() then. It cannot know of any other.
+// close then, and what is given to Pool::Use() then. It cannot know of any other. What a stream
+// both allocates and frees in between is reused by its later allocations in the capture, so a graph
+// holds the peak of its temporaries. Allocate what you write before a launch outside the capture.
 //
 // After End(), waiting for one of the graph's points waits for its launches so far. The point is
 // complete only once this object is gone and those have finished. Launches wait for no other use of
@@ -43,11 +45,18 @@ class GraphCapture {
   static absl::StatusOr<GraphCapture> Begin(std::shared_ptr<SyncManager> sync,
                                             std::span<const Stream> streams);
 
+  // Begins another capture that reuses this graph's temporaries, and what has been freed of its
+  // results. The graphs have their points in common, and hold the memory until all are gone. The
+  // caller must order their launches, and a launch of one may overwrite the results of a later one.
+  // Until the new capture ends, the others cannot be waited for or given a stream with Use().
+  absl::StatusOr<GraphCapture> BeginSharing(std::span<const Stream> streams) const;
+
   GraphCapture() = default;
   GraphCapture(GraphCapture&&) noexcept = default;
   GraphCapture& operator=(GraphCapture other) noexcept {
     std::swap(sync_, other.sync_);
     std::swap(graph_, other.graph_);
+    std::swap(capturing_, other.capturing_);
     return *this;
   }
   // Releases the graph's memory after the launches so far. It does not wait.
@@ -61,11 +70,32 @@ class GraphCapture {
   absl::Status Use(const Stream& stream);
 
  private:
+  friend class UntrackedWork;
+
+  static absl::StatusOr<GraphCapture> Join(std::shared_ptr<SyncManager> sync,
+                                           std::shared_ptr<internal::Graph> graph,
+                                           std::span<const Stream> streams);
+
   // An error unless it holds a graph of this process.
   absl::Status Check() const;
 
   std::shared_ptr<SyncManager> sync_;
   std::shared_ptr<internal::Graph> graph_;
+  bool capturing_ = false;
+};
+
+// A point for work that the service is not told of, such as the launches of a framework's graphs.
+// It is kInGraph while this object lives, so memory with it in its fence is neither reused by
+// others nor waited for. Destroying the object says that the work is complete.
+class UntrackedWork {
+ public:
+  static absl::StatusOr<UntrackedWork> Begin(std::shared_ptr<SyncManager> sync);
+
+  Point point() const { return point_; }
+
+ private:
+  GraphCapture graph_;
+  Point point_;
 };
 
 }  // namespace tidegate

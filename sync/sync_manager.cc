@@ -34,9 +34,13 @@ absl::Status IssueWait(SyncManager& sync, Service& service, const Stream& stream
   if (const auto graph = source->GraphOf(point.epoch())) return graph->Wait(stream, point);
   // A capturing stream can follow outside work only if that has finished.
   if (waiting->capturing() && sync.Query(point).value_or(false)) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const auto event, source->EventFor(point.epoch()));
+  std::shared_ptr<const internal::SealedEvent> event;
+  const auto add_edge = [&] {
+    TG_ASSIGN_OR_RETURN(event, source->EventFor(point.epoch()));
+    return event != nullptr ? waiting->Follow(tenancy.generation, *event) : absl::OkStatus();
+  };
+  TG_RETURN_IF_ERROR(service.backend().Batch(stream.device(), add_edge));
   if (event == nullptr) return sync.HostWait(point);
-  TG_RETURN_IF_ERROR(waiting->Follow(tenancy.generation, *event));
 
   // The caller may hold locks of its own, so what this wait has ordered runs with the other
   // callbacks.

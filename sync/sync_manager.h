@@ -60,9 +60,9 @@ class SyncManager {
 
   absl::StatusOr<Stream> NewStream(std::string_view name, int device = 0);
 
-  // A stream that is already known gives the same handle again. CUDA's null, legacy and per-thread
-  // streams are always eager. An eager stream may be destroyed without Retire(); its slot is freed
-  // when its handle next turns up.
+  // A stream that is already known gives the same handle again. CUDA's default stream
+  // (the null or legacy handle) is always lazy, and a per-thread stream is always eager. An eager
+  // stream may be destroyed without Retire(); its slot is freed when its handle next turns up.
   absl::StatusOr<Stream> ImportStream(StreamHandle handle, Import mode,
                                       std::string_view name = "imported");
 
@@ -153,6 +153,7 @@ class SyncManager {
 
  private:
   friend class GraphCapture;
+  friend class UntrackedWork;
 
   explicit SyncManager(std::unique_ptr<internal::Service> service);
 

@@ -18,25 +18,47 @@ absl::Status StillCapturing() {
 
 }  // namespace
 
+absl::Status Graph::BeginCapture() {
+  const std::scoped_lock lock(mu_);
+  if (std::exchange(phase_, Phase::kCapturing) == Phase::kCapturing) {
+    return absl::FailedPreconditionError(
+        "graphs that share memory are captured one at a time. Call End() first.");
+  }
+  ++captures_;
+  return absl::OkStatus();
+}
+
 absl::Status Graph::Announce(const Stream& stream) {
   TG_RETURN_IF_ERROR(sync_.Check(stream));
   Timeline& timeline = *service_.table().Find(stream.id());
   const std::scoped_lock lock(mu_);
-  if (std::ranges::count(members_, stream, &Member::stream) > 0) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Point point,
-                      service_.NewGraphPoint(timeline.Describe(), shared_from_this()));
-  const absl::Status begun = timeline.BeginCapture(Service::TenancyOf(stream).generation, point);
-  // Its point must be completed either way.
-  members_.push_back({begun.ok() ? stream : Stream(), point});
-  return begun;
+  auto member = std::ranges::find(members_, stream, &Member::stream);
+  if (member == members_.end()) {
+    TG_ASSIGN_OR_RETURN(
+        const Point point,
+        service_.NewGraphPoint("the graph captured on " + timeline.Describe(), shared_from_this()));
+    member = members_.insert(member, {stream, point});
+  }
+  if (member->capturing) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(timeline.BeginCapture(Service::TenancyOf(stream).generation, member->point));
+  member->capturing = true;
+  return absl::OkStatus();
 }
 
-void Graph::End() {
+absl::StatusOr<Point> Graph::AddPoint() {
   const std::scoped_lock lock(mu_);
-  if (phase_ != Phase::kCapturing) return;
+  TG_ASSIGN_OR_RETURN(const Point point,
+                      service_.NewGraphPoint("untracked work", shared_from_this()));
+  members_.push_back({Stream(), point});
+  return point;
+}
+
+void Graph::EndCapture() {
+  const std::scoped_lock lock(mu_);
   phase_ = Phase::kEnded;
-  for (const auto& [stream, point] : members_) {
-    if (stream != Stream()) work_.Add(service_.table().Find(stream.id())->EndCapture());
+  for (Member& member : members_) {
+    if (std::exchange(member.capturing, false))
+      work_.Add(service_.table().Find(member.stream.id())->EndCapture());
   }
 }
 
@@ -56,7 +78,7 @@ absl::Status Graph::Use(const Stream& stream) {
 }
 
 void Graph::Release() {
-  End();
+  if (const std::scoped_lock lock(mu_); --captures_ > 0) return;
   const Fence launches = *Launches();
   {
     const std::scoped_lock lock(mu_);
@@ -84,9 +106,13 @@ absl::Status Graph::Wait(const Stream& stream, Point point) {
     later->Require(*Launches());
     return absl::OkStatus();
   }
-  if (std::ranges::count(members_, stream, &Member::stream) == 0) return StillCapturing();
-  const Stream& source = std::ranges::find(members_, point, &Member::point)->stream;
-  if (source == stream) return absl::OkStatus();
+  const auto waiter = std::ranges::find(members_, stream, &Member::stream);
+  if (waiter == members_.end() || !waiter->capturing) return StillCapturing();
+  const Member& member = *std::ranges::find(members_, point, &Member::point);
+  const Stream& source = member.stream;
+  // A stream outside this capture has work only in the other graphs, whose launches the caller
+  // orders.
+  if (source == stream || !member.capturing) return absl::OkStatus();
   // The event only becomes an edge of the graph. It is never published, and no frontier moves.
   TG_ASSIGN_OR_RETURN(const auto event, service_.table().events().Acquire(source.device()));
   return service_.backend().Link(source.handle(), event->handle, stream.handle());

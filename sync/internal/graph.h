@@ -1,4 +1,4 @@
-// A captured graph, and the points that stand for its work.
+// A captured graph, or several that share their memory, and the points that stand for their work.
 //
 // Each stream in the capture gets one point, on a host timeline of its own. Nothing completes those
 // until the graph is released, so memory with one in its fence stays put without the pool's help.
@@ -23,11 +23,15 @@ class Graph : public std::enable_shared_from_this<Graph> {
  public:
   Graph(SyncManager& sync, Service& service) : sync_(sync), service_(service) {}
 
+  // Each capture that begins is ended once, and then released once.
+  absl::Status BeginCapture();
   absl::Status Announce(const Stream& stream);
-  // Ending again does nothing.
-  void End();
-  absl::Status Use(const Stream& stream);
+  // A point that stands for no stream.
+  absl::StatusOr<Point> AddPoint();
+  void EndCapture();
   void Release();
+
+  absl::Status Use(const Stream& stream);
 
   // Makes `stream` follow one of the graph's points.
   absl::Status Wait(const Stream& stream, Point point);
@@ -42,6 +46,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   struct Member {
     Stream stream;
     Point point;
+    // Whether the stream is in the capture that is under way.
+    bool capturing = false;
   };
 
   // Makes the launches follow `work`.
@@ -54,7 +60,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Taken before any stream's lock.
   std::mutex mu_;
   // All guarded by mu_.
-  Phase phase_ = Phase::kCapturing;
+  Phase phase_ = Phase::kEnded;
+  // How many captures have not been released.
+  int captures_ = 0;
   std::vector<Member> members_;
   // What the launches follow; once released, the launches too.
   Fence work_;

@@ -53,6 +53,8 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
   TG_RETURN_IF_ERROR(process_.Check());
   {
     const std::scoped_lock lock(mu_);
+    const auto is_default = default_streams_.find({handle.native, handle.device});
+    if (is_default != default_streams_.end()) return is_default->second;
     const auto known = by_handle_.find(handle.native);
     if (known != by_handle_.end() && known->second.handle() == handle) {
       // Asking a capturing stream for its identity would break the capture.
@@ -63,7 +65,7 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
   TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
   const std::scoped_lock lock(mu_);
   if (const auto known = by_id_.find(info.id); known != by_id_.end()) return known->second;
-  const bool lazy = mode == Import::kLazy && !info.thread_relative;
+  const bool lazy = info.device_default || (mode == Import::kLazy && !info.thread_relative);
   return AdmitStream(
       {lazy ? Tenant::Kind::kLazy : Tenant::Kind::kEager, std::string(name), handle, info});
 }
@@ -106,12 +108,18 @@ absl::StatusOr<Stream> Service::AdmitStream(Tenant tenant) {
   TG_ASSIGN_OR_RETURN(stream.tenancy_, Admit(std::move(tenant)));
   stream.id_ = Find(stream.tenancy_)->id();
   by_id_[info.id] = stream;
-  if (!info.thread_relative) by_handle_[stream.native()] = stream;
+  if (info.device_default) {
+    default_streams_[{stream.native(), stream.device()}] = stream;
+  } else if (!info.thread_relative) {
+    by_handle_[stream.native()] = stream;
+  }
   return stream;
 }
 
 void Service::Forget(Timeline& timeline, const Tenant& tenant) {
   if (tenant.kind != Tenant::Kind::kHost) by_id_.erase(tenant.info.id);
+  if (tenant.info.device_default)
+    default_streams_.erase({tenant.handle.native, tenant.handle.device});
   const auto known = by_handle_.find(tenant.handle.native);
   if (known != by_handle_.end() && known->second.id() == timeline.id()) by_handle_.erase(known);
   table_.ReturnSlot(timeline);

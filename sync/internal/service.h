@@ -78,9 +78,11 @@ class Service final : private ProcessWatcher {
 
   std::mutex mu_;
   absl::flat_hash_map<uint64_t, Stream> by_id_;  // Guarded by mu_.
-  // All but thread-relative streams. An eager one's handle can be reused behind our back. Guarded
-  // by mu_.
+  // All but thread-relative and default streams. An eager one's handle can be reused behind our
+  // back. Guarded by mu_.
   absl::flat_hash_map<void*, Stream> by_handle_;
+  // By handle and device. Guarded by mu_.
+  absl::flat_hash_map<std::pair<void*, int>, Stream> default_streams_;
 
   // Last, because its thread uses the rest.
   Poller poller_;

@@ -31,6 +31,7 @@ uint64_t Timeline::Open(Tenant tenant) {
   unfinished_state_ =
       tenant.kind == Tenant::Kind::kHost ? PointState::kOnHost : PointState::kQueued;
   if (tenant.graph != nullptr) unfinished_state_ = PointState::kInGraph;
+  device_default_ = tenant.info.device_default;
   generation_ = generation;
   {
     const std::scoped_lock info_lock(info_mu_);
@@ -64,9 +65,9 @@ absl::Status Timeline::StopMarks() {
   // Another thread's per-thread stream is out of reach.
   if (tenant_.kind != Tenant::Kind::kHost && !failed() &&
       !absl::IsFailedPrecondition(CheckIdentity())) {
-    if (const absl::StatusOr<Point> last = Seal(); !last.ok() && !failed()) {
+    if (absl::Status sealed = SealUnasked(); !sealed.ok() && !failed()) {
       ResumeMarks();
-      return last.status();
+      return sealed;
     }
   }
   // No event covers the last work of a failed stream, so its last point must never complete.
@@ -184,7 +185,8 @@ absl::Status Timeline::Finish(Epoch epoch) {
 absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoch) {
   const std::scoped_lock lock(mu_);
   if (epoch <= completed() || tenant_.kind == Tenant::Kind::kHost) return nullptr;
-  TG_RETURN_IF_ERROR(SealThrough(epoch));
+  if (failed()) return failure();
+  if (epoch > sealed_) TG_RETURN_IF_ERROR(Seal().status());
   if (epoch <= completed()) return nullptr;
   return *std::ranges::lower_bound(events_, epoch, {},
                                    [](const auto& event) { return event->point.epoch(); });
@@ -212,6 +214,13 @@ absl::Status Timeline::Refresh(Epoch wanted) {
   return RefreshLocked(wanted);
 }
 
+void Timeline::SealDefaultStream(Epoch epoch) {
+  const std::scoped_lock lock(mu_);
+  if (epoch <= sealed_ || failed()) return;
+  // If a capture is in the way, the poller has to try again once that has ended.
+  table_.backend().Batch(tenant_.handle.device, [this] { return SealUnasked(); }).IgnoreError();
+}
+
 void Timeline::TryRefresh(Epoch wanted) {
   const std::unique_lock lock(mu_, std::try_to_lock);
   if (lock) RefreshLocked(wanted).IgnoreError();
@@ -236,7 +245,7 @@ absl::Status Timeline::failure() const {
 
 std::string Timeline::Describe() const {
   const std::scoped_lock lock(info_mu_);
-  if (tenant_.graph != nullptr) return absl::StrCat("the graph captured on ", tenant_.name);
+  if (tenant_.graph != nullptr) return tenant_.name;
   return absl::StrCat(tenant_.kind == Tenant::Kind::kHost ? "host timeline" : "stream", " \"",
                       tenant_.name, "\"");
 }
@@ -261,6 +270,7 @@ absl::Status Timeline::CheckIdentity() {
 absl::StatusOr<Point> Timeline::Seal() {
   // A program that only records and waits never polls. Doing so whenever the backlog has doubled
   // keeps the number of events bounded, at a fraction of a query for each.
+  DropFinishedEvents();
   if (events_.size() > poll_at_size_) TG_RETURN_IF_ERROR(PollEvents());
 
   TG_RETURN_IF_ERROR(CheckIdentity());
@@ -281,18 +291,22 @@ absl::StatusOr<Point> Timeline::Seal() {
   return event->point;
 }
 
-absl::Status Timeline::SealThrough(Epoch wanted) {
-  if (failed()) return failure();
-  return wanted <= sealed_ ? absl::OkStatus() : Seal().status();
+absl::Status Timeline::SealUnasked() {
+  if (tenant_.info.device_default)
+    TG_RETURN_IF_ERROR(Screen(table_.backend().DescribeStream(tenant_.handle).status()));
+  return Seal().status();
 }
 
 absl::Status Timeline::RefreshLocked(Epoch wanted) {
   if (wanted <= completed()) return absl::OkStatus();
   if (failed()) return failure();
-  // Earlier events can finish even while sealing fails.
-  absl::Status sealed = SealThrough(wanted);
-  if (!failed()) TG_RETURN_IF_ERROR(PollEvents());
-  return sealed;
+  if (tenant_.kind == Tenant::Kind::kHost) return absl::OkStatus();
+  return table_.backend().Batch(tenant_.handle.device, [&] {
+    // Earlier events can finish even while sealing fails.
+    absl::Status sealed = wanted > sealed_ ? SealUnasked() : absl::OkStatus();
+    if (!failed()) TG_RETURN_IF_ERROR(PollEvents());
+    return sealed;
+  });
 }
 
 absl::Status Timeline::PollEvents() {

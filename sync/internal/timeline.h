@@ -123,7 +123,14 @@ class Timeline : public InlineState {
   PointState unfinished_state() const { return unfinished_state_.load(std::memory_order_acquire); }
   // Seals if `wanted` is still open, and asks the driver what is complete.
   absl::Status Refresh(Epoch wanted);
-  // The same unless the lock is taken. An error is either remembered as a failure or worth a retry.
+  // Call it before giving `epoch` a callback. It seals a default stream on the calling thread,
+  // since the poller cannot know when the program begins a capture that a record there would break.
+  void SealForCallback(Epoch epoch) {
+    if (device_default_.load(std::memory_order_relaxed) && epoch > sealed_) [[unlikely]]
+      SealDefaultStream(epoch);
+  }
+  // The same as Refresh() unless the lock is taken. An error is either remembered as a failure or
+  // worth a retry.
   void TryRefresh(Epoch wanted);
 
   // Takes no stream's lock. The first failure stays.
@@ -140,15 +147,18 @@ class Timeline : public InlineState {
   OrderedJoins& ordered_joins() { return ordered_joins_; }
 
  private:
+  void SealDefaultStream(Epoch epoch);
+
   // These REQUIRE mu_.
   absl::Status CheckIdentity();
+  // Seals for the service's own sake, which unlike the caller's edge must never break a capture.
+  absl::Status SealUnasked();
   absl::Status CheckNotCapturing(std::string_view action) const;
   // Seals the open epoch, and hands out no more marks without the lock.
   absl::Status StopMarks();
   void ResumeMarks();
   Point MarkLocked();
   absl::StatusOr<Point> Seal();
-  absl::Status SealThrough(Epoch wanted);
   absl::Status RefreshLocked(Epoch wanted);
   absl::Status PollEvents();
   absl::StatusOr<size_t> CountFinishedEvents();
@@ -166,6 +176,7 @@ class Timeline : public InlineState {
   std::atomic<bool> open_is_issued_ = false;                        // Written under mu_.
   std::atomic<PointState> unfinished_state_ = PointState::kQueued;  // Written under mu_.
   std::atomic<Point> graph_point_;                                  // Written under mu_.
+  std::atomic<bool> device_default_ = false;                        // Written under mu_.
   std::atomic<bool> failed_ = false;
   std::atomic<Epoch> sealed_{};  // Written under mu_.
   std::atomic<Epoch> completed_{};

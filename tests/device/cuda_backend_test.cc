@@ -81,7 +81,7 @@ TEST_F(CudaTest, AReusedHandleHasANewId) {
   EXPECT_NE(Must(backend_->DescribeStream(first)).id, id);
 }
 
-TEST_F(CudaTest, DefaultStreamsAreRelativeToTheThreadAndTheDevice) {
+TEST_F(CudaTest, DefaultStreamsAreRelativeToTheDeviceAndOneToTheThread) {
   Open();
   std::byte* memory = NewMemory();
   for (CUstream native : {CUstream{}, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD}) {
@@ -89,7 +89,8 @@ TEST_F(CudaTest, DefaultStreamsAreRelativeToTheThreadAndTheDevice) {
     const StreamInfo here = Must(backend_->DescribeStream(stream));
     StreamInfo there;
     std::thread([&] { there = Must(backend_->DescribeStream(stream)); }).join();
-    EXPECT_TRUE(here.thread_relative);
+    EXPECT_EQ(here.thread_relative, native == CU_STREAM_PER_THREAD);
+    EXPECT_EQ(here.device_default, native != CU_STREAM_PER_THREAD);
     EXPECT_EQ(here.id != there.id, native == CU_STREAM_PER_THREAD);
     EXPECT_NE(Must(backend_->DescribeStream({.native = native, .device = 1})).id, here.id);
     ASSERT_OK(LaunchAffine(stream, memory, 0, here.id));
@@ -106,7 +107,7 @@ TEST_F(CudaTest, NothingBreaksTheCaptureOfAGraph) {
   const EventHandle event = NewEvent();
   EXPECT_ERROR(backend_->DescribeStream(capturing), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->RecordEvent(event, capturing), kFailedPrecondition, "capturing");
-  EXPECT_ERROR(backend_->WaitEvent(capturing, event), kFailedPrecondition, "capturing");
+  EXPECT_ERROR(backend_->Link(NewStream(), event, capturing), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->RunOnHost(capturing, [] {}), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->DestroyStream(capturing), kFailedPrecondition, "capturing");
   EXPECT_ERROR(backend_->Copy(capturing, NewMemory(0), NewMemory(1), kSize), kFailedPrecondition,

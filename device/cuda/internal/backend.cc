@@ -65,6 +65,14 @@ absl::StatusOr<DeviceInfo> CudaBackend::DescribeDevice(int device) {
   return found->info;
 }
 
+absl::Status CudaBackend::Batch(int device, absl::FunctionRef<absl::Status()> calls) {
+  std::optional<absl::Status> result;
+  if (const absl::StatusOr<CudaContext*> context = FindContext(device); context.ok())
+    (*context)->Enter([&] { return result.emplace(calls()); }).IgnoreError();
+  // If the context cannot be entered, each call finds that out for itself.
+  return result ? *std::move(result) : calls();
+}
+
 absl::StatusOr<CudaBackend::Device*> CudaBackend::FindDevice(int device) {
   if (device < 0 || device >= device_count()) {
     return absl::InvalidArgumentError(absl::StrFormat(

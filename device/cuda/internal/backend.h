@@ -6,12 +6,14 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <optional>
 #include <span>
 #include <string_view>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
@@ -35,6 +37,7 @@ class CudaBackend final : public Backend {
 
   int device_count() const override { return driver_.device_count; }
   absl::StatusOr<DeviceInfo> DescribeDevice(int device) override;
+  absl::Status Batch(int device, absl::FunctionRef<absl::Status()> calls) override;
 
   absl::StatusOr<StreamHandle> CreateStream(int device, std::string_view name) override;
   absl::Status DestroyStream(StreamHandle stream) override;
@@ -73,6 +76,8 @@ class CudaBackend final : public Backend {
     CudaKernelCache kernels;
     // Absent if the device cannot map.
     std::optional<CudaAddressSpace> address_space;
+    // The id of the legacy stream, or 0 until the driver has been asked.
+    std::atomic<uint64_t> legacy_stream_id = 0;
   };
 
   absl::StatusOr<Device*> FindDevice(int device);

@@ -9,11 +9,11 @@
 #include <string_view>
 #include <type_traits>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/driver.h"
+#include "tidegate/device/cuda/internal/thread_guard.h"
 
 namespace tidegate::internal {
 
@@ -37,8 +37,8 @@ class CudaContext {
   template <typename Work>
   std::invoke_result_t<Work> Enter(Work work) {
     TG_ASSIGN_OR_RETURN(CUcontext context, Get());
-    TG_RETURN_IF_ERROR(Call(driver_.CtxPushCurrent, context));
-    const absl::Cleanup pop = [&] { driver_.CtxPopCurrent.call(&context); };
+    CudaThreadGuard guard(driver_);
+    TG_RETURN_IF_ERROR(Check(guard.MakeCurrent(context)));
     return work();
   }
 
@@ -69,11 +69,12 @@ class CudaContext {
  private:
   template <typename Work>
   std::invoke_result_t<Work> Relaxed(Work work) {
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    TG_RETURN_IF_ERROR(Call(driver_.ThreadExchangeStreamCaptureMode, &mode));
-    const absl::Cleanup restore = [&] { driver_.ThreadExchangeStreamCaptureMode.call(&mode); };
+    CudaThreadGuard guard(driver_);
+    TG_RETURN_IF_ERROR(Check(guard.Relax()));
     return work();
   }
+
+  absl::Status Check(CudaThreadGuard::Result result) { return Check(result.call, result.code); }
 
   absl::Status Report(const char* call, CUresult result);
 

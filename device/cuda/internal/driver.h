@@ -15,6 +15,7 @@
 // Nothing here is newer than CUDA 12.0. The names lack "cu" because cuda.h makes macros of those.
 #define TG_CUDA_REQUIRED_FUNCTIONS(X) \
   X(CtxEnablePeerAccess, 4000)        \
+  X(CtxGetCurrent, 4000)              \
   X(CtxPopCurrent, 4000)              \
   X(CtxPushCurrent, 4000)             \
   X(DeviceCanAccessPeer, 4000)        \

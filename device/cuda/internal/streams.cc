@@ -11,20 +11,11 @@
 namespace tidegate::internal {
 namespace {
 
-bool IsDefaultStream(CUstream stream) {
-  return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+bool IsLegacy(StreamHandle stream) {
+  return Native(stream) == nullptr || Native(stream) == CU_STREAM_LEGACY;
 }
 
-// Calls `work` in the context, unless the stream is capturing a graph. Asking for its id or making
-// it wait on outside work would break the capture, and an event recorded on it cannot be queried.
-template <typename Work>
-absl::Status UnlessCapturing(CudaContext& context, StreamHandle stream, std::string_view action,
-                             Work work) {
-  return context.Enter([&] {
-    TG_RETURN_IF_ERROR(context.CheckNotCapturing(Native(stream), action));
-    return work();
-  });
-}
+bool IsPerThread(StreamHandle stream) { return Native(stream) == CU_STREAM_PER_THREAD; }
 
 }  // namespace
 
@@ -36,7 +27,7 @@ absl::StatusOr<StreamHandle> CudaBackend::CreateStream(int device, std::string_v
 }
 
 absl::Status CudaBackend::DestroyStream(StreamHandle stream) {
-  if (IsDefaultStream(Native(stream))) {
+  if (IsLegacy(stream) || IsPerThread(stream)) {
     return absl::InvalidArgumentError("CUDA's default streams cannot be destroyed");
   }
   TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
@@ -47,20 +38,27 @@ absl::Status CudaBackend::DestroyStream(StreamHandle stream) {
 }
 
 absl::StatusOr<StreamInfo> CudaBackend::DescribeStream(StreamHandle stream) {
-  TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
-  TG_ASSIGN_OR_RETURN(CUcontext primary, context->Get());
-  unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
-  TG_RETURN_IF_ERROR(UnlessCapturing(*context, stream, "identify", [&] {
+  TG_ASSIGN_OR_RETURN(Device* const device, FindDevice(stream.device));
+  CudaContext& context = device->context;
+  TG_ASSIGN_OR_RETURN(CUcontext primary, context.Get());
+  // NOLINTNEXTLINE(google-runtime-int): the driver's type.
+  unsigned long long id = IsLegacy(stream) ? device->legacy_stream_id.load() : 0;
+  TG_RETURN_IF_ERROR(context.Enter([&] {
+    // Asking a capturing stream for its id would break the capture.
+    TG_RETURN_IF_ERROR(context.CheckNotCapturing(Native(stream), "identify"));
+    if (id != 0) return absl::OkStatus();
     CUcontext owner = nullptr;
-    TG_RETURN_IF_ERROR(context->Call(driver_.StreamGetCtx, Native(stream), &owner));
+    TG_RETURN_IF_ERROR(context.Call(driver_.StreamGetCtx, Native(stream), &owner));
     if (owner != primary) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "stream %p is not in the primary context of %s. Name the device that it was created on",
-          stream.native, context->name()));
+          stream.native, context.name()));
     }
-    return context->Call(driver_.StreamGetId, Native(stream), &id);
+    return context.Call(driver_.StreamGetId, Native(stream), &id);
   }));
-  return StreamInfo{.id = id, .thread_relative = IsDefaultStream(Native(stream))};
+  if (IsLegacy(stream)) device->legacy_stream_id = id;
+  return StreamInfo{
+      .id = id, .thread_relative = IsPerThread(stream), .device_default = IsLegacy(stream)};
 }
 
 absl::StatusOr<EventHandle> CudaBackend::CreateEvent(int device) {
@@ -80,7 +78,11 @@ absl::Status CudaBackend::RecordEvent(EventHandle event, StreamHandle stream) {
         event.device, stream.device));
   }
   TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
-  return UnlessCapturing(*context, stream, "record an event on", [&] {
+  return context->Enter([&] {
+    // The driver would accept the record, but the event could never be queried. The legacy stream
+    // cannot capture.
+    if (!IsLegacy(stream))
+      TG_RETURN_IF_ERROR(context->CheckNotCapturing(Native(stream), "record an event on"));
     return context->Call(driver_.EventRecord, Native(event), Native(stream));
   });
 }
@@ -99,22 +101,25 @@ absl::Status CudaBackend::WaitEvent(StreamHandle stream, EventHandle event) {
   // Nothing can be ordered after a failed device's work.
   TG_ASSIGN_OR_RETURN(CudaContext* const source, FindContext(event.device));
   TG_RETURN_IF_ERROR(source->Get().status());
-  TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
-  return UnlessCapturing(*context, stream, "add a wait to", [&] {
-    return context->Call(driver_.StreamWaitEvent, Native(stream), Native(event),
-                         CU_EVENT_WAIT_DEFAULT);
-  });
+  // The driver itself refuses to make a capturing stream wait for outside work.
+  return Call(stream.device, driver_.StreamWaitEvent, Native(stream), Native(event),
+              CU_EVENT_WAIT_DEFAULT);
 }
 
 absl::Status CudaBackend::Link(StreamHandle from, EventHandle via, StreamHandle to) {
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   TG_RETURN_IF_ERROR(Call(from.device, driver_.StreamIsCapturing, Native(from), &capture));
-  // This also keeps a capturing `to` from waiting on a stream that has not joined yet.
-  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return Backend::Link(from, via, to);
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) {
+    // A capture would not survive a wait for a stream that has not joined it yet.
+    TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(to.device));
+    TG_RETURN_IF_ERROR(
+        context->Enter([&] { return context->CheckNotCapturing(Native(to), "add a wait to"); }));
+    return Backend::Link(from, via, to);
+  }
   if (via.device != from.device) {
     return absl::InvalidArgumentError("the event must be on the device of the stream it follows");
   }
-  if (Native(to) == nullptr || Native(to) == CU_STREAM_LEGACY) {
+  if (IsLegacy(to)) {
     return absl::FailedPreconditionError(
         "CUDA's legacy stream cannot join the capture of a graph. Use another stream");
   }

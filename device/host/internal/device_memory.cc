@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
@@ -117,9 +118,7 @@ absl::Status DeviceMemory::Map(std::byte* address, Bytes size) {
   if (mprotect(address, size.count(), PROT_READ | PROT_WRITE) != 0) {
     return Refused("map", size, errno);
   }
-  for (Bytes offset; offset < size; offset += granule_) {
-    mapped_granules_.insert(address + offset.count());
-  }
+  mapped_.emplace(address, address + size.count());
   used_ += size;
   return absl::OkStatus();
 }
@@ -134,8 +133,9 @@ absl::Status DeviceMemory::Unmap(std::byte* address, Bytes size) {
     return Refused("unmap", size, errno);
   }
   madvise(address, size.count(), MADV_HUGEPAGE);
-  mapped_granules_.erase(mapped_granules_.lower_bound(address),
-                         mapped_granules_.lower_bound(address + size.count()));
+  SplitAt(address);
+  SplitAt(address + size.count());
+  mapped_.erase(mapped_.lower_bound(address), mapped_.lower_bound(address + size.count()));
   used_ -= size;
   return absl::OkStatus();
 }
@@ -160,8 +160,21 @@ absl::Status DeviceMemory::CheckReserved(std::byte* address, Bytes size) const {
 }
 
 Bytes DeviceMemory::MappedIn(std::byte* address, Bytes size) const {
-  return granule_ * std::distance(mapped_granules_.lower_bound(address),
-                                  mapped_granules_.lower_bound(address + size.count()));
+  std::byte* const end = address + size.count();
+  Bytes mapped;
+  for (auto after = mapped_.lower_bound(end); after != mapped_.begin();) {
+    const auto& [first, last] = *--after;
+    if (last <= address) break;
+    mapped += Bytes(std::min(last, end) - std::max(first, address));
+  }
+  return mapped;
+}
+
+void DeviceMemory::SplitAt(std::byte* at) {
+  const auto after = mapped_.lower_bound(at);
+  if (after == mapped_.begin()) return;
+  std::byte*& end = std::prev(after)->second;
+  if (end > at) mapped_.emplace(at, std::exchange(end, at));
 }
 
 }  // namespace tidegate::internal

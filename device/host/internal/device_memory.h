@@ -10,7 +10,6 @@
 #include <cstddef>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -36,10 +35,12 @@ class DeviceMemory {
   absl::Status Unmap(std::byte* address, Bytes size);
 
  private:
-  // REQUIRES, in these three: mutex_ is held.
+  // REQUIRES, in these four: mutex_ is held.
   absl::Status CheckRoomFor(Bytes size) const;
   absl::Status CheckReserved(std::byte* address, Bytes size) const;
   Bytes MappedIn(std::byte* address, Bytes size) const;
+  // Makes `at` a boundary between two of the mapped stretches, if it is inside one.
+  void SplitAt(std::byte* at);
 
   const Bytes capacity_;
   const Bytes granule_;
@@ -49,7 +50,8 @@ class DeviceMemory {
   Bytes used_;                                // Guarded by mutex_.
   std::map<std::byte*, Bytes> allocations_;   // Guarded by mutex_.
   std::map<std::byte*, Bytes> reservations_;  // Guarded by mutex_.
-  std::set<std::byte*> mapped_granules_;      // Guarded by mutex_.
+  // From the start to the end of each stretch that is mapped. Guarded by mutex_.
+  std::map<std::byte*, std::byte*> mapped_;
 };
 
 }  // namespace tidegate::internal
