@@ -5,11 +5,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <source_location>
 #include <string_view>
 
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/device/handles.h"
 #include "tidegate/memory/budget.h"
 #include "tidegate/sync/point.h"
 
@@ -29,8 +31,10 @@ class Allocation {
   std::byte* data() const { return data_; }
   // As requested.
   Bytes size() const { return size_; }
-  // The memory's previous users may be at work until this point.
+  // The memory's previous users may be at work until this point. It is null if there were none.
   Point birth() const { return birth_; }
+  // Its place among the allocations of its pool or arena, from 1.
+  uint64_t number() const { return serial_; }
 
  private:
   friend class internal::Allocator;
@@ -61,6 +65,35 @@ struct MemoryStats {
   Bytes peak_live;
   Bytes peak_reserved;
   uint64_t allocations = 0;
+
+  // As `live`, but rounded up to the alignment.
+  Bytes allocated;
+  Bytes peak_allocated;
+  // The peak of `allocated` plus `pending`.
+  Bytes peak_active;
+  uint64_t live_blocks = 0;
+  uint64_t peak_live_blocks = 0;
+  // All that was ever added to `live`, `allocated` and `reserved`.
+  Bytes total_requested;
+  Bytes total_allocated;
+  Bytes total_reserved;
+  // How often memory was taken from the system, and given back.
+  uint64_t grown = 0;
+  uint64_t shrunk = 0;
+};
+
+// A stretch of a pool's memory, for snapshots.
+struct BlockInfo {
+  enum class State : uint8_t { kLive, kPending, kFree };
+
+  std::byte* address = nullptr;
+  // Rounded up to the alignment.
+  Bytes size;
+  State state = State::kFree;
+  // The stream that it goes back to. Unset for AllocateSync() and for a PrivatePool.
+  std::optional<StreamHandle> stream;
+  // The point of the graph or PrivatePool that it goes back to, or null.
+  Point owner;
 };
 
 }  // namespace tidegate

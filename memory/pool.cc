@@ -7,8 +7,9 @@
 
 namespace tidegate {
 
-absl::StatusOr<Pool> Pool::Create(std::shared_ptr<SyncManager> sync, Budget budget, int device) {
-  TG_ASSIGN_OR_RETURN(auto backing, internal::Backing::ForDevice(sync->backend(), device));
+absl::StatusOr<Pool> Pool::Create(std::shared_ptr<SyncManager> sync, Budget budget, int device,
+                                  const PoolOptions& options) {
+  TG_ASSIGN_OR_RETURN(auto backing, internal::Backing::ForDevice(sync->backend(), device, options));
   return Pool(internal::Allocator::Create(std::move(sync), std::move(budget), std::move(backing)));
 }
 
@@ -27,6 +28,10 @@ absl::Status Pool::Use(const Allocation& allocation, const Stream& stream) {
   return allocator_->Use(allocation, stream);
 }
 
+absl::Status Pool::RecordStream(const Allocation& allocation, const Stream& stream) {
+  return allocator_->RecordStream(allocation, stream);
+}
+
 absl::Status Pool::Free(const Allocation& allocation, std::source_location where) {
   return allocator_->Free(allocation, where);
 }
@@ -40,6 +45,9 @@ absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Shrink(Bytes::Unlimited(
 
 MemoryStats Pool::stats() const { return allocator_->stats(); }
 void Pool::ResetPeaks() { allocator_->ResetPeaks(); }
+
+std::vector<BlockInfo> Pool::Blocks() const { return allocator_->Blocks(); }
+absl::StatusOr<std::span<std::byte>> Pool::Range() { return allocator_->Range(); }
 
 int Pool::device() const { return allocator_->backing().traits().device.value_or(0); }
 Bytes Pool::granule() const { return allocator_->backing().traits().granule; }

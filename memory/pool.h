@@ -13,12 +13,15 @@
 
 #include <memory>
 #include <source_location>
+#include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/budget.h"
+#include "tidegate/memory/pool_options.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate {
@@ -28,7 +31,7 @@ class Pool {
   // A pool is a handle: its copies share the memory, which goes back to the system when the last
   // of them is gone and the work on it is complete.
   static absl::StatusOr<Pool> Create(std::shared_ptr<SyncManager> sync, Budget budget,
-                                     int device = 0);
+                                     int device = 0, const PoolOptions& options = {});
 
   // Memory for work submitted to `stream` from now on. Earlier work may still be using it, so
   // other streams must call Use() first, and the host must wait for its birth().
@@ -45,8 +48,12 @@ class Pool {
   // so that the memory stays with the graph.
   absl::Status Use(const Allocation& allocation, const Stream& stream);
 
-  // Covers all work submitted so far to its own stream and to those given to Use(). It marks those
-  // streams, so an eager one must still exist or have been retired.
+  // Use() for a caller that orders the streams itself, as PyTorch's record_stream() does: Free()
+  // covers the stream, but it is not made to wait, and gets no peer access.
+  absl::Status RecordStream(const Allocation& allocation, const Stream& stream);
+
+  // Covers all work submitted so far to its own stream and to those given to either call. It marks
+  // those streams, so an eager one must still exist or have been retired.
   absl::Status Free(const Allocation& allocation,
                     std::source_location where = std::source_location::current());
   // The same for a caller who tracked the work itself: `uses` must cover all of it.
@@ -60,6 +67,12 @@ class Pool {
   // Starts the peaks again from the present figures.
   void ResetPeaks();
 
+  // All of its memory, by address. Allocating waits meanwhile.
+  std::vector<BlockInfo> Blocks() const;
+  // The addresses that all of its blocks lie in. Empty if the backend cannot map. They are
+  // reserved by this call or the first allocation, and until then the pool leaves the device alone.
+  absl::StatusOr<std::span<std::byte>> Range();
+
   int device() const;
   // The unit in which the pool grows and shrinks.
   Bytes granule() const;
@@ -71,6 +84,7 @@ class Pool {
 
  private:
   friend class Blob;
+  friend class PrivatePool;
 
   explicit Pool(std::shared_ptr<internal::Allocator> allocator);
 

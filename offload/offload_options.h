@@ -9,6 +9,7 @@
 
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/memory/pool_options.h"
 
 namespace tidegate {
 
@@ -31,6 +32,11 @@ struct OffloadOptions {
   // Keeps storages from files in pinned or pageable memory, as far as the limits allow, so that
   // later passes do not read them from disk again.
   bool cache_files = false;
+
+  // Gives the offloader a pool of its own with this budget, in place of the runtime's. That pool
+  // and the pinned memory then go back to the system with the offloader.
+  std::optional<Bytes> budget;
+  PoolOptions pool;
 };
 
 struct OffloadStats {
@@ -48,6 +54,9 @@ struct OffloadStats {
   uint64_t misses = 0;
   // How long Acquire() has blocked for files and pageable memory.
   absl::Duration waited;
+  // What the pool that it uses holds from the system, and the most that it has.
+  Bytes reserved;
+  Bytes peak_reserved;
 };
 
 }  // namespace tidegate

@@ -39,8 +39,8 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
   }
   TG_ASSIGN_OR_RETURN(DeviceInfo info, device.backend->DescribeDevice(device.device));
   std::shared_ptr<SyncManager> sync = SyncManager::Create(device.backend, options.sync);
-  TG_ASSIGN_OR_RETURN(
-      Pool pool, Pool::Create(sync, Budget(options.budget, *options.sync.clock), device.device));
+  TG_ASSIGN_OR_RETURN(Pool pool, Pool::Create(sync, Budget(options.budget, *options.sync.clock),
+                                              device.device, options.pool));
   return absl::WrapUnique(new Runtime(std::move(device), checker.get(), std::move(info),
                                       std::move(sync), std::move(pool), options));
 }
@@ -53,6 +53,7 @@ Runtime::Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
       info_(std::move(info)),
       sync_(std::move(sync)),
       budget_per_device_(options.budget),
+      pool_options_(options.pool),
       tensor_options_(options.tensors),
       pool_(std::move(pool)),
       arena_(sync_, Budget(options.host_budget, *options.sync.clock), options.arena) {}
@@ -69,7 +70,8 @@ absl::StatusOr<Pool> Runtime::pool(int device) {
     if (pool.device() == device) return pool;
   }
   TG_ASSIGN_OR_RETURN(
-      Pool pool, Pool::Create(sync_, Budget(budget_per_device_, *sync_->options().clock), device));
+      Pool pool, Pool::Create(sync_, Budget(budget_per_device_, *sync_->options().clock), device,
+                              pool_options_));
   return other_pools_.emplace_back(std::move(pool));
 }
 

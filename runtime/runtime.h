@@ -48,6 +48,7 @@ struct RuntimeOptions {
   TensorOptions tensors;
   // Records a timeline and the history of memory. A copy can write them after the runtime is gone.
   std::optional<Tracer> tracer;
+  PoolOptions pool;
 };
 
 class Runtime {
@@ -106,6 +107,7 @@ class Runtime {
   const DeviceInfo info_;
   const std::shared_ptr<SyncManager> sync_;
   const Bytes budget_per_device_;
+  const PoolOptions pool_options_;
   const TensorOptions tensor_options_;
   Pool pool_;
   PinnedArena arena_;

@@ -8,12 +8,25 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/internal/remains.h"
 
 namespace tidegate::internal {
 namespace {
+
+// Stands in for a birth that has to be marked outside the lock, since that can be a driver call.
+constexpr Point kBirthIsNewMark(StreamId{0xFFFF}, Epoch{1});
+
+absl::Status NotFreedThere(const std::byte* address, Bytes size) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the %v at %p are not all free memory of this private pool", size, address));
+}
+
+std::optional<StreamHandle> HandleOf(const Stream& stream) {
+  return stream != Stream() ? std::optional(stream.handle()) : std::nullopt;
+}
 
 absl::Status NotLive() {
   return absl::InvalidArgumentError("the allocation was already freed, or is from another pool");
@@ -44,7 +57,6 @@ Allocator::Allocator(std::shared_ptr<SyncManager> sync, Budget budget,
       device_(backing_->traits().device.value_or(0)),
       annotating_(sync_->backend().wants_annotations()),
       heap_(*sync_) {
-  if (!backing_->traits().range.empty()) heap_.AddRange(backing_->traits().range);
   if (!annotating_) return;
   heap_.ListenForReclaims([this](const std::byte* address, Bytes size) {
     Notify({.what = Notice::What::kFreeCompleted, .address = address, .size = size});
@@ -56,8 +68,8 @@ Allocator::~Allocator() {
     Leak(std::pair(std::move(backing_), budget_));
     return;
   }
-  if (stats_.live > Bytes()) {
-    sync_->options().warn(absl::StrCat(stats_.live, " of ", backing_->traits().name,
+  if (tally_.live() > Bytes()) {
+    sync_->options().warn(absl::StrCat(tally_.live(), " of ", backing_->traits().name,
                                        " was never freed and may be in use, so it is leaked"));
     Leak(std::move(backing_));
     return;
@@ -84,34 +96,87 @@ absl::StatusOr<Allocation> Allocator::AllocateSlowly(Bytes size, const Stream& s
     return absl::InvalidArgumentError(absl::StrCat("the stream is on device ", stream.device(),
                                                    ", but the pool is on device ", device_));
   }
+  if (sync_->IsCapturing(stream))
+    return AllocatePrivately(size, {stream, sync_->Mark(stream)}, stream.handle(), options);
   Allocation allocation;
   if (size == Bytes()) return allocation;
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
-  TG_RETURN_IF_ERROR(Place(size, stream, options, allocation));
+  TG_RETURN_IF_ERROR(Place(size, {stream}, options, allocation));
   // Only now is the block's old fence ordered on the stream, so that this one point covers it.
-  allocation.birth_ = sync_->Mark(stream);
-  if (sync_->StateOf(allocation.birth_) == PointState::kInGraph) {
-    const std::scoped_lock lock(lock_);
-    allocation.block_->others.Add(allocation.birth_);
-    allocation.block_->NoteSharing();
+  if (allocation.birth_ == kBirthIsNewMark) allocation.birth_ = sync_->Mark(stream);
+  Annotate(Annotation::What::kAllocate, allocation, stream.handle(), options.label, options.where);
+  return allocation;
+}
+
+absl::StatusOr<Allocation> Allocator::AllocatePrivately(Bytes size, const LaneId& lane,
+                                                        StreamHandle stream,
+                                                        const AllocateOptions& options) {
+  Allocation allocation;
+  if (size == Bytes()) return allocation;
+  if (size > kLargestRequest) return TooLarge(size);
+  allocation.size_ = size;
+  TG_RETURN_IF_ERROR(Place(size, lane, options, allocation));
+  Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
+  return allocation;
+}
+
+absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size, Point owner,
+                                                 StreamHandle stream,
+                                                 const AllocateOptions& options) {
+  if (size == Bytes() || size > kLargestRequest ||
+      (reinterpret_cast<uintptr_t>(address) & mask_) != 0)
+    return NotFreedThere(address, size);
+  const LaneId lane = {.graph = owner};
+  std::byte* const end = address + Aligned(size).count();
+  Allocation allocation;
+  allocation.size_ = size;
+  while (true) {
+    std::unique_lock lock(lock_);
+    const std::vector<Block*> freed = survey().FindFreedBy(lane, address, end);
+    if (freed.empty()) return NotFreedThere(address, size);
+    Fence others;
+    for (const Block* block : freed) others.Add(block->others);
+    if (sync_->IsComplete(others)) {
+      const Claim claim = heap_.ClaimRange(freed.front(), address, end);
+      Block* const free = heap_.AdoptAlone(claim, heap_.OpenLane(lane));
+      HandOutTo(lane, free, Aligned(size), options.label, allocation);
+      break;
+    }
+    lock.unlock();
+    TG_RETURN_IF_ERROR(sync_->HostWait(others, options.timeout));
   }
   Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
   return allocation;
 }
 
-absl::Status Allocator::Place(Bytes size, const Stream& stream, const AllocateOptions& options,
+absl::Status Allocator::Place(Bytes size, const LaneId& lane, const AllocateOptions& options,
                               Allocation& allocation) {
   size = Aligned(size);
   {
     const std::scoped_lock lock(lock_);
-    if (Block* free = FindReady(size, stream)) {
-      HandOut(free, size, options.label, allocation);
+    if (Block* free = FindReady(size, heap_.FindLane(lane))) {
+      HandOutTo(lane, free, size, options.label, allocation);
       return absl::OkStatus();
     }
   }
-  Request request = {size, options, stream, allocation, backing_->traits().capacity};
+  Request request = {size, options, lane, allocation, backing_->traits().capacity};
   return Serve(request);
+}
+
+void Allocator::HandOutTo(const LaneId& lane, Block* free, Bytes size, std::string_view label,
+                          Allocation& allocation) {
+  const bool others_used_it = free->shared && !sync_->IsComplete(free->others);
+  HandOut(free, size, label, allocation);
+  if (lane.is_private()) {
+    allocation.birth_ = lane.graph;
+    // The lane may have a new tenant by the time of the free, so the block remembers its stream.
+    if (lane.stream != Stream()) allocation.block_->users.push_back(lane.stream);
+    // For the same reason it stays off the fast path of Free(), which would drop the birth.
+    allocation.block_->shared = true;
+  } else if (others_used_it) {
+    allocation.birth_ = kBirthIsNewMark;
+  }
 }
 
 absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignment,
@@ -126,9 +191,9 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
   const Bytes slack = alignment - std::min(alignment, backing_->traits().alignment);
-  TG_RETURN_IF_ERROR(Place(size + slack, Stream(), options, allocation));
+  TG_RETURN_IF_ERROR(Place(size + slack, LaneId(), options, allocation));
   allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) & (alignment.count() - 1);
-  Annotate(Annotation::What::kAllocate, allocation, Stream(), options.label, options.where);
+  Annotate(Annotation::What::kAllocate, allocation, std::nullopt, options.label, options.where);
   return allocation;
 }
 
@@ -136,10 +201,9 @@ absl::Status Allocator::ReserveForHost(Bytes size) {
   TG_RETURN_IF_ERROR(process_.Check());
   if (size == Bytes()) return absl::OkStatus();
   if (size > kLargestRequest) return TooLarge(size);
-  const Stream host;
   Allocation none;
   const AllocateOptions options;
-  Request request = {Aligned(size), options, host, none, backing_->traits().capacity, true};
+  Request request = {Aligned(size), options, LaneId(), none, backing_->traits().capacity, true};
   return Serve(request);
 }
 
@@ -149,21 +213,29 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
   if (stream.device() != device_) {
     TG_RETURN_IF_ERROR(sync_->backend().EnablePeerAccess(stream.device(), device_));
   }
+  return RecordStream(allocation, stream);
+}
+
+absl::Status Allocator::RecordStream(const Allocation& allocation, const Stream& stream) {
+  TG_RETURN_IF_ERROR(sync_->Check(stream));
+  if (allocation.block_ == nullptr) return absl::OkStatus();
   const Point graph_point = sync_->IsCapturing(stream) ? sync_->Mark(stream) : Point();
   const std::scoped_lock lock(lock_);
   if (!IsLive(allocation)) return NotLive();
-  allocation.block_->others.Add(graph_point);
+  if (graph_point != allocation.birth_) allocation.block_->others.Add(graph_point);
   std::vector<Stream>& users = allocation.block_->users;
   // A slot's earlier tenant is complete, so the list is no longer than there are slots.
   std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
   const Block& block = *allocation.block_;
-  if (stream != block.lane->stream || block.serial < block.lane->first_serial)
+  if (stream != block.lane->stream || block.lane->is_private() ||
+      block.serial < block.lane->first_serial)
     users.push_back(stream);
   allocation.block_->NoteSharing();
   return absl::OkStatus();
 }
 
-absl::Status Allocator::FreeSlowly(const Allocation& allocation, std::source_location where) {
+absl::Status Allocator::FreeWithUsers(const Allocation& allocation, Fence uses,
+                                      std::source_location where) {
   const Block* const block = allocation.block_;
   if (block == nullptr) return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
@@ -172,12 +244,12 @@ absl::Status Allocator::FreeSlowly(const Allocation& allocation, std::source_loc
     const std::scoped_lock lock(lock_);
     if (!IsLive(allocation)) return NotLive();
     users.assign(block->users.begin(), block->users.end());
-    // An earlier tenant's work is complete.
-    if (block->serial >= block->lane->first_serial && block->lane->stream != Stream())
-      users.push_back(block->lane->stream);
+    // An earlier tenant's work is complete, and a private lane's stream is among the users.
+    const Lane& lane = *block->lane;
+    if (block->serial >= lane.first_serial && lane.stream != Stream() && !lane.is_private())
+      users.push_back(lane.stream);
   }
   // Outside the lock, because an eager stream's mark is a driver call.
-  Fence uses;
   for (const Stream& user : users) uses.Add(sync_->Mark(user));
   return Free(allocation, uses, where);
 }
@@ -199,13 +271,13 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   if (annotating_ && IsLive(allocation) && std::ranges::none_of(fence, on_host)) {
     const Stream home = block->lane->stream;
     lock.unlock();
-    Annotate(Annotation::What::kFree, allocation, home, block->label, where);
+    Annotate(Annotation::What::kFree, allocation, HandleOf(home), block->label, where);
     lock.lock();
   }
   if (!IsLive(allocation)) return NotLive();
   Point own;
   for (const Point point : fence) {
-    if (point.stream() == block->lane->stream.id()) {
+    if (point.stream() == block->lane->slot()) {
       own = point;
     } else {
       block->others.Add(point);
@@ -219,7 +291,7 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
                    .address = allocation.data_,
                    .size = allocation.size_};
   const Bytes aside = heap_.aside();
-  stats_.live -= allocation.size_;
+  tally_.Remove(allocation.size_, block->size);
   heap_.Release(block);
   if (!annotating_) return absl::OkStatus();
   // Under the lock, or the block's next owner could be announced first.
@@ -229,14 +301,13 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   return absl::OkStatus();
 }
 
-void Allocator::Annotate(Annotation::What what, const Allocation& allocation, const Stream& stream,
-                         std::string_view label, std::source_location where) const {
+void Allocator::Annotate(Annotation::What what, const Allocation& allocation,
+                         std::optional<StreamHandle> stream, std::string_view label,
+                         std::source_location where) const {
   if (!annotating_) return;
-  Annotation annotation = {what, allocation.data_, allocation.size_, std::nullopt, label, where};
-  if (stream != Stream()) annotation.stream = stream.handle();
-  sync_->backend().Annotate(annotation);
+  sync_->backend().Annotate({what, allocation.data_, allocation.size_, stream, label, where});
   if (what != Annotation::What::kAllocate) return;
-  Notify({Notice::What::kAllocated, annotation.stream, label, where, std::nullopt, allocation.data_,
+  Notify({Notice::What::kAllocated, stream, label, where, std::nullopt, allocation.data_,
           allocation.size_});
 }
 
@@ -261,24 +332,43 @@ MemoryStats Allocator::stats() {
   if (!process_.valid()) return {};
   const std::scoped_lock lock(lock_);
   heap_.ReclaimAside();
-  MemoryStats stats = stats_;
-  stats.pending = heap_.aside();
-  stats.allocations = heap_.taken();
-  return stats;
+  return tally_.stats(heap_.aside());
 }
 
 void Allocator::ResetPeaks() {
   if (!process_.valid()) return;
   const std::scoped_lock lock(lock_);
-  stats_.peak_live = stats_.live;
-  stats_.peak_reserved = stats_.reserved;
+  tally_.ResetPeaks(heap_.aside());
+}
+
+std::vector<BlockInfo> Allocator::Blocks() {
+  if (!process_.valid()) return {};
+  std::vector<BlockInfo> blocks;
+  {
+    // With the layout's lock, no block is claimed.
+    const std::scoped_lock layout_lock(layout_mu_);
+    const std::scoped_lock lock(lock_);
+    heap_.ReclaimAside();
+    heap_.ForEachBlock([&](const Block& block) {
+      if (block.state == Block::State::kHole) return;
+      BlockInfo& info = blocks.emplace_back(BlockInfo{block.address, block.size});
+      if (block.state == Block::State::kLive) info.state = BlockInfo::State::kLive;
+      if (block.state == Block::State::kAside) info.state = BlockInfo::State::kPending;
+      const Lane& lane = *block.lane;
+      if (block.state == Block::State::kLive && block.serial < lane.first_serial) return;
+      info.stream = HandleOf(lane.stream);
+      if (sync_->StateOf(lane.graph) == PointState::kInGraph) info.owner = lane.graph;
+    });
+  }
+  std::ranges::sort(blocks, {}, &BlockInfo::address);
+  return blocks;
 }
 
 absl::Status Allocator::CheckInvariants() {
   TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock layout_lock(layout_mu_);
   const std::scoped_lock lock(lock_);
-  return heap_.CheckInvariants(stats_.reserved);
+  return heap_.CheckInvariants(tally_.reserved());
 }
 
 }  // namespace tidegate::internal

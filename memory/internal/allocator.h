@@ -15,7 +15,9 @@
 #include <mutex>
 #include <optional>
 #include <source_location>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -27,6 +29,7 @@
 #include "tidegate/memory/internal/heap.h"
 #include "tidegate/memory/internal/ledger.h"
 #include "tidegate/memory/internal/survey.h"
+#include "tidegate/memory/internal/tally.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
@@ -47,11 +50,20 @@ class Allocator final : public Holder {
                                       const AllocateOptions& options);
   absl::StatusOr<Allocation> AllocateForHost(Bytes size, Bytes alignment,
                                              const AllocateOptions& options);
+  // For a private lane. `stream` is what the checker and the tracer are told.
+  absl::StatusOr<Allocation> AllocatePrivately(Bytes size, const LaneId& lane, StreamHandle stream,
+                                               const AllocateOptions& options);
+  // Takes again what was freed into the lane of the PrivatePool whose point is `owner`.
+  absl::StatusOr<Allocation> AllocateAt(std::byte* address, Bytes size, Point owner,
+                                        StreamHandle stream, const AllocateOptions& options);
   // Adds one free segment for the host.
   absl::Status ReserveForHost(Bytes size);
 
   absl::Status Use(const Allocation& allocation, const Stream& stream);
+  absl::Status RecordStream(const Allocation& allocation, const Stream& stream);
   absl::Status Free(const Allocation& allocation, std::source_location where);
+  // Covers `uses`, and all work so far on the streams that the block is known to be used on.
+  absl::Status FreeWithUsers(const Allocation& allocation, Fence uses, std::source_location where);
   absl::Status Free(const Allocation& allocation, const Fence& uses, std::source_location where);
 
   absl::StatusOr<Bytes> Shrink(Bytes wanted) override;
@@ -60,11 +72,14 @@ class Allocator final : public Holder {
 
   MemoryStats stats();
   void ResetPeaks();
+  std::vector<BlockInfo> Blocks();
+  absl::StatusOr<std::span<std::byte>> Range();
   absl::Status CheckInvariants();
 
   const std::shared_ptr<SyncManager>& sync() const { return sync_; }
   const Budget& budget() const { return budget_; }
   const Backing& backing() const { return *backing_; }
+  const ProcessStamp& process() const { return process_; }
 
  private:
   // One trip through the slow path.
@@ -72,7 +87,7 @@ class Allocator final : public Holder {
     // Rounded to the alignment.
     Bytes size;
     const AllocateOptions& options;
-    const Stream& stream;
+    LaneId lane;
     // Has its size set, and gets the rest.
     Allocation& allocation;
     // The most that can be mapped: the device's memory, or less once it has refused.
@@ -84,13 +99,13 @@ class Allocator final : public Holder {
   // --- allocator.cc
 
   Bytes Aligned(Bytes size) const { return Bytes((size.count() + mask_) & ~mask_); }
-  // These REQUIRE lock_.
+  // These REQUIRE lock_. The birth that HandOut() sets covers the block's `own` point alone.
   [[gnu::always_inline]] void HandOut(Block* free, Bytes size, std::string_view label,
                                       Allocation& allocation) {
+    allocation.birth_ = free->own;
     Block* block = heap_.Take(free, size);
     block->label = label;
-    stats_.live += allocation.size_;
-    stats_.peak_live = std::max(stats_.peak_live, stats_.live);
+    tally_.Add(allocation.size_, size, heap_.aside());
     allocation.data_ = block->address;
     allocation.owner_ = this;
     allocation.block_ = block;
@@ -101,16 +116,19 @@ class Allocator final : public Holder {
            allocation.block_->serial == allocation.serial_;
   }
   // Null unless the stream's index can serve the request with no poll and without overtaking.
-  Block* FindReady(Bytes size, const Stream& stream) const;
+  Block* FindReady(Bytes size, const Lane* lane) const;
 
   // For whatever is more than one step under lock_.
   absl::StatusOr<Allocation> AllocateSlowly(Bytes size, const Stream& stream,
                                             const AllocateOptions& options);
-  absl::Status FreeSlowly(const Allocation& allocation, std::source_location where);
-  absl::Status Place(Bytes size, const Stream& stream, const AllocateOptions& options,
+  absl::Status Place(Bytes size, const LaneId& lane, const AllocateOptions& options,
                      Allocation& allocation);
-  void Annotate(Annotation::What what, const Allocation& allocation, const Stream& stream,
-                std::string_view label, std::source_location where) const;
+  // HandOut() with a birth that covers the block's whole fence. REQUIRES: lock_.
+  void HandOutTo(const LaneId& lane, Block* free, Bytes size, std::string_view label,
+                 Allocation& allocation);
+  void Annotate(Annotation::What what, const Allocation& allocation,
+                std::optional<StreamHandle> stream, std::string_view label,
+                std::source_location where) const;
   void Notify(Notice notice) const;
 
   // --- allocator_layout.cc
@@ -140,9 +158,11 @@ class Allocator final : public Holder {
   Shortfall Measure(const Request& request, Bytes to_map);
   Bytes Headroom(const Request& request) const;
 
-  Survey survey() const {
-    return {heap_, *sync_, backing_->traits().granule, backing_->traits().range.empty()};
-  }
+  // REQUIRES: layout_mu_.
+  absl::Status ReserveOnce();
+  // These REQUIRE either lock.
+  bool in_segments() const { return !range_ || range_->empty(); }
+  Survey survey() const { return {heap_, *sync_, backing_->traits().granule, in_segments()}; }
 
   const std::shared_ptr<SyncManager> sync_;
   const Budget budget_;
@@ -156,18 +176,18 @@ class Allocator final : public Holder {
 
   SpinLock lock_;
   // All guarded by lock_.
-  // `pending` and `allocations` are kept by the heap.
-  MemoryStats stats_;  // `reserved` is written under layout_mu_ too.
+  Tally tally_;  // What is reserved changes under layout_mu_ too.
   Heap heap_;
   Bytes looked_in_vain_at_;  // What was reserved then.
 
   std::mutex layout_mu_;
+  // Unset until the first request. Written under both locks.
+  std::optional<std::span<std::byte>> range_;
 };
 
 // The fast paths are here so that Pool's methods are the only call.
 
-[[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Stream& stream) const {
-  const Lane* lane = heap_.FindLane(stream);
+[[gnu::always_inline]] inline Block* Allocator::FindReady(Bytes size, const Lane* lane) const {
   if (lane == nullptr || ledger_.has_waiters() || heap_.pacer().due()) [[unlikely]]
     return nullptr;
   return heap_.Find(*lane, size);
@@ -178,12 +198,13 @@ class Allocator final : public Holder {
   if (size != Bytes() && size <= kLargestRequest && !annotating_ && process_.valid()) [[likely]] {
     const std::scoped_lock lock(lock_);
     // Only a stream of this service and device has a lane, and only a usable one marks freely.
-    if (Block* free = FindReady(Aligned(size), stream)) [[likely]] {
-      Allocation allocation;
-      allocation.size_ = size;
-      allocation.birth_ = stream.tenancy_.MarkIfFree();
-      if (allocation.birth_ != Point()) [[likely]] {
+    if (Block* free = FindReady(Aligned(size), heap_.FindLane(stream))) [[likely]] {
+      if (const Point open = stream.tenancy_.MarkIfFree(); open != Point()) [[likely]] {
+        Allocation allocation;
+        allocation.size_ = size;
+        const bool others_used_it = free->shared && !sync_->IsComplete(free->others);
         HandOut(free, Aligned(size), options.label, allocation);
+        if (others_used_it) allocation.birth_ = open;
         return allocation;
       }
     }
@@ -195,18 +216,19 @@ class Allocator final : public Holder {
                                                            std::source_location where) {
   if (!annotating_ && process_.valid()) [[likely]] {
     const std::scoped_lock lock(lock_);
-    if (IsLive(allocation) && !allocation.block_->shared) [[likely]] {
+    if (IsLive(allocation) && !allocation.block_->shared && !allocation.block_->lane->is_private())
+        [[likely]] {
       // The host's lane has no stream, and no work to wait for.
       const Tenancy& home = allocation.block_->lane->stream.tenancy_;
       const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
       if (own != Point() || home.state == nullptr) [[likely]] {
-        stats_.live -= allocation.size_;
+        tally_.Remove(allocation.size_, allocation.block_->size);
         heap_.ReleaseUnshared(allocation.block_, own);
         return absl::OkStatus();
       }
     }
   }
-  return FreeSlowly(allocation, where);
+  return FreeWithUsers(allocation, {}, where);
 }
 
 }  // namespace tidegate::internal

@@ -42,9 +42,25 @@ absl::Status Allocator::Serve(Request& request) {
   return ledger_.Serve({attempt, describe, this, request.options.timeout});
 }
 
+absl::Status Allocator::ReserveOnce() {
+  if (range_) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, backing_->Reserve());
+  const std::scoped_lock lock(lock_);
+  range_ = range;
+  if (!range.empty()) heap_.AddRange(range);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::span<std::byte>> Allocator::Range() {
+  TG_RETURN_IF_ERROR(process_.Check());
+  const std::scoped_lock lock(layout_mu_);
+  TG_RETURN_IF_ERROR(ReserveOnce());
+  return *range_;
+}
+
 absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
-  const bool segments = backing_->traits().range.empty();
-  const Stream& stream = request.stream;
+  TG_RETURN_IF_ERROR(ReserveOnce());
+  const Stream& stream = request.lane.stream;
   // Whoever filled the device may have given way since the last attempt.
   request.ceiling = backing_->traits().capacity;
   while (true) {
@@ -58,7 +74,7 @@ absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
     if (!met && !request.new_segment) {
       TG_ASSIGN_OR_RETURN(met, TryPlace(request, /*cheaply=*/true, best));
     }
-    if (!met && segments) {
+    if (!met && in_segments()) {
       TG_ASSIGN_OR_RETURN(met, TrySegment(request));
     }
     if (!met) TG_RETURN_IF_ERROR(PollEverything());
@@ -87,20 +103,20 @@ absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
 
 absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
   std::unique_lock lock(lock_);
-  const Lane& lane = heap_.OpenLane(request.stream);
+  const Lane& lane = heap_.OpenLane(request.lane);
   heap_.ReclaimAside();
   PollPacer& pacer = heap_.pacer();
   if (pacer.due() || (heap_.Find(lane, request.size) == nullptr &&
-                      pacer.WorthTrying(heap_.aside(), stats_.reserved))) {
+                      pacer.WorthTrying(heap_.aside(), tally_.reserved()))) {
     const Fence aside = heap_.aside_fence();
     lock.unlock();
     TG_RETURN_IF_ERROR(Poll(aside));
     lock.lock();
     heap_.ReclaimAside();
-    pacer.NotePoll(stats_.reserved);
+    pacer.NotePoll(tally_.reserved());
   }
   if (Block* free = heap_.Find(lane, request.size)) {
-    HandOut(free, request.size, request.options.label, request.allocation);
+    HandOutTo(request.lane, free, request.size, request.options.label, request.allocation);
     return true;
   }
   // Before growing, find out whether another stream is done with a block that would do.
@@ -115,18 +131,17 @@ absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
 
 absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
                                          std::optional<Placement>& best) {
-  const Stream& stream = request.stream;
   const Bytes headroom = Headroom(request);
   std::unique_lock lock(lock_);
-  best = cheaply ? survey().PlaceCheaply(request.size, stream, headroom)
-                 : survey().PlaceAnywhere(request.size, stream, headroom);
+  best = cheaply ? survey().PlaceCheaply(request.size, request.lane, headroom)
+                 : survey().PlaceAnywhere(request.size, request.lane, headroom);
   if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(request.size)) {
-    const Lane* const own = heap_.FindLane(stream);
+    const Lane* const own = heap_.FindLane(request.lane);
     lock.unlock();
     TG_RETURN_IF_ERROR(Poll(FreedFence(own)));
     lock.lock();
-    best = survey().PlaceAcrossLanes(request.size, stream, headroom);
-    if (!best || best->to_map > Bytes()) looked_in_vain_at_ = stats_.reserved;
+    best = survey().PlaceAcrossLanes(request.size, request.lane, headroom);
+    if (!best || best->to_map > Bytes()) looked_in_vain_at_ = tally_.reserved();
   }
   if (!best || best->to_map > headroom) return false;
   Claim claim = heap_.ClaimRange(best->extent.first, best->extent.begin, best->extent.end);
@@ -135,9 +150,10 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
   const absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
 
   lock.lock();
-  Lane& lane = heap_.OpenLane(stream);
+  Lane& lane = heap_.OpenLane(request.lane);
   if (ready.value_or(false)) {
-    HandOut(heap_.Adopt(claim, lane), request.size, request.options.label, request.allocation);
+    HandOutTo(request.lane, heap_.Adopt(claim, lane), request.size, request.options.label,
+              request.allocation);
   } else {
     heap_.Restore(claim, &lane);
   }
@@ -145,10 +161,10 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
 }
 
 bool Allocator::IsScattered(Bytes size) const {
-  const Bytes free = Excess(stats_.reserved, stats_.live + heap_.aside());
-  const Bytes much = stats_.reserved / 16;
+  const Bytes free = Excess(tally_.reserved(), tally_.live() + heap_.aside());
+  const Bytes much = tally_.reserved() / 16;
   return heap_.lane_count() > 1 && free >= std::max(size, much) &&
-         stats_.reserved >= looked_in_vain_at_ + much;
+         tally_.reserved() >= looked_in_vain_at_ + much;
 }
 
 absl::StatusOr<bool> Allocator::Prepare(Claim& claim, Request& request, Bytes to_map) {
@@ -163,14 +179,15 @@ absl::StatusOr<bool> Allocator::Prepare(Claim& claim, Request& request, Bytes to
     mapped = true;
     to_map -= block->size;
   }
-  fence.RemoveIf([this](Point point) { return sync_->IsComplete(point); });
-  if (!fence.empty()) TG_RETURN_IF_ERROR(sync_->Wait(request.stream, fence));
+  fence.RemoveIf(
+      [&](Point point) { return point == request.lane.graph || sync_->IsComplete(point); });
+  if (!fence.empty()) TG_RETURN_IF_ERROR(sync_->Wait(request.lane.stream, fence));
   return true;
 }
 
 absl::StatusOr<bool> Allocator::TrySegment(Request& request) {
   const Bytes least = RoundUp(request.size, backing_->traits().granule);
-  Bytes size = backing_->PreferredSegment(request.size, stats_.reserved);
+  Bytes size = backing_->PreferredSegment(request.size, tally_.reserved());
   if (request.new_segment || size > Headroom(request)) size = least;
   if (size > Headroom(request) || !ledger_.TryCharge(size)) return false;
   const absl::StatusOr<std::byte*> memory = Obtain(request, nullptr, size);
@@ -181,8 +198,9 @@ absl::StatusOr<bool> Allocator::TrySegment(Request& request) {
   }
   const std::scoped_lock lock(lock_);
   Block* free =
-      heap_.Adopt(heap_.AddSegment({*memory, size.count()}), heap_.OpenLane(request.stream));
-  if (!request.new_segment) HandOut(free, request.size, request.options.label, request.allocation);
+      heap_.Adopt(heap_.AddSegment({*memory, size.count()}), heap_.OpenLane(request.lane));
+  if (!request.new_segment)
+    HandOutTo(request.lane, free, request.size, request.options.label, request.allocation);
   return true;
 }
 
@@ -190,13 +208,12 @@ absl::StatusOr<std::byte*> Allocator::Obtain(Request& request, std::byte* addres
   absl::StatusOr<std::byte*> memory = backing_->Obtain(address, size);
   if (absl::IsResourceExhausted(memory.status())) {
     // Others hold part of the device. From here on that limits the request as a budget would.
-    request.ceiling = stats_.reserved + size - backing_->traits().granule;
+    request.ceiling = tally_.reserved() + size - backing_->traits().granule;
     return nullptr;
   }
   if (memory.ok()) {
     const std::scoped_lock lock(lock_);
-    stats_.reserved += size;
-    stats_.peak_reserved = std::max(stats_.peak_reserved, stats_.reserved);
+    tally_.Grow(size);
   }
   return memory;
 }
@@ -217,7 +234,7 @@ absl::StatusOr<Bytes> Allocator::Release(Bytes wanted, const Extent& keep) {
     const std::scoped_lock lock(lock_);
     if (status.ok()) {
       heap_.Discard(claim);
-      stats_.reserved -= extent.size();
+      tally_.Shrink(extent.size());
       released += extent.size();
       looked_in_vain_at_ = {};
     } else {
@@ -231,9 +248,10 @@ absl::StatusOr<Bytes> Allocator::Release(Bytes wanted, const Extent& keep) {
 
 absl::Status Allocator::Poll(const Fence& fence) {
   for (const Point point : fence) {
-    // Another stream's failure only means that its memory is never reused.
+    // Another stream's failure only means that its memory is never reused, and a capture that keeps
+    // it from being sealed means that its memory is not reused yet.
     const absl::Status status = sync_->Query(point).status();
-    if (!absl::IsAborted(status)) TG_RETURN_IF_ERROR(status);
+    if (!absl::IsAborted(status) && !absl::IsFailedPrecondition(status)) TG_RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
 }
@@ -255,18 +273,18 @@ bool Allocator::IsIdle() {
 }
 
 Bytes Allocator::Headroom(const Request& request) const {
-  return std::min(ledger_.headroom(), Excess(request.ceiling, stats_.reserved));
+  return std::min(ledger_.headroom(), Excess(request.ceiling, tally_.reserved()));
 }
 
 Shortfall Allocator::Measure(const Request& request, Bytes to_map) {
   std::unique_lock lock(lock_);
-  const Outlook outlook = survey().LookAhead(request.size);
+  const Outlook outlook = survey().LookAhead(request.size, request.lane);
   lock.unlock();
   const Bytes whole = RoundUp(request.size, backing_->traits().granule);
   const Bytes room = std::min(ledger_.headroom() + outlook.releasable,
-                              Excess(request.ceiling + outlook.releasable, stats_.reserved));
+                              Excess(request.ceiling + outlook.releasable, tally_.reserved()));
   Shortfall shortfall = {.now = Excess(to_map, Headroom(request))};
-  if (backing_->traits().range.empty()) {
+  if (in_segments()) {
     const bool reuses = outlook.to_map && !request.new_segment;
     shortfall.eventually = reuses ? Bytes() : Excess(whole, room);
   } else {
@@ -286,7 +304,7 @@ absl::StatusOr<Bytes> Allocator::Shrink(Bytes wanted) {
 Bytes Allocator::Releasable() {
   const std::scoped_lock layout_lock(layout_mu_);
   const std::scoped_lock lock(lock_);
-  return survey().LookAhead(Bytes()).releasable;
+  return survey().LookAhead(Bytes(), LaneId()).releasable;
 }
 
 }  // namespace tidegate::internal

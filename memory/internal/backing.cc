@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -16,13 +17,31 @@ namespace {
 
 class DeviceBacking final : public Backing {
  public:
-  DeviceBacking(Backend& backend, int device, Traits traits)
-      : Backing(std::move(traits)), backend_(backend), device_(device) {}
+  // `mapping_unit` is unset if the device cannot map.
+  DeviceBacking(Backend& backend, int device, Traits traits, std::optional<Bytes> mapping_unit)
+      : Backing(std::move(traits)),
+        backend_(backend),
+        device_(device),
+        mapping_unit_(mapping_unit) {}
 
   ~DeviceBacking() override {
-    const std::span<std::byte> range = traits().range;
-    if (range.empty() || mapped_ > Bytes()) return;
-    backend_.Unreserve(device_, range.data(), Bytes(range.size())).IgnoreError();
+    if (reservation_.empty() || mapped_ > Bytes()) return;
+    backend_.Unreserve(device_, reservation_.data(), Bytes(reservation_.size())).IgnoreError();
+  }
+
+  absl::StatusOr<std::span<std::byte>> Reserve() override {
+    if (!mapping_unit_) return reservation_;
+    // Live blocks never move, so there must be room for holes between them. Addresses are free.
+    const Bytes granule = traits().granule;
+    const Bytes size = RoundUp(4 * traits().capacity, granule);
+    // The backend aligns only to its own unit.
+    const Bytes padded = size + granule - *mapping_unit_;
+    const absl::StatusOr<std::byte*> start = backend_.Reserve(device_, padded);
+    if (absl::IsAborted(start.status())) return start.status();
+    if (!start.ok()) return reservation_;
+    reservation_ = {*start, padded.count()};
+    return reservation_.subspan(-reinterpret_cast<uintptr_t>(*start) % granule.count(),
+                                size.count());
   }
 
   absl::StatusOr<std::byte*> Obtain(std::byte* address, Bytes size) override {
@@ -33,7 +52,7 @@ class DeviceBacking final : public Backing {
   }
 
   absl::Status GiveBack(std::byte* address, Bytes size) override {
-    if (traits().range.empty()) return backend_.Free(device_, address, size);
+    if (reservation_.empty()) return backend_.Free(device_, address, size);
     TG_RETURN_IF_ERROR(backend_.Unmap(device_, address, size));
     mapped_ -= size;
     return absl::OkStatus();
@@ -42,6 +61,8 @@ class DeviceBacking final : public Backing {
  private:
   Backend& backend_;
   const int device_;
+  const std::optional<Bytes> mapping_unit_;
+  std::span<std::byte> reservation_;
   Bytes mapped_;
 };
 
@@ -122,22 +143,29 @@ class HostBacking final : public Backing {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, int device) {
+absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, int device,
+                                                            const PoolOptions& options) {
   TG_ASSIGN_OR_RETURN(DeviceInfo info, backend.DescribeDevice(device));
+  const Bytes granule = options.granule.value_or(info.granule);
+  if (!std::has_single_bit(granule.count()) || granule < info.granule) {
+    return absl::InvalidArgumentError(absl::StrCat("a pool's granule must be a power of two from ",
+                                                   info.granule, " up, not ", granule.count(),
+                                                   " bytes"));
+  }
+  if (!std::has_single_bit(options.alignment.count()) || options.alignment < 256_B ||
+      options.alignment > granule) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a pool's alignment must be a power of two from 256 bytes to ", granule,
+                     ", not ", options.alignment.count(), " bytes"));
+  }
   Traits traits = {.name = std::move(info.name),
                    .device = device,
                    .host_accessible = info.host_accessible,
-                   .alignment = 256_B,
-                   .granule = info.granule,
+                   .alignment = options.alignment,
+                   .granule = granule,
                    .capacity = info.memory};
-  if (info.can_map) {
-    // Live blocks never move, so there must be room for holes between them. Addresses are free.
-    const Bytes size = RoundUp(4 * info.memory, info.granule);
-    const absl::StatusOr<std::byte*> range = backend.Reserve(device, size);
-    if (absl::IsAborted(range.status())) return range.status();
-    if (range.ok()) traits.range = {*range, size.count()};
-  }
-  return std::make_unique<DeviceBacking>(backend, device, std::move(traits));
+  return std::make_unique<DeviceBacking>(backend, device, std::move(traits),
+                                         info.can_map ? std::optional(info.granule) : std::nullopt);
 }
 
 std::unique_ptr<Backing> Backing::ForHost(Backend& backend, Bytes chunk, bool pin,

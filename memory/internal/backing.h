@@ -16,6 +16,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/warning.h"
 #include "tidegate/device/backend.h"
+#include "tidegate/memory/pool_options.h"
 
 namespace tidegate::internal {
 
@@ -32,12 +33,11 @@ class Backing {
     // Every mapping or segment is a multiple of it.
     Bytes granule;
     Bytes capacity;
-    // The addresses to map into. Empty if memory comes in segments.
-    std::span<std::byte> range;
   };
 
   // Maps on demand if the device can and an address range is to be had; otherwise, segments.
-  static absl::StatusOr<std::unique_ptr<Backing>> ForDevice(Backend& backend, int device);
+  static absl::StatusOr<std::unique_ptr<Backing>> ForDevice(Backend& backend, int device,
+                                                            const PoolOptions& options);
   // Segments of up to `chunk`, unless one request is larger.
   static std::unique_ptr<Backing> ForHost(Backend& backend, Bytes chunk, bool pin,
                                           WarningSink warn);
@@ -48,6 +48,10 @@ class Backing {
   virtual ~Backing() = default;
 
   const Traits& traits() const { return traits_; }
+
+  // Reserves the addresses to map into, which starts a GPU. Empty if memory comes in segments.
+  // Call it until it has succeeded once, before any Obtain().
+  virtual absl::StatusOr<std::span<std::byte>> Reserve() { return std::span<std::byte>(); }
 
   // The segment worth getting for a request of `size`, when `held` is already there.
   virtual Bytes PreferredSegment(Bytes size, Bytes /*held*/) const {

@@ -57,7 +57,7 @@ struct alignas(64) Block {
   bool shared = false;
   uint16_t size_class = 0;
 
-  // The work that may still use a block that is not live: a point of its lane's stream, and those
+  // The work that may still use a block that is not live: a point of its lane's slot, and those
   // of other streams below. Apart, because there are seldom any others.
   Point own;
   // Live: tells this allocation from the record's earlier ones. Aside: its place in line.

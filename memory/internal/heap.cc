@@ -6,16 +6,16 @@ namespace tidegate::internal {
 
 using State = Block::State;
 
-Lane& Heap::OpenLane(const Stream& stream) {
-  if (Lane* lane = FindLane(stream)) return *lane;
-  const auto slot = static_cast<size_t>(stream.id());
+Lane& Heap::OpenLane(const LaneId& id) {
+  if (Lane* lane = FindLane(id)) return *lane;
+  const auto slot = static_cast<size_t>(id.slot());
   if (slot >= lanes_.size()) lanes_.resize(slot + 1);
   if (lanes_[slot] == nullptr) {
     lanes_[slot] = std::make_unique<Lane>();
     ++lane_count_;
   }
   Lane& lane = *lanes_[slot];
-  lane.stream = stream;
+  static_cast<LaneId&>(lane) = id;
   lane.first_serial = taken_ + 1;
 
   // The earlier tenant's work is complete, but what it merely waited for need not be.
@@ -203,15 +203,23 @@ Block* Heap::Fuse(const Claim& claim) {
   return block;
 }
 
-Block* Heap::Adopt(const Claim& claim, Lane& lane) {
+Block* Heap::FuseInto(const Claim& claim, Lane& lane) {
   Block* block = Fuse(claim);
   block->lane = &lane;
   block->others.RemoveIf([&](Point point) {
-    const bool own = point.stream() == lane.stream.id();
+    const bool own = point.stream() == lane.slot();
     if (own) block->own = point;
     return own || sync_.IsComplete(point);
   });
-  return MergeAndLink(block);
+  return block;
+}
+
+Block* Heap::Adopt(const Claim& claim, Lane& lane) { return MergeAndLink(FuseInto(claim, lane)); }
+
+Block* Heap::AdoptAlone(const Claim& claim, Lane& lane) {
+  Block* block = FuseInto(claim, lane);
+  Link(block);
+  return block;
 }
 
 void Heap::Discard(const Claim& claim) {
@@ -271,9 +279,9 @@ absl::Status Heap::CheckInvariants(Bytes mapped) const {
     if (block.state != State::kFree) return;
     require(!Mergeable(&block, next), "a lane's free neighbours are merged");
     require((next == tail_) == (&block == top_), "the top is the free block before the tail");
-    require(
-        !sync_.Check(block.lane->stream).ok() || sync_.IsOrdered(block.fence(), block.lane->stream),
-        "a free block is ordered on its lane");
+    const Fence fence = block.lane->is_private() ? block.others : block.fence();
+    require(!sync_.Check(block.lane->stream).ok() || sync_.IsOrdered(fence, block.lane->stream),
+            "a free block is ordered on its lane");
   });
   size_t listed = holes_.size();
   ForEachFreed([&listed](Block*) { ++listed; });

@@ -26,10 +26,21 @@
 
 namespace tidegate::internal {
 
-// The freed memory of one stream slot. The host's lane has an unset stream, on which only complete
-// work is ordered.
-struct Lane {
+// Who reuses a lane's memory: a stream, the host, or the work of a graph.
+struct LaneId {
+  StreamId slot() const { return is_private() ? graph.stream() : stream.id(); }
+  bool is_private() const { return graph != Point(); }
+  friend bool operator==(const LaneId&, const LaneId&) = default;
+
+  // Unset for the host and for a PrivatePool, on which only complete work is ordered.
   Stream stream;
+  // For a private lane, the point of its graph or PrivatePool. That is the `own` point of all that
+  // is freed into the lane, which keeps everyone else from taking or unmapping it.
+  Point graph;
+};
+
+// The freed memory of one slot.
+struct Lane : LaneId {
   // Live blocks with a lower serial were allocated by the slot's earlier tenants.
   uint64_t first_serial = 0;
   // By blocker, then by place in line.
@@ -58,8 +69,13 @@ class Heap {
     Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
     return lane != nullptr && lane->stream == stream ? lane : nullptr;
   }
-  // A stream inherits the memory of its slot's earlier tenants.
-  Lane& OpenLane(const Stream& stream);
+  Lane* FindLane(const LaneId& id) const {
+    const auto slot = static_cast<size_t>(id.slot());
+    Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
+    return lane != nullptr && static_cast<const LaneId&>(*lane) == id ? lane : nullptr;
+  }
+  // A lane inherits the memory of its slot's earlier tenants.
+  Lane& OpenLane(const LaneId& id);
   size_t lane_count() const { return lane_count_; }
 
   // The lane's best free block for `size`, or null.
@@ -83,8 +99,6 @@ class Heap {
     taken->serial = ++taken_;
     return taken;
   }
-
-  uint64_t taken() const { return taken_; }
 
   // Takes back a block that is in no list, with its fence set.
   void Release(Block* block) {
@@ -156,6 +170,8 @@ class Heap {
   void Restore(const Claim& claim, Lane* lane);
   // Makes one free block of `lane`, and returns it. REQUIRES: all is mapped, and ordered on `lane`.
   Block* Adopt(const Claim& claim, Lane& lane);
+  // The same, but it merges with no neighbour, so the caller must Take() all of it.
+  Block* AdoptAlone(const Claim& claim, Lane& lane);
   // REQUIRES: its memory has gone back to the system.
   void Discard(const Claim& claim);
 
@@ -269,6 +285,7 @@ class Heap {
   // Cuts a free, aside or hole block in two of the same kind and fence. Returns the first.
   Block* Cut(Block* block, std::byte* at);
   Block* Fuse(const Claim& claim);
+  Block* FuseInto(const Claim& claim, Lane& lane);
 
   const SyncManager& sync_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // By slot.

@@ -19,11 +19,12 @@ uint64_t PlaceInLine(const Block* block) {
 
 }  // namespace
 
-Survey::Readiness Survey::ReadinessOf(const Block* block, const Stream& stream) const {
+Survey::Readiness Survey::ReadinessOf(const Block* block, const LaneId& lane) const {
   if (IsHole(block)) return Readiness::kHole;
   if (block->state != Block::State::kFree && block->state != Block::State::kAside) {
     return Readiness::kNever;
   }
+  const Stream& stream = lane.stream;
   const auto readiness_of = [&](Point point) {
     switch (sync_.StateOf(point)) {
       case PointState::kComplete:
@@ -38,7 +39,10 @@ Survey::Readiness Survey::ReadinessOf(const Block* block, const Stream& stream) 
         return Readiness::kNever;
     }
   };
-  Readiness readiness = readiness_of(block->own);
+  // A graph reuses only what it allocated itself. Its point is among the `others` of an input,
+  // which the next launch will read again.
+  const bool graphs_own = lane.is_private() && block->own == lane.graph;
+  Readiness readiness = graphs_own ? Readiness::kOrdered : readiness_of(block->own);
   for (const Point point : block->others) readiness = std::max(readiness, readiness_of(point));
   return readiness;
 }
@@ -70,33 +74,31 @@ std::vector<Survey::Run> Survey::AllRuns(Filter filter, Bytes least, const Lane*
   return RunsAround(seeds, filter);
 }
 
-std::optional<Placement> Survey::PlaceCheaply(Bytes size, const Stream& stream,
+std::optional<Placement> Survey::PlaceCheaply(Bytes size, const LaneId& lane,
                                               Bytes headroom) const {
   std::vector<Block*> seeds;
   const auto add = [&seeds](Block* block) { seeds.push_back(block); };
   heap_.ForEachHole(add);
   heap_.ForEachCandidate(size, add);
-  const auto ready = [&](const Block* b) { return ReadinessOf(b, stream) <= Readiness::kOrdered; };
-  return BestIn(RunsAround(seeds, ready), size, stream, headroom);
+  const auto ready = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kOrdered; };
+  return BestIn(RunsAround(seeds, ready), size, lane, headroom);
 }
 
-std::optional<Placement> Survey::PlaceAcrossLanes(Bytes size, const Stream& stream,
+std::optional<Placement> Survey::PlaceAcrossLanes(Bytes size, const LaneId& lane,
                                                   Bytes headroom) const {
-  const auto ready = [&](const Block* b) { return ReadinessOf(b, stream) <= Readiness::kOrdered; };
+  const auto ready = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kOrdered; };
   // The stream's own index has been tried, and its blocks have merged already.
-  return BestIn(AllRuns(ready, size, heap_.FindLane(stream)), size, stream, headroom);
+  return BestIn(AllRuns(ready, size, heap_.FindLane(lane)), size, lane, headroom);
 }
 
-std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const Stream& stream,
+std::optional<Placement> Survey::PlaceAnywhere(Bytes size, const LaneId& lane,
                                                Bytes headroom) const {
-  const auto usable = [&](const Block* b) {
-    return ReadinessOf(b, stream) <= Readiness::kAfterWait;
-  };
-  return BestIn(AllRuns(usable, size), size, stream, headroom);
+  const auto usable = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kAfterWait; };
+  return BestIn(AllRuns(usable, size), size, lane, headroom);
 }
 
 std::optional<Placement> Survey::BestIn(const std::vector<Run>& runs, Bytes size,
-                                        const Stream& stream, Bytes headroom) const {
+                                        const LaneId& lane, Bytes headroom) const {
   // What does not fit, blocks to wait for, bytes to map, how fresh the wait is, the run's length.
   using Cost = std::tuple<Bytes, size_t, Bytes, uint64_t, ptrdiff_t>;
   std::optional<Cost> least;
@@ -107,7 +109,7 @@ std::optional<Placement> Survey::BestIn(const std::vector<Run>& runs, Bytes size
     std::vector<size_t> waits(run.size() + 1);
     for (size_t i = 0; i < run.size(); ++i) {
       unmapped[i + 1] = unmapped[i] + (IsHole(run[i]) ? run[i]->size : Bytes());
-      waits[i + 1] = waits[i] + (ReadinessOf(run[i], stream) >= Readiness::kAfterWait ? 1 : 0);
+      waits[i + 1] = waits[i] + (ReadinessOf(run[i], lane) >= Readiness::kAfterWait ? 1 : 0);
     }
     for (size_t first = 0, last = 0; first < run.size(); ++first) {
       std::byte* const begin = run[first]->address;
@@ -140,7 +142,7 @@ Extent Survey::Interior(const Run& run) const {
 std::vector<Extent> Survey::FindReleasable(Bytes wanted, const Extent& keep) const {
   const auto releasable = [&](const Block* block) {
     const bool kept = block->address < keep.end && keep.begin < block->end();
-    return !kept && ReadinessOf(block, Stream()) == Readiness::kComplete;
+    return !kept && ReadinessOf(block, LaneId()) == Readiness::kComplete;
   };
   std::vector<Extent> extents;
   for (const Run& run : AllRuns(releasable, granule_)) {
@@ -160,9 +162,21 @@ std::vector<Extent> Survey::FindReleasable(Bytes wanted, const Extent& keep) con
   return extents;
 }
 
-Outlook Survey::LookAhead(Bytes size) const {
+std::vector<Block*> Survey::FindFreedBy(const LaneId& lane, const std::byte* begin,
+                                        const std::byte* end) const {
+  const auto wanted = [&](const Block* block) {
+    const bool freed = block->state == Block::State::kFree || block->state == Block::State::kAside;
+    return freed && block->own == lane.graph && block->address < end && begin < block->end();
+  };
+  for (Run& run : AllRuns(wanted, Bytes())) {
+    if (run.front()->address <= begin && end <= run.back()->end()) return std::move(run);
+  }
+  return {};
+}
+
+Outlook Survey::LookAhead(Bytes size, const LaneId& lane) const {
   Outlook outlook;
-  const auto ever = [&](const Block* b) { return ReadinessOf(b, Stream()) != Readiness::kNever; };
+  const auto ever = [&](const Block* b) { return ReadinessOf(b, LaneId()) != Readiness::kNever; };
   for (const Run& run : AllRuns(ever, std::min(size, granule_))) {
     const Extent interior = Interior(run);
     outlook.releasable += interior.size();
@@ -177,6 +191,14 @@ Outlook Survey::LookAhead(Bytes size) const {
       to_map = std::min(to_map, Bytes(AlignUp(begin + size.count()) - interior.begin));
     }
     outlook.to_map = std::min(to_map, outlook.to_map.value_or(to_map));
+  }
+  if (!lane.is_private()) return outlook;
+  // A private lane's memory is never given back, but serves the lane once other streams are done.
+  const auto reusable = [&](const Block* b) {
+    return !IsHole(b) && ReadinessOf(b, lane) != Readiness::kNever;
+  };
+  for (const Run& run : AllRuns(reusable, size)) {
+    if (Bytes(run.back()->end() - run.front()->address) >= size) outlook.to_map = Bytes();
   }
   return outlook;
 }

@@ -47,19 +47,23 @@ class Survey {
       : heap_(heap), sync_(sync), granule_(granule), segments_(segments) {}
 
   // The best place that needs no wait, looking only around holes and each lane's best block.
-  std::optional<Placement> PlaceCheaply(Bytes size, const Stream& stream, Bytes headroom) const;
+  std::optional<Placement> PlaceCheaply(Bytes size, const LaneId& lane, Bytes headroom) const;
   // The same among all free memory, where several lanes' blocks may do together.
-  std::optional<Placement> PlaceAcrossLanes(Bytes size, const Stream& stream, Bytes headroom) const;
-  // The best place among all that `stream` can wait for. It may need more than `headroom`.
-  std::optional<Placement> PlaceAnywhere(Bytes size, const Stream& stream, Bytes headroom) const;
+  std::optional<Placement> PlaceAcrossLanes(Bytes size, const LaneId& lane, Bytes headroom) const;
+  // The best place among all that the lane's stream can wait for. It may need more than `headroom`.
+  std::optional<Placement> PlaceAnywhere(Bytes size, const LaneId& lane, Bytes headroom) const;
 
   // Up to about `wanted` bytes that can be given back now, away from `keep`.
   std::vector<Extent> FindReleasable(Bytes wanted, const Extent& keep) const;
 
-  Outlook LookAhead(Bytes size) const;
+  // The blocks that cover [begin, end), if the private lane has freed all of that; else none.
+  std::vector<Block*> FindFreedBy(const LaneId& lane, const std::byte* begin,
+                                  const std::byte* end) const;
+
+  Outlook LookAhead(Bytes size, const LaneId& lane) const;
 
  private:
-  // How soon a block can serve a stream, soonest first.
+  // How soon a block can serve a lane, soonest first.
   enum class Readiness : uint8_t {
     kHole,
     kComplete,
@@ -71,13 +75,13 @@ class Survey {
   using Run = std::vector<Block*>;
   using Filter = absl::FunctionRef<bool(const Block*)>;
 
-  Readiness ReadinessOf(const Block* block, const Stream& stream) const;
+  Readiness ReadinessOf(const Block* block, const LaneId& lane) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
   // It may leave out those that are shorter than `least`, or are one block in the index of
   // `except`.
   std::vector<Run> AllRuns(Filter filter, Bytes least, const Lane* except = nullptr) const;
-  std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const Stream& stream,
+  std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const LaneId& lane,
                                   Bytes headroom) const;
   // The part of a run that can be given back: whole granules, or a whole segment.
   Extent Interior(const Run& run) const;

@@ -40,17 +40,17 @@ void Copies::Forget() {
   loading = storing = nullptr;
 }
 
-Residence::Residence(Runtime& runtime, const OffloadOptions& options, const Stream& in,
-                     const Stream& out)
+Residence::Residence(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
+                     const Stream& in, const Stream& out)
     : sync_(runtime.shared_sync()),
-      pool_(runtime.pool()),
+      pool_(std::move(pool)),
       host_accessible_(runtime.device_info().host_accessible),
       annotating_(runtime.backend().wants_annotations()),
       cache_files_(options.cache_files),
       in_(in),
       out_(out),
-      tiers_(sync_, runtime.arena(), options, host_accessible_),
-      staging_(runtime.arena(), tiers_.staging()),
+      tiers_(sync_, arena, options, host_accessible_),
+      staging_(std::move(arena), tiers_.staging()),
       loader_(*sync_, runtime.device(), staging_, Mover::Direction::kFromHome),
       storer_(*sync_, runtime.device(), staging_, Mover::Direction::kToHome) {}
 

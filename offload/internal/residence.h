@@ -58,7 +58,8 @@ struct Copies {
 
 class Residence {
  public:
-  Residence(Runtime& runtime, const OffloadOptions& options, const Stream& in, const Stream& out);
+  Residence(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
+            const Stream& in, const Stream& out);
   Residence(const Residence&) = delete;
   Residence& operator=(const Residence&) = delete;
   // REQUIRES: every storage was dropped, and all work on the homes is complete.

@@ -28,10 +28,23 @@ void DeclareLoan(Backend& backend, Bytes size, std::string label, Home& home) {
   home.owner = std::shared_ptr<const void>(home.memory, std::move(end));
 }
 
+DeviceInfo WithGranule(DeviceInfo info, Bytes granule) {
+  info.granule = granule;
+  return info;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
                                                              const OffloadOptions& options) {
+  Pool pool = runtime.pool();
+  PinnedArena arena = runtime.arena();
+  if (options.budget) {
+    const Budget budget(*options.budget, *runtime.sync().options().clock);
+    TG_ASSIGN_OR_RETURN(
+        pool, Pool::Create(runtime.shared_sync(), budget, runtime.device(), options.pool));
+    arena = PinnedArena(runtime.shared_sync(), arena.budget());
+  }
   TG_ASSIGN_OR_RETURN(const Stream in, runtime.NewStream("load"));
   const absl::StatusOr<Stream> out = runtime.NewStream("write back");
   if (!out.ok()) {
@@ -39,23 +52,24 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
     return out.status();
   }
   std::shared_ptr<Scheduler> scheduler(
-      std::make_unique<Scheduler>(runtime, options, in, *out).release(),
+      std::make_unique<Scheduler>(runtime, std::move(pool), std::move(arena), options, in, *out)
+          .release(),
       [](Scheduler* last) { Destroy(std::unique_ptr<Scheduler>(last)); });
   scheduler->evictor_ =
       scheduler->budget_.AddEvictor(std::bind_front(&Scheduler::EvictForOthers, scheduler.get()));
   return scheduler;
 }
 
-Scheduler::Scheduler(Runtime& runtime, const OffloadOptions& options, const Stream& in,
-                     const Stream& out)
+Scheduler::Scheduler(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
+                     const Stream& in, const Stream& out)
     : sync_(runtime.shared_sync()),
-      pool_(runtime.pool()),
+      pool_(std::move(pool)),
       budget_(pool_.budget()),
-      device_(runtime.device_info()),
+      device_(WithGranule(runtime.device_info(), pool_.granule())),
       reserved_(options.reserved),
       request_{.granule = device_.granule},
       meter_(*sync_),
-      residence_(runtime, options, in, out) {}
+      residence_(runtime, pool_, std::move(arena), options, in, out) {}
 
 void Scheduler::Destroy(std::unique_ptr<Scheduler> scheduler) {
   if (!scheduler->process_.valid()) {
@@ -275,6 +289,9 @@ absl::Status Scheduler::Park() {
 absl::StatusOr<OffloadStats> Scheduler::Stats() {
   OffloadStats stats = residence_.stats();
   stats.misses = misses_;
+  const MemoryStats memory = pool_.stats();
+  stats.reserved = memory.reserved;
+  stats.peak_reserved = memory.peak_reserved;
   return stats;
 }
 

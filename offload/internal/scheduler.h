@@ -46,7 +46,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   static absl::StatusOr<std::shared_ptr<Scheduler>> Create(Runtime& runtime,
                                                            const OffloadOptions& options);
 
-  Scheduler(Runtime& runtime, const OffloadOptions& options, const Stream& in, const Stream& out);
+  Scheduler(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
+            const Stream& in, const Stream& out);
 
   template <typename Method, typename... Arguments>
   std::invoke_result_t<Method, Scheduler&, Arguments...> Do(Method method,

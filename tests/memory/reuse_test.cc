@@ -304,6 +304,44 @@ TEST_P(MemoryTest, HeirOfARetiredStreamDoesNotGetABlockInUse) {
   Free(next);
 }
 
+TEST_P(MemoryTest, UseWaitsOnlyForEarlierUsersThatAreUnfinished) {
+  for (const bool reused : {false, true}) {
+    const Allocation allocation = Allocate(kGranule, a_);
+    Gate unrelated = Hold(a_);
+    ASSERT_OK(pool_.Use(allocation, b_));
+    EXPECT_EQ(spy_->calls(ForwardingBackend::Call::kWaitEvent), 0) << reused;
+    unrelated.Open();
+    Free(allocation);
+    Finish(a_);
+    Finish(b_);
+  }
+}
+
+TEST_P(MemoryTest, UseDoesNotWaitForWorkAfterTheEventThatCoversTheEarlierUsers) {
+  Gate earlier = Hold(a_);
+  Free(Allocate(kGranule, a_));
+  ASSERT_OK(sync_->Record(a_));
+  const Allocation allocation = Allocate(kGranule, a_);
+  const Gate unrelated = Hold(a_);
+  ASSERT_OK(pool_.Use(allocation, b_));
+  EXPECT_FALSE(sync_->IsOrdered(sync_->Mark(a_), b_));
+  EXPECT_EQ(spy_->calls(ForwardingBackend::Call::kRecordEvent), 1);
+  earlier.Open();
+  Finish(b_);
+  Free(allocation);
+}
+
+TEST_P(MemoryTest, RecordStreamAddsNoWaitAndHoldsTheBlock) {
+  const Gate earlier = Hold(a_);
+  const Gate reader = Hold(b_);
+  Free(Allocate(kGranule, a_));
+  const Allocation allocation = Allocate(kGranule, a_);
+  ASSERT_OK(pool_.RecordStream(allocation, b_));
+  EXPECT_EQ(spy_->calls(ForwardingBackend::Call::kWaitEvent), 0);
+  Free(allocation);
+  EXPECT_EQ(pool_.stats().pending, kGranule);
+}
+
 TEST_P(MemoryTest, MemoryThatACaptureUsedStaysUntilTheGraphIsReleased) {
   const Allocation older = Allocate(kGranule, a_);
   Blob weights = Filled(kGranule, 1, a_);

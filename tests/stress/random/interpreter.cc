@@ -155,6 +155,11 @@ void Interpreter::DropEverything() {
   for (size_t slot = 0; slot < raws_.size(); ++slot) {
     Judge([&] { return RawFree({.slot = static_cast<uint8_t>(slot)}); });
   }
+  for (size_t slot = 0; slot < graphs_.size(); ++slot) {
+    // A wait that fails can be tried again.
+    for (int tries = 0; tries < 2; ++tries)
+      Judge([&] { return DropGraph({.slot = static_cast<uint8_t>(slot)}); });
+  }
   while (!file_io_.empty()) Judge([this] { return FinishFileIo({}); });
 }
 

@@ -23,6 +23,8 @@
 #include "tidegate/device/sim/sim_backend.h"
 #include "tidegate/memory/blob.h"
 #include "tidegate/memory/host_buffer.h"
+#include "tidegate/memory/private_pool.h"
+#include "tidegate/sync/graph_capture.h"
 #include "tidegate/tests/stress/random/execute.h"
 
 namespace tidegate::test {
@@ -66,6 +68,24 @@ class Interpreter final : private Clock {
     Fence uses;
     Contents model;
   };
+  // The simulator has no graphs, so the program keeps the work and submits it at each launch.
+  struct Graph {
+    struct Access {
+      std::byte* data;
+      Contents model;
+      bool write;
+    };
+
+    std::optional<Pool> pool;
+    // The capture was announced, or else it has a private pool.
+    GraphCapture capture;
+    std::unique_ptr<PrivatePool> private_pool;
+    std::vector<Access> work;
+    // What was still live when the capture ended.
+    std::vector<Allocation> results;
+    // Graphs that share their memory share this too, which orders their launches.
+    std::shared_ptr<Point> last_launch = std::make_shared<Point>();
+  };
   // A point, and whether the work before it has really run.
   struct Milestone {
     Point point;
@@ -93,7 +113,7 @@ class Interpreter final : private Clock {
   void ShutDown();
   void CheckNothingLeaked();
 
-  // --- steps.cc and buffer_steps.cc
+  // --- steps.cc, buffer_steps.cc and graph_steps.cc
 
 #define TG_METHOD(name, weight) absl::Status name(const Step& step);
   TG_STEP_KINDS(TG_METHOD)
@@ -111,9 +131,15 @@ class Interpreter final : private Clock {
   // A forbidden access that was refused becomes kCancelled, which ends the step and no more.
   static absl::Status Expect(bool forbidden, const absl::Status& status);
   Bytes Evict();
+  absl::Status CaptureInput(Graph& graph, const Stream& stream, const Raw& input);
+  absl::Status CaptureTemporaries(Graph& graph, const Stream& stream, const Step& step);
+  static absl::Status FreeInGraph(Graph& graph, const Allocation& allocation);
 
   std::byte NewValue();
   void Compare(const std::byte* data, const Contents& model);
+  // The first two declare nothing to the checker, as a graph's launch does not.
+  absl::Status SubmitCompare(const Stream& stream, const std::byte* data, const Contents& model);
+  absl::Status SubmitSet(const Stream& stream, std::byte* data, size_t size, std::byte value);
   absl::Status SubmitRead(const Stream& stream, const std::byte* data, const Contents& model);
   absl::Status SubmitWrite(const Stream& stream, std::byte* data, Contents& model);
 
@@ -143,6 +169,7 @@ class Interpreter final : private Clock {
   std::array<Item, Program::kSlots> items_;
   std::array<OpenedView, 2> views_;
   std::array<std::optional<Raw>, Program::kSlots> raws_;
+  std::array<Graph, 2> graphs_;
   std::array<Milestone, Program::kSlots> milestones_;
   std::vector<FileIo> file_io_;
 };

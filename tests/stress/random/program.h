@@ -35,6 +35,9 @@ namespace tidegate::test {
   X(RawWrite, 3)         \
   X(RawRead, 3)          \
   X(RawFree, 4)          \
+  X(Capture, 1)          \
+  X(Launch, 2)           \
+  X(DropGraph, 2)        \
   X(Mark, 3)             \
   X(Wait, 3)             \
   X(Await, 1)            \

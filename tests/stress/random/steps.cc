@@ -48,21 +48,30 @@ void Interpreter::Compare(const std::byte* data, const Contents& model) {
   }
 }
 
+absl::Status Interpreter::SubmitCompare(const Stream& stream, const std::byte* data,
+                                        const Contents& model) {
+  return backend_->RunOnHost(stream.handle(), [this, data, model] { Compare(data, model); });
+}
+
+absl::Status Interpreter::SubmitSet(const Stream& stream, std::byte* data, size_t size,
+                                    std::byte value) {
+  const SetParameters parameters = {data, size, value};
+  if (dice_.OneIn(8)) TG_RETURN_IF_ERROR(backend_->LoadKernel(stream.device(), kSet));
+  return backend_->Launch(stream.handle(), kSet, {}, std::as_bytes(std::span(&parameters, 1)));
+}
+
 absl::Status Interpreter::SubmitRead(const Stream& stream, const std::byte* data,
                                      const Contents& model) {
-  TG_RETURN_IF_ERROR(
-      backend_->RunOnHost(stream.handle(), [this, data, model] { Compare(data, model); }));
+  TG_RETURN_IF_ERROR(SubmitCompare(stream, data, model));
   DeclareRead(*backend_, stream.handle(), data, Bytes(model.size()));
   return absl::OkStatus();
 }
 
 absl::Status Interpreter::SubmitWrite(const Stream& stream, std::byte* data, Contents& model) {
-  const SetParameters parameters = {data, model.size(), NewValue()};
-  if (dice_.OneIn(8)) TG_RETURN_IF_ERROR(backend_->LoadKernel(stream.device(), kSet));
-  TG_RETURN_IF_ERROR(
-      backend_->Launch(stream.handle(), kSet, {}, std::as_bytes(std::span(&parameters, 1))));
+  const std::byte value = NewValue();
+  TG_RETURN_IF_ERROR(SubmitSet(stream, data, model.size(), value));
   DeclareWrite(*backend_, stream.handle(), data, Bytes(model.size()));
-  std::ranges::fill(model, parameters.value);
+  std::ranges::fill(model, value);
   return absl::OkStatus();
 }
 
@@ -176,6 +185,7 @@ absl::StatusOr<Interpreter::Raw*> Interpreter::RawOf(const Step& step) {
   const absl::StatusOr<Allocation> allocation = pool.Allocate(size, stream, {.label = "raw"});
   const auto unused = [](const std::optional<Pool>& p) { return !p || p->stats().live == 0_B; };
   if (!allocation.ok() && !faulted() && wrapped_blobs_ == 0 &&
+      std::ranges::none_of(graphs_, [](const Graph& graph) { return graph.pool.has_value(); }) &&
       std::ranges::all_of(pools_, unused) && RoundUp(size, pool.granule()) <= budget_.limit()) {
     Violate(absl::StrCat("nothing is live, yet ", allocation.status().message()));
   }

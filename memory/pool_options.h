@@ -1,0 +1,23 @@
+// The settings of a Pool.
+
+#ifndef TIDEGATE_MEMORY_POOL_OPTIONS_H_
+#define TIDEGATE_MEMORY_POOL_OPTIONS_H_
+
+#include <optional>
+
+#include "tidegate/base/bytes.h"
+
+namespace tidegate {
+
+struct PoolOptions {
+  // Sizes are rounded up to it: a power of two, from 256 bytes to the granule. Blocks are aligned
+  // to it too, except on a backend that cannot map, whose segments promise only 256 bytes.
+  Bytes alignment = 256_B;
+  // The unit in which the pool grows and shrinks, if that is to be larger than the backend's own: a
+  // power of two.
+  std::optional<Bytes> granule;
+};
+
+}  // namespace tidegate
+
+#endif  // TIDEGATE_MEMORY_POOL_OPTIONS_H_
