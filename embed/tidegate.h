@@ -135,11 +135,12 @@ typedef struct tg_tracer tg_tracer;
 enum { TG_POLLING_DEFAULT = 0, TG_POLLING_LOW_LATENCY = 1, TG_POLLING_MANUAL = 2 };
 
 enum {
-  // Every mark records an event at once, and so does every allocation and free. The stream may be
+  // Every mark records an event at once, and so does every free. The stream may be
   // destroyed once all memory that was allocated or used on it has been freed.
   TG_IMPORT_EAGER = 0,
-  // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. CUDA's
-  // null, legacy and per-thread streams are eager all the same.
+  // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. Whatever is
+  // asked, CUDA's
+  // default stream (the null or legacy handle) is lazy, and a per-thread stream is eager.
   TG_IMPORT_LAZY = 1
 };
 
@@ -164,6 +165,10 @@ typedef struct tg_runtime_options {
   void* user;
   // Records this runtime, if it is not null.
   tg_tracer* tracer;
+  // The pools round sizes up to this power of two, which is 256 by default.
+  uint64_t alignment;
+  // The unit in which the pools grow and shrink, if that is to be larger than the granule.
+  uint64_t pool_granule;
 } tg_runtime_options;
 
 typedef struct tg_memory_stats {
@@ -175,6 +180,21 @@ typedef struct tg_memory_stats {
   uint64_t peak_live;
   uint64_t peak_reserved;
   uint64_t allocations;
+  // As `live`, but rounded up to the alignment; its peak; and the peak of it plus `pending`.
+  uint64_t allocated;
+  uint64_t peak_allocated;
+  uint64_t peak_active;
+  uint64_t live_blocks;
+  uint64_t peak_live_blocks;
+  // All that was ever added to `live`, `allocated` and `reserved`.
+  uint64_t total_requested;
+  uint64_t total_allocated;
+  uint64_t total_reserved;
+  // How often memory was taken from the system, and given back.
+  uint64_t grown;
+  uint64_t shrunk;
+  // 0 means none.
+  uint64_t budget;
 } tg_memory_stats;
 
 typedef struct tg_sync_stats {
@@ -191,8 +211,9 @@ typedef struct tg_sync_stats {
 
 tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtime);
 // Retires the streams, waits up to 30 s for their work and runs its releases. Memory that was not
-// freed is leaked, with a warning. It is refused in a callback, or while an offloader or graph is
-// open. After any other error it is closed all the same, and what was in flight is leaked.
+// freed is leaked, with a warning. It is refused in a callback, or while an offloader, graph or
+// private pool is open. After any other error it is closed all the same, and what was in flight is
+// leaked.
 tg_status tg_runtime_close(tg_runtime* runtime);
 tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info);
 tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats);
@@ -245,12 +266,17 @@ tg_status tg_release_when_ordered(tg_runtime* runtime, const tg_point* points, s
 
 // --- CUDA graphs. Begin before the capture, with every stream that will join it, and end after it.
 // Call tg_graph_use() before the first launch on a stream. Memory that is allocated, freed or given
-// to tg_pool_use() in between stays until the graph is closed and its launches have ended.
+// to tg_pool_use() in between stays until the graph is closed and its launches have ended. What a
+// stream both allocates and frees in between is reused by its later allocations in the capture.
 
 typedef struct tg_graph tg_graph;
 
 tg_status tg_graph_begin(tg_runtime* runtime, const tg_stream* streams, size_t count,
                          tg_graph** graph);
+// The new graph reuses what the open graph `other` has freed, and both hold the memory until both
+// are closed. Order their launches yourself.
+tg_status tg_graph_begin_sharing(tg_graph* other, const tg_stream* streams, size_t count,
+                                 tg_graph** graph);
 tg_status tg_graph_end(tg_graph* graph);
 tg_status tg_graph_use(tg_graph* graph, tg_stream stream);
 tg_status tg_graph_close(tg_graph* graph);
@@ -263,8 +289,12 @@ tg_status tg_graph_close(tg_graph* graph);
 tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream, void** address);
 // Call it before using the memory on another stream. The free then covers that stream too.
 tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream);
+// The same for a caller that orders the streams itself, as PyTorch's record_stream() does: the
+// stream is not made to wait. It may be another device's, even that device's default stream.
+tg_status tg_pool_record_stream(tg_runtime* runtime, void* address, int32_t device,
+                                tg_stream stream);
 // Covers the work submitted so far to `stream`, to the one that it was allocated on, and to those
-// given to tg_pool_use(). It does not wait. `stream` must exist.
+// given to those two calls. It does not wait. `stream` must exist.
 tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream);
 
 // For callers that have no stream: memory on the runtime's device that no earlier work uses, and a
@@ -278,6 +308,60 @@ tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budge
 tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released);
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats);
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device);
+// Lets kernels on the device `peer` use all of the pool's present and future memory.
+tg_status tg_pool_enable_peer_access(tg_runtime* runtime, int32_t device, int32_t peer);
+// The addresses that all of the pool's memory lies in. The size is 0 if the device cannot map.
+// Like the first allocation, it starts the device.
+tg_status tg_pool_range(tg_runtime* runtime, int32_t device, void** start, uint64_t* size);
+
+typedef struct tg_allocation_info {
+  size_t struct_size;
+  // As requested.
+  uint64_t size;
+  // Its place among its pool's `allocations`, from 1.
+  uint64_t number;
+} tg_allocation_info;
+
+// TG_INVALID_ARGUMENT unless the address starts a live allocation.
+tg_status tg_pool_find(tg_runtime* runtime, const void* address, tg_allocation_info* info);
+
+enum { TG_BLOCK_LIVE = 0, TG_BLOCK_PENDING = 1, TG_BLOCK_FREE = 2 };
+
+typedef struct tg_block {
+  size_t struct_size;
+  void* address;
+  // Rounded up to the alignment.
+  uint64_t size;
+  // The stream that it goes back to, or null if there is none.
+  tg_stream stream;
+  int64_t state;
+} tg_block;
+
+typedef void (*tg_block_callback)(void* user, const tg_block* block);
+
+// Calls `visit` for each stretch of the pool's memory, by address, as it was when the call began.
+tg_status tg_pool_blocks(tg_runtime* runtime, int32_t device, tg_block_callback visit, void* user);
+
+// --- Private pools: part of the pool on the runtime's device, kept for work that the runtime
+// cannot follow, such as graphs that a framework captures and launches by itself. You promise that
+// all work on its memory runs in the order of these calls. What is freed, with tg_pool_free_sync(),
+// is reused there at once, and nowhere else until it is released. No stream is touched.
+
+typedef struct tg_private_pool tg_private_pool;
+
+// `stream` only names the work to the race checker and the tracer.
+tg_status tg_private_pool_open(tg_runtime* runtime, tg_stream stream, tg_private_pool** pool);
+// It waits up to `timeout` for pending frees.
+tg_status tg_private_pool_allocate(tg_private_pool* pool, uint64_t size, double timeout,
+                                   void** address);
+// Takes memory that was freed there since the last release, to restore an earlier state.
+tg_status tg_private_pool_allocate_at(tg_private_pool* pool, void* address, uint64_t size);
+// What it has allocated since the last release, live or not.
+tg_status tg_private_pool_blocks(tg_private_pool* pool, tg_block_callback visit, void* user);
+// Both give what is free back to the pool. All work on that must be complete, and no graph that
+// uses it may be launched again. Closing is TG_FAILED_PRECONDITION while an allocation is live.
+tg_status tg_private_pool_release(tg_private_pool* pool);
+tg_status tg_private_pool_close(tg_private_pool* pool);
 
 // --- The pinned arena
 
@@ -403,6 +487,11 @@ typedef struct tg_offload_options {
   const char* spill_dir;
   // Not 0 keeps storages from files in those two kinds of memory too, as far as they fit.
   int64_t cache_files;
+  // Not 0 gives the offloader a pool of its own with this budget, in place of the runtime's. That
+  // pool and the pinned memory then go back to the system when the offloader is closed.
+  uint64_t budget;
+  // The unit in which that pool grows, if it is to be larger than the runtime's `granule`.
+  uint64_t granule;
 } tg_offload_options;
 
 typedef struct tg_storage_info {
@@ -446,6 +535,9 @@ typedef struct tg_offload_stats {
   // blocked.
   uint64_t misses;
   double waited_seconds;
+  // What the pool that it uses holds from the system, and the most that it has.
+  uint64_t reserved;
+  uint64_t peak_reserved;
 } tg_offload_stats;
 
 typedef struct tg_verdict {

@@ -83,13 +83,9 @@ void tg_torch_free(void* address, size_t /*size*/, int device, CUstream_st* stre
 void tg_torch_record_stream(void* address, CUstream_st* stream) {
   // PyTorch does not say which device the memory is on.
   for (tg_runtime* const runtime : attached) {
-    if (runtime == nullptr) continue;
-    const tg_status status = tg_pool_use(runtime, address, stream);
-    if (status == TG_OK) return;
-    if (status != TG_INVALID_ARGUMENT) Throw(status, tg_last_error());
-    // That may mean the stream rather than the address. The default stream is valid everywhere.
-    const std::string message = tg_last_error();
-    if (tg_pool_use(runtime, address, nullptr) != TG_INVALID_ARGUMENT) Throw(status, message);
+    tg_allocation_info found = {.struct_size = sizeof(found)};
+    if (runtime == nullptr || tg_pool_find(runtime, address, &found) != TG_OK) continue;
+    Check(tg_pool_record_stream(runtime, address, -1, stream));
   }
 }
 

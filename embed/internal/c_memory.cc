@@ -15,11 +15,25 @@ absl::Status NotHeld(const void* address, bool in_arena) {
       in_arena ? "arena" : "pool"));
 }
 
-absl::Status WriteStats(const MemoryStats& stats, tg_memory_stats* to) {
-  return WriteStruct(
-      tg_memory_stats{0, stats.live.count(), stats.pending.count(), stats.reserved.count(),
-                      stats.peak_live.count(), stats.peak_reserved.count(), stats.allocations},
-      to, "tg_memory_stats");
+absl::Status WriteStats(const MemoryStats& stats, Bytes budget, tg_memory_stats* to) {
+  return WriteStruct(tg_memory_stats{.live = stats.live.count(),
+                                     .pending = stats.pending.count(),
+                                     .reserved = stats.reserved.count(),
+                                     .peak_live = stats.peak_live.count(),
+                                     .peak_reserved = stats.peak_reserved.count(),
+                                     .allocations = stats.allocations,
+                                     .allocated = stats.allocated.count(),
+                                     .peak_allocated = stats.peak_allocated.count(),
+                                     .peak_active = stats.peak_active.count(),
+                                     .live_blocks = stats.live_blocks,
+                                     .peak_live_blocks = stats.peak_live_blocks,
+                                     .total_requested = stats.total_requested.count(),
+                                     .total_allocated = stats.total_allocated.count(),
+                                     .total_reserved = stats.total_reserved.count(),
+                                     .grown = stats.grown,
+                                     .shrunk = stats.shrunk,
+                                     .budget = budget == Bytes::Unlimited() ? 0 : budget.count()},
+                     to, "tg_memory_stats");
 }
 
 absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* released) {
@@ -45,15 +59,15 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 [[gnu::noinline]] absl::Status EmbeddedRuntime::IdentifyAsRecent(tg_stream native, Recent& recent) {
   const uint64_t version = version_;
   TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
-  recent = {known.lazy ? version : 0, known};
+  recent = {known.lazy ? version : 0, native, known};
   return absl::OkStatus();
 }
 
 [[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::Known*>
 EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   static constinit thread_local Recent recent;
-  if (recent.version != version_.load(std::memory_order_relaxed) ||
-      recent.known.stream.native() != native) [[unlikely]] {
+  if (recent.version != version_.load(std::memory_order_relaxed) || recent.native != native)
+      [[unlikely]] {
     TG_RETURN_IF_ERROR(IdentifyAsRecent(native, recent));
   }
   return &recent.known;
@@ -83,7 +97,8 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   Held* held = held_.Find(address);
   if (held != nullptr && native && stream != held->home) [[unlikely]] {
     lock.unlock();
-    TG_RETURN_IF_ERROR(Use(address, *native));
+    TG_ASSIGN_OR_RETURN(const Stream other, Resolve(*native));
+    TG_RETURN_IF_ERROR(RecordStream(address, other));
     lock.lock();
     held = held_.Find(address);
   }
@@ -93,10 +108,29 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   const Held freed = *held;
   held_.Remove(address);
   lock.unlock();
+  if (freed.home == kPrivate) [[unlikely]]
+    return FreePrivate(freed.allocation);
   return freed.pool->Free(freed.allocation);
 }
 
-absl::StatusOr<EmbeddedRuntime::Held> EmbeddedRuntime::Find(const void* address, bool in_arena) {
+absl::StatusOr<void*> EmbeddedRuntime::KeepPrivate(const absl::StatusOr<Allocation>& allocation,
+                                                   std::shared_ptr<PrivatePool> owner) {
+  if (allocation.ok() && allocation->data() != nullptr) {
+    const std::scoped_lock lock(lock_);
+    private_owners_[allocation->data()] = std::move(owner);
+  }
+  return Keep(allocation, runtime_->pool(), kPrivate);
+}
+
+[[gnu::noinline]] absl::Status EmbeddedRuntime::FreePrivate(const Allocation& allocation) {
+  std::unique_lock lock(lock_);
+  const auto owner = private_owners_.extract(allocation.data());
+  lock.unlock();
+  return owner.mapped()->Free(allocation);
+}
+
+[[gnu::noinline]] absl::StatusOr<EmbeddedRuntime::Held> EmbeddedRuntime::Find(const void* address,
+                                                                              bool in_arena) {
   TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock lock(lock_);
   const Held* const held = held_.Find(address);
@@ -109,6 +143,18 @@ absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
   TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
   TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
   return held.pool->Use(held.allocation, stream);
+}
+
+[[gnu::noinline]] absl::Status EmbeddedRuntime::RecordStream(const void* address,
+                                                             const Stream& stream) {
+  if (address == nullptr) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
+  return held.pool->RecordStream(held.allocation, stream);
+}
+
+absl::StatusOr<Allocation> EmbeddedRuntime::AllocationAt(const void* address) {
+  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
+  return held.allocation;
 }
 
 absl::StatusOr<void*> EmbeddedRuntime::AllocateOnHost(Bytes size, Bytes alignment) {
@@ -183,6 +229,15 @@ tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream) {
   return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Use(address, stream); }));
 }
 
+tg_status tg_pool_record_stream(tg_runtime* runtime, void* address, int32_t device,
+                                tg_stream stream) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const int index, r.DeviceOf(device));
+    TG_ASSIGN_OR_RETURN(const tidegate::Stream user, r.Resolve({stream, index}));
+    return r.RecordStream(address, user);
+  }));
+}
+
 [[gnu::flatten]] tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream) {
   return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, stream); }));
 }
@@ -209,13 +264,45 @@ tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released) 
 }
 
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats) {
-  return OnPool(runtime, device, [=](Pool& pool) { return WriteStats(pool.stats(), stats); });
+  return OnPool(runtime, device,
+                [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget().limit(), stats); });
 }
 
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device) {
   return OnPool(runtime, device, [](Pool& pool) {
     pool.ResetPeaks();
     return absl::OkStatus();
+  });
+}
+
+tg_status tg_pool_enable_peer_access(tg_runtime* runtime, int32_t device, int32_t peer) {
+  return OnPool(runtime, device, [=](Pool& pool) {
+    return pool.sync().backend().EnablePeerAccess(peer, pool.device());
+  });
+}
+
+tg_status tg_pool_range(tg_runtime* runtime, int32_t device, void** start, uint64_t* size) {
+  return OnPool(runtime, device, [=](Pool& pool) {
+    TG_RETURN_IF_ERROR(tidegate::internal::NotNull(start, "the pointer for the start"));
+    TG_RETURN_IF_ERROR(tidegate::internal::NotNull(size, "the pointer for the size"));
+    TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, pool.Range());
+    *start = range.data();
+    *size = range.size();
+    return absl::OkStatus();
+  });
+}
+
+tg_status tg_pool_find(tg_runtime* runtime, const void* address, tg_allocation_info* info) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const tidegate::Allocation found, r.AllocationAt(address));
+    return tidegate::internal::WriteStruct(
+        tg_allocation_info{0, found.size().count(), found.number()}, info, "tg_allocation_info");
+  }));
+}
+
+tg_status tg_pool_blocks(tg_runtime* runtime, int32_t device, tg_block_callback visit, void* user) {
+  return OnPool(runtime, device, [=](Pool& pool) {
+    return tidegate::internal::VisitBlocks(pool.Blocks(), visit, user);
   });
 }
 
@@ -245,6 +332,8 @@ tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released) {
 }
 
 tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats) {
-  return Guard(On(
-      runtime, [=](EmbeddedRuntime& r) { return WriteStats(r.runtime().arena().stats(), stats); }));
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) {
+    const tidegate::PinnedArena& arena = r.runtime().arena();
+    return WriteStats(arena.stats(), arena.budget().limit(), stats);
+  }));
 }

@@ -99,6 +99,8 @@ tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* optio
                                .spill_dir = std::string(TextOf(given.spill_dir)),
                                .cache_files = given.cache_files != 0};
     if (given.pinned_limit != 0) settings.pinned_limit = LimitOf(given.pinned_limit);
+    if (given.budget != 0) settings.budget = LimitOf(given.budget);
+    if (given.granule != 0) settings.pool.granule = Bytes(given.granule);
     TG_ASSIGN_OR_RETURN(Offloader created, Offloader::Create(owner->embedded->runtime(), settings));
     return offloaders.Add(std::make_unique<OffloaderHandle>(
         OffloaderHandle{owner->dependents.Add(), owner->embedded.get(), std::move(created)}));
@@ -227,7 +229,8 @@ tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats) {
     return WriteStruct(
         tg_offload_stats{0, s.loaded.count(), s.stored.count(), s.on_device.count(),
                          s.peak_on_device.count(), s.pinned.count(), s.pageable.count(),
-                         s.spilled.count(), s.misses, absl::ToDoubleSeconds(s.waited)},
+                         s.spilled.count(), s.misses, absl::ToDoubleSeconds(s.waited),
+                         s.reserved.count(), s.peak_reserved.count()},
         stats, "tg_offload_stats");
   }));
 }

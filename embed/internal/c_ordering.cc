@@ -30,6 +30,16 @@ absl::StatusOr<SyncManager::Release> ReleaseOf(tg_callback release, void* user) 
   return SyncManager::Release([=] { release(user); });
 }
 
+absl::StatusOr<std::vector<Stream>> StreamsOf(EmbeddedRuntime& runtime, const tg_stream* streams,
+                                              size_t count) {
+  TG_ASSIGN_OR_RETURN(const auto natives, SpanOf(streams, count, "the array of streams"));
+  std::vector<Stream> resolved;
+  for (tg_stream native : natives) {
+    TG_ASSIGN_OR_RETURN(resolved.emplace_back(), runtime.Resolve(native));
+  }
+  return resolved;
+}
+
 }  // namespace
 
 tg_status tg_mark(tg_runtime* runtime, tg_stream stream, tg_point* point) {
@@ -97,15 +107,22 @@ tg_status tg_graph_begin(tg_runtime* runtime, const tg_stream* streams, size_t c
                          tg_graph** graph) {
   return Guard(graph, [=]() -> absl::StatusOr<tg_graph*> {
     TG_ASSIGN_OR_RETURN(const RuntimeHandle* const owner, runtimes.Find(runtime));
-    TG_ASSIGN_OR_RETURN(const auto natives, SpanOf(streams, count, "the array of streams"));
-    std::vector<Stream> joining;
-    for (tg_stream native : natives) {
-      TG_ASSIGN_OR_RETURN(joining.emplace_back(), owner->embedded->Resolve(native));
-    }
+    TG_ASSIGN_OR_RETURN(const auto joining, StreamsOf(*owner->embedded, streams, count));
     TG_ASSIGN_OR_RETURN(GraphCapture capture,
                         GraphCapture::Begin(owner->embedded->runtime().shared_sync(), joining));
     return graphs.Add(std::make_unique<GraphHandle>(
         GraphHandle{owner->dependents.Add(), owner->embedded.get(), std::move(capture)}));
+  });
+}
+
+tg_status tg_graph_begin_sharing(tg_graph* other, const tg_stream* streams, size_t count,
+                                 tg_graph** graph) {
+  return Guard(graph, [=]() -> absl::StatusOr<tg_graph*> {
+    TG_ASSIGN_OR_RETURN(const GraphHandle* const first, graphs.Find(other));
+    TG_ASSIGN_OR_RETURN(const auto joining, StreamsOf(*first->runtime, streams, count));
+    TG_ASSIGN_OR_RETURN(GraphCapture capture, first->capture.BeginSharing(joining));
+    return graphs.Add(
+        std::make_unique<GraphHandle>(GraphHandle{first->tie, first->runtime, std::move(capture)}));
   });
 }
 

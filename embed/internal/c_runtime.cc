@@ -35,6 +35,8 @@ absl::StatusOr<RuntimeOptions> OptionsOf(const tg_runtime_options& given) {
                             .host_budget = LimitOf(given.host_budget),
                             .check = given.check != 0};
   if (given.granule != 0) options.granule = Bytes(given.granule);
+  if (given.alignment != 0) options.pool.alignment = Bytes(given.alignment);
+  if (given.pool_granule != 0) options.pool.granule = Bytes(given.pool_granule);
   if (given.polling == TG_POLLING_LOW_LATENCY) options.sync.polling = Polling::kLowLatency;
   if (given.polling == TG_POLLING_MANUAL) options.sync.polling = Polling::kManual;
   if (given.on_warning != nullptr) {
@@ -99,7 +101,8 @@ tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtim
 tg_status tg_runtime_close(tg_runtime* runtime) {
   return Guard([=]() -> absl::Status {
     TG_ASSIGN_OR_RETURN(const RuntimeHandle* const handle, runtimes.Find(runtime));
-    TG_RETURN_IF_ERROR(handle->dependents.CheckClosable("runtime", "offloaders or graphs"));
+    TG_RETURN_IF_ERROR(
+        handle->dependents.CheckClosable("runtime", "offloaders, graphs or private pools"));
     // While the handle is still open, so that the last releases can call back in.
     SyncManager& sync = handle->embedded->sync();
     absl::Status status = sync.Shutdown(sync.options().shutdown_timeout);

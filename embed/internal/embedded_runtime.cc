@@ -36,14 +36,14 @@ absl::StatusOr<tg_stream> EmbeddedRuntime::NewStream(int device, std::string_vie
   // First, so that nothing can fail once the stream exists.
   TG_RETURN_IF_ERROR(runtime_->pool(device).status());
   TG_ASSIGN_OR_RETURN(const Stream stream, sync().NewStream(name, device));
-  TG_RETURN_IF_ERROR(Remember({.stream = stream, .lazy = true}).status());
+  TG_RETURN_IF_ERROR(Remember(stream.native(), {.stream = stream, .lazy = true}).status());
   return stream.native();
 }
 
 absl::Status EmbeddedRuntime::ImportStream(StreamHandle handle, Import mode) {
   TG_ASSIGN_OR_RETURN(const Known known, ImportKnown(handle, mode));
-  const bool lazy = mode == Import::kLazy && !known.thread_relative;
-  if (known.lazy == lazy && known.stream.device() == handle.device) return absl::OkStatus();
+  const bool same_mode = known.mode_is_fixed || known.lazy == (mode == Import::kLazy);
+  if (same_mode && known.stream.device() == handle.device) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the stream is already known as ", known.lazy ? "lazy" : "eager", " on device ",
                    known.stream.device(), ". Import it before its first use, or retire it first."));
@@ -58,12 +58,13 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::ImportKnown(StreamHandle
     if (found != streams_.end() && found->second.stream == stream) return found->second;
   }
   TG_ASSIGN_OR_RETURN(const StreamInfo info, runtime_->backend().DescribeStream(handle));
-  return Remember({.stream = stream,
-                   .lazy = mode == Import::kLazy && !info.thread_relative,
-                   .thread_relative = info.thread_relative});
+  return Remember(handle.native,
+                  {.stream = stream,
+                   .lazy = info.device_default || (mode == Import::kLazy && !info.thread_relative),
+                   .mode_is_fixed = info.device_default || info.thread_relative});
 }
 
-absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(Known known) {
+absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(tg_stream native, Known known) {
   const Stream& stream = known.stream;
   TG_ASSIGN_OR_RETURN(Pool pool, runtime_->pool(stream.device()));
   const std::scoped_lock lock(lock_);
@@ -71,7 +72,7 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(Known known) {
   if (lasting == nullptr) lasting = std::make_unique<Pool>(std::move(pool));
   known.pool = lasting.get();
   known.serial = ++versions;
-  return streams_[stream.native()] = known;
+  return streams_[native] = known;
 }
 
 absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream native) {
@@ -91,6 +92,12 @@ absl::StatusOr<Stream> EmbeddedRuntime::Resolve(tg_stream native) {
   return known.stream;
 }
 
+absl::StatusOr<Stream> EmbeddedRuntime::Resolve(StreamHandle handle) {
+  if (handle.device == runtime_->device()) return Resolve(handle.native);
+  // The table has room for the default stream of only one device.
+  return sync().ImportStream(handle, foreign_streams_);
+}
+
 absl::Status EmbeddedRuntime::Retire(tg_stream native) {
   TG_RETURN_IF_ERROR(process_.Check());
   std::unique_lock lock(lock_);
@@ -103,11 +110,12 @@ absl::Status EmbeddedRuntime::Retire(tg_stream native) {
   TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
   // First, because a new stream may get the handle as soon as this one is destroyed.
   lock.lock();
-  streams_.erase(native);
+  // The default stream has two handles.
+  absl::erase_if(streams_, [&](const auto& entry) { return entry.second.stream == known.stream; });
   version_ = ++versions;
   lock.unlock();
   const absl::Status retired = sync().Retire(known.stream);
-  if (!retired.ok() && sync().Check(known.stream).ok()) Remember(known).IgnoreError();
+  if (!retired.ok() && sync().Check(known.stream).ok()) Remember(native, known).IgnoreError();
   return retired;
 }
 
@@ -116,6 +124,19 @@ absl::StatusOr<Fence> FenceOf(const tg_point* points, size_t count) {
   Fence fence;
   for (const tg_point point : given) fence.Add(std::bit_cast<Point>(point));
   return fence;
+}
+
+absl::Status VisitBlocks(const std::vector<BlockInfo>& blocks, tg_block_callback visit,
+                         void* user) {
+  if (visit == nullptr) return IsNull("the callback");
+  for (const BlockInfo& info : blocks) {
+    tg_block block = {sizeof(block), info.address, info.size.count(),
+                      info.stream.value_or(StreamHandle()).native, TG_BLOCK_FREE};
+    if (info.state == BlockInfo::State::kLive) block.state = TG_BLOCK_LIVE;
+    if (info.state == BlockInfo::State::kPending) block.state = TG_BLOCK_PENDING;
+    visit(user, &block);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace tidegate::internal

@@ -22,6 +22,7 @@
 #include "tidegate/embed/internal/boundary.h"
 #include "tidegate/embed/internal/dependents.h"
 #include "tidegate/embed/internal/handle_table.h"
+#include "tidegate/memory/private_pool.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate::internal {
@@ -40,12 +41,19 @@ class EmbeddedRuntime {
   absl::Status ImportStream(StreamHandle handle, Import mode);
   // Imports it if it is new.
   absl::StatusOr<Stream> Resolve(tg_stream native);
+  // The same for a stream that may be on another device than the handle is known with.
+  absl::StatusOr<Stream> Resolve(StreamHandle handle);
   absl::Status Retire(tg_stream native);
 
   // With no stream, for any. These are defined beside their one caller, which inlines them.
   absl::StatusOr<void*> Allocate(Bytes size, std::optional<tg_stream> native);
   absl::Status Use(const void* address, tg_stream native);
   absl::Status Free(const void* address, std::optional<tg_stream> native);
+  absl::Status RecordStream(const void* address, const Stream& stream);
+  absl::StatusOr<Allocation> AllocationAt(const void* address);
+  // Makes Free() give the allocation back to `owner`, which it keeps until then.
+  absl::StatusOr<void*> KeepPrivate(const absl::StatusOr<Allocation>& allocation,
+                                    std::shared_ptr<PrivatePool> owner);
 
   absl::StatusOr<void*> AllocateOnHost(Bytes size, Bytes alignment);
   absl::Status UseOnHost(const void* address, tg_stream native);
@@ -58,7 +66,8 @@ class EmbeddedRuntime {
     Pool* pool = nullptr;
     // Its owner will say before the handle comes to mean another stream.
     bool lazy = false;
-    bool thread_relative = false;
+    // It is lazy or eager by its nature, whatever the caller asks for.
+    bool mode_is_fixed = false;
     // Tells it from other streams that have had its handle.
     uint64_t serial = 0;
   };
@@ -67,13 +76,15 @@ class EmbeddedRuntime {
     Allocation allocation;
     // Null for the arena.
     Pool* pool = nullptr;
-    // The serial of the stream that it was allocated on, or 0.
+    // The serial of the stream that it was allocated on, or 0, or kPrivate.
     uint64_t home = 0;
   };
+  static constexpr uint64_t kPrivate = ~uint64_t{0};
 
   // The lazy stream that a thread named last, which it finds again without the lock.
   struct Recent {
     uint64_t version = 0;
+    tg_stream native = nullptr;
     Known known;
   };
 
@@ -84,7 +95,8 @@ class EmbeddedRuntime {
                              uint64_t home);
   absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
   absl::StatusOr<Known> Identify(tg_stream native);
-  absl::StatusOr<Known> Remember(Known known);
+  absl::StatusOr<Known> Remember(tg_stream native, Known known);
+  absl::Status FreePrivate(const Allocation& allocation);
   absl::StatusOr<Held> Find(const void* address, bool in_arena);
 
   const ProcessStamp process_;
@@ -102,6 +114,8 @@ class EmbeddedRuntime {
   std::vector<std::unique_ptr<Pool>> pools_;
   // The streams that use the arena's allocations.
   absl::flat_hash_map<const void*, std::vector<Stream>> host_users_;
+  // Where the allocations whose home is kPrivate are from.
+  absl::flat_hash_map<const void*, std::shared_ptr<PrivatePool>> private_owners_;
 };
 
 // What a tg_runtime stands for.
@@ -136,6 +150,7 @@ auto OnStream(const tg_runtime* handle, tg_stream native, Body body) {
 }
 
 absl::StatusOr<Fence> FenceOf(const tg_point* points, size_t count);
+absl::Status VisitBlocks(const std::vector<BlockInfo>& blocks, tg_block_callback visit, void* user);
 
 }  // namespace tidegate::internal
 

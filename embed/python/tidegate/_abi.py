@@ -45,6 +45,10 @@ TG_POLLING_MANUAL = 2
 TG_IMPORT_EAGER = 0
 TG_IMPORT_LAZY = 1
 
+TG_BLOCK_LIVE = 0
+TG_BLOCK_PENDING = 1
+TG_BLOCK_FREE = 2
+
 TG_READ = 0
 TG_WRITE = 1
 
@@ -197,6 +201,8 @@ class tg_runtime_options(SizedStruct):
         ("on_warning", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)),
         ("user", ctypes.c_void_p),
         ("tracer", ctypes.c_void_p),
+        ("alignment", ctypes.c_uint64),
+        ("pool_granule", ctypes.c_uint64),
     ]
 
 
@@ -210,6 +216,17 @@ class tg_memory_stats(SizedStruct):
         ("peak_live", ctypes.c_uint64),
         ("peak_reserved", ctypes.c_uint64),
         ("allocations", ctypes.c_uint64),
+        ("allocated", ctypes.c_uint64),
+        ("peak_allocated", ctypes.c_uint64),
+        ("peak_active", ctypes.c_uint64),
+        ("live_blocks", ctypes.c_uint64),
+        ("peak_live_blocks", ctypes.c_uint64),
+        ("total_requested", ctypes.c_uint64),
+        ("total_allocated", ctypes.c_uint64),
+        ("total_reserved", ctypes.c_uint64),
+        ("grown", ctypes.c_uint64),
+        ("shrunk", ctypes.c_uint64),
+        ("budget", ctypes.c_uint64),
     ]
 
 
@@ -224,6 +241,26 @@ class tg_sync_stats(SizedStruct):
         ("releases_pending", ctypes.c_uint64),
         ("releases_leaked", ctypes.c_uint64),
         ("races", ctypes.c_uint64),
+    ]
+
+
+class tg_allocation_info(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("size", ctypes.c_uint64),
+        ("number", ctypes.c_uint64),
+    ]
+
+
+class tg_block(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("address", ctypes.c_void_p),
+        ("size", ctypes.c_uint64),
+        ("stream", ctypes.c_void_p),
+        ("state", ctypes.c_int64),
     ]
 
 
@@ -274,6 +311,8 @@ class tg_offload_options(SizedStruct):
         ("spill_limit", ctypes.c_uint64),
         ("spill_dir", ctypes.c_char_p),
         ("cache_files", ctypes.c_int64),
+        ("budget", ctypes.c_uint64),
+        ("granule", ctypes.c_uint64),
     ]
 
 
@@ -319,6 +358,8 @@ class tg_offload_stats(SizedStruct):
         ("spilled", ctypes.c_uint64),
         ("misses", ctypes.c_uint64),
         ("waited_seconds", ctypes.c_double),
+        ("reserved", ctypes.c_uint64),
+        ("peak_reserved", ctypes.c_uint64),
     ]
 
 
@@ -529,6 +570,14 @@ class Functions:
             ctypes.c_size_t,
             ctypes.c_void_p,
         )
+        self.tg_graph_begin_sharing = bind(
+            "tg_graph_begin_sharing",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_void_p,
+        )
         self.tg_graph_end = bind("tg_graph_end", check, ctypes.c_void_p)
         self.tg_graph_use = bind("tg_graph_use", check, ctypes.c_void_p, ctypes.c_void_p)
         self.tg_graph_close = bind("tg_graph_close", check, ctypes.c_void_p)
@@ -542,6 +591,14 @@ class Functions:
         )
         self.tg_pool_use = bind(
             "tg_pool_use", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.tg_pool_record_stream = bind(
+            "tg_pool_record_stream",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_void_p,
         )
         self.tg_pool_free = bind(
             "tg_pool_free", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
@@ -562,6 +619,47 @@ class Functions:
         self.tg_pool_reset_peaks = bind(
             "tg_pool_reset_peaks", check, ctypes.c_void_p, ctypes.c_int32
         )
+        self.tg_pool_enable_peer_access = bind(
+            "tg_pool_enable_peer_access", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
+        )
+        self.tg_pool_range = bind(
+            "tg_pool_range",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_pool_find = bind(
+            "tg_pool_find", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.tg_pool_blocks = bind(
+            "tg_pool_blocks",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_private_pool_open = bind(
+            "tg_private_pool_open", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.tg_private_pool_allocate = bind(
+            "tg_private_pool_allocate",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_uint64,
+            ctypes.c_double,
+            ctypes.c_void_p,
+        )
+        self.tg_private_pool_allocate_at = bind(
+            "tg_private_pool_allocate_at", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64
+        )
+        self.tg_private_pool_blocks = bind(
+            "tg_private_pool_blocks", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.tg_private_pool_release = bind("tg_private_pool_release", check, ctypes.c_void_p)
+        self.tg_private_pool_close = bind("tg_private_pool_close", check, ctypes.c_void_p)
         self.tg_arena_allocate = bind(
             "tg_arena_allocate",
             check,
