@@ -1,33 +1,31 @@
-"""Makes the pool PyTorch's CUDA allocator."""
+"""Makes the pool PyTorch's allocator, on GPUs and on the CPU."""
 
 import ctypes
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 
 from tidegate import _abi, _c
 from tidegate._errors import Error
-from tidegate._runtime import Runtime
+from tidegate._runtime import Runtime, runtime_of
 from tidegate._tracer import Traced, open_tracer
+from tidegate.torch import _extension
 
-# A hook that is not set does nothing, and without the first memory is reused too early.
-HOOKS = {
-    "set_record_stream_fn": "tg_torch_record_stream",
-    "set_reset_fn": "tg_torch_empty_cache",
-    "set_memory_fraction_fn": "tg_torch_set_memory_fraction",
-    "set_begin_allocate_to_pool": "tg_torch_refuse_capture",
-}
+#: The number of a GPU, or the CPU.
+Device = int | Literal["cpu"]
+
 _STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
 
 
 class Pool(Traced):
-    """The pool that serves PyTorch on one GPU."""
+    """The pool that serves PyTorch on one device."""
 
-    def __init__(self, device: str, budget: int, tracer: _c.Handle | None = None) -> None:
+    def __init__(self, runtime: Runtime, tracer: _c.Handle | None) -> None:
         super().__init__(tracer)
-        self._runtime = Runtime(device, tracer=tracer)
-        self._runtime.set_budget(budget)
-        _c.check(_c.library.tg_torch_attach(self._runtime))
+        self._runtime = runtime
 
     def stats(self) -> dict[str, int]:
         """Bytes as requested (live), freed but still in use (pending), and held (reserved)."""
@@ -38,53 +36,114 @@ class Pool(Traced):
     def reset_peaks(self) -> None:
         _c.api.tg_pool_reset_peaks(self._runtime, -1)
 
+    def trim(self) -> None:
+        """Gives back to the system what is free and no longer in use. It does not wait."""
+        _c.api.tg_pool_trim(self._runtime, -1, None)
 
-#: By the number of the GPU. They are never closed, because tensors outlive the interpreter.
-installed: dict[int, Pool] = {}
+
+# By process, since a forked child may install a pool of its own for the CPU. The runtimes must
+# never be closed, because tensors outlive the interpreter.
+_installed: dict[int, dict[Device, Pool]] = {}
+_installing = threading.Lock()
 
 
-def _index(device: int | str | torch.device) -> int:
-    parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if parsed.type != "cuda":
-        raise ValueError(f"the allocator serves CUDA devices, not {parsed}")
-    return parsed.index or 0
+def _call(kind: _extension.Kind, name: str, *arguments: object) -> None:
+    function = _extension.load(kind)[name]
+    function.restype = ctypes.c_char_p
+    if (message := function(*arguments)) is not None:
+        raise Error(message.decode(errors="backslashreplace"))
+
+
+def _share_cuda(storage: torch.UntypedStorage) -> Any:
+    """Stands in for the method by which torch.multiprocessing exports a storage."""
+    _call("cuda", "tg_pytorch_make_shareable", _c.Pointer(storage._cdata))
+    return super(torch.UntypedStorage, storage)._share_cuda_()
+
+
+def _install_on_gpus(runtimes: Mapping[Device, Runtime]) -> None:
+    handles = (_c.Pointer * torch.cuda.device_count())()
+    for device, runtime in runtimes.items():
+        if device != "cpu":
+            handles[device] = runtime._as_parameter_
+    _call("cuda", "tg_pytorch_install_cuda", handles, len(handles))
+    torch.UntypedStorage._share_cuda_ = _share_cuda  # type: ignore[method-assign, assignment]
+
+
+def _parse(device: object) -> Device:
+    is_index = isinstance(device, int) and not isinstance(device, bool)
+    try:
+        parsed = torch.device(f"cuda:{device}" if is_index else device)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f'devices has {device!r}, but takes only "cpu", "cuda:N" and numbers')
+    return "cpu" if parsed.type == "cpu" else parsed.index or 0
+
+
+def _choose(devices: Sequence[int | str | torch.device] | None) -> list[Device]:
+    if devices is not None and (isinstance(devices, int | str | torch.device) or not devices):
+        raise ValueError(
+            f'devices is {devices!r}, but must list the devices to serve, as [0, "cpu"] does'
+        )
+    chosen = list(dict.fromkeys(map(_parse, devices or ())))
+    if chosen == ["cpu"]:
+        return chosen
+    if not torch.cuda.is_available():
+        raise Error(
+            f"there is no CUDA allocator to replace: PyTorch {torch.__version__} finds no GPU. "
+            'For the CPU\'s, give devices=["cpu"].'
+        )
+    count = torch.cuda.device_count()
+    for device in chosen:
+        if device != "cpu" and device >= count:
+            raise ValueError(f"devices has cuda:{device}, but PyTorch finds {count} CUDA devices")
+    return chosen or list(range(count))
 
 
 def install_allocator(
     budget: int | float | str | None = None,
     *,
-    devices: Sequence[int | str | torch.device] = (0,),
+    devices: Sequence[int | str | torch.device] | None = None,
     trace: bool = False,
-) -> dict[int, Pool]:
-    """Makes the pool PyTorch's CUDA allocator for good. Call it before PyTorch first uses CUDA.
+) -> dict[Device, Pool]:
+    """Makes the pool PyTorch's allocator for good. Older tensors stay with PyTorch's own.
 
-    Each of `devices` gets a pool with that budget, and no other GPU can be used. The pools are
-    returned by the number of their GPU, for `stats()`, since PyTorch's own statistics now raise.
-    With `trace`, any of them can `write_trace()` and `write_snapshot()` for all.
+    Args:
+        budget: The most that each device's pool may hold: bytes, or a size such as "8GiB".
+        devices: GPUs, and "cpu". By default every visible GPU, each started when it is first used.
+        trace: Whether to record what any pool's `write_trace()` and `write_snapshot()` write.
+
+    Returns:
+        The pools, by the number of their GPU or by "cpu".
+
+    Raises:
+        tidegate.Error: There is no GPU, or that kind of device has its allocator already.
     """
     limit = 0 if budget is None else _c.size("budget", budget)
     if budget is not None and limit == 0:
         raise ValueError("budget is 0, in which nothing fits. For no limit, give None.")
-    if isinstance(devices, int | str | torch.device) or not devices:
-        raise ValueError(f"devices is {devices!r}, but must list the GPUs to serve, as [0] does")
-    indices = sorted({_index(device) for device in devices})
     tracer = open_tracer(trace)
-    if installed:
-        raise Error("the allocator is already installed")
-    if not torch.cuda.is_available():
-        raise Error(
-            f"there is no CUDA allocator to replace: PyTorch {torch.__version__} finds no GPU"
-        )
-    if torch.cuda.is_initialized():
-        raise Error(
-            "it is too late: PyTorch has already used CUDA, and keeps its own allocator. Call "
-            "install_allocator() first, even before torch.cuda.set_device()."
-        )
-    pools = {index: Pool(f"cuda:{index}", limit, tracer) for index in indices}
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(_c.PATH, "tg_torch_alloc", "tg_torch_free")
-    for setter, hook in HOOKS.items():
-        address = ctypes.cast(_c.library[hook], _c.Pointer).value
-        getattr(allocator.allocator(), setter)(address)
-    torch.cuda.memory.change_current_allocator(allocator)
-    installed.update(pools)
-    return dict(pools)
+    chosen = _choose(devices)
+    with _installing:
+        installed = _installed.setdefault(os.getpid(), {})
+        kinds = {_kind_of(device) for device in chosen}
+        if repeated := kinds & {_kind_of(device) for device in installed}:
+            raise Error(f"the allocator is already installed for {min(repeated).upper()}")
+        # What can fail comes first, so that a failure installs nothing.
+        for kind in kinds:
+            _extension.load(kind)
+        runtimes = {d: runtime_of("host" if d == "cpu" else f"cuda:{d}", tracer) for d in chosen}
+        for runtime in runtimes.values():
+            runtime.set_budget(limit)
+        pools = {device: Pool(runtime, tracer) for device, runtime in runtimes.items()}
+        if "cuda" in kinds:
+            _install_on_gpus(runtimes)
+            installed.update((device, pool) for device, pool in pools.items() if device != "cpu")
+        if "cpu" in kinds:
+            _call("cpu", "tg_pytorch_install_cpu", runtimes["cpu"])
+            installed["cpu"] = pools["cpu"]
+    return pools
+
+
+def _kind_of(device: Device) -> _extension.Kind:
+    return "cpu" if device == "cpu" else "cuda"

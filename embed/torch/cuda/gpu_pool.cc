@@ -1,0 +1,233 @@
+#include "tidegate/torch/cuda/gpu_pool.h"
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "tidegate/torch/cuda/blocks.h"
+
+namespace tidegate::pytorch {
+namespace {
+
+// PyTorch rounds sizes to this, and so do the runtimes.
+constexpr uint64_t kAlignment = 512;
+
+int64_t Rounded(uint64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
+
+bool IsBeingCaptured(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (stream != nullptr) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+// Among these is the one that frees tensors which other processes have stopped using.
+void RunFreeMemoryCallbacks() {
+  auto* const registry = c10::FreeCudaMemoryCallbacksRegistry();
+  for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
+}
+
+}  // namespace
+
+GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllocator& native)
+    : device_(device),
+      runtime_(runtime),
+      native_(native),
+      history_(device, runtime, native),
+      mempools_(runtime),
+      statistics_(runtime) {
+  tg_device_info info = {.struct_size = sizeof(info)};
+  Check(tg_runtime_device(runtime, &info));
+  TORCH_CHECK(info.host_accessible == 0 && info.index == device,
+              "the runtime for cuda:", static_cast<int>(device), " is on ", std::data(info.name));
+  device_memory_ = info.memory;
+}
+
+void GpuPool::UpdatePlain() {
+  const std::scoped_lock lock(mu_);
+  plain_ = started_ && !history_.active() && !mempools_.has_routes();
+}
+
+void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
+  if (!started_) {
+    if (const std::scoped_lock lock(mu_); !started_) {
+      range_ = AddressRange::Of(runtime_);
+      started_ = true;
+    }
+    UpdatePlain();
+  }
+  const std::optional<MempoolId> route = mempools_.Route(stream);
+  if (route && !mempools_.IsOurs(*route)) return nullptr;
+
+  void* address = TryAllocate(size, stream.handle, route);
+  if (address == nullptr && !mempools_.capturing()) {
+    // The pool has already used all that it can see to be free.
+    statistics_.NoteRetry();
+    RunFreeMemoryCallbacks();
+    native_.emptyCache();
+    if (mempools_.HasReleasable()) EmptyCache();
+    address = TryAllocate(size, stream.handle, route);
+  }
+  if (address == nullptr) {
+    const std::string why = tg_last_error();
+    if (!route) address = mempools_.Borrow(stream.handle, size);
+    if (address == nullptr) ThrowOutOfMemory(size, stream.handle, why);
+  }
+  history_.NoteAllocation(address, size, stream.handle, route.value_or(MempoolId()));
+  ReportToProfiler(address, Rounded(size));
+  return address;
+}
+
+void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route) {
+  void* address = nullptr;
+  const tg_status status = route ? mempools_.Allocate(*route, stream, size, &address)
+                                 : tg_pool_allocate(runtime_, size, stream, &address);
+  if (status != TG_OUT_OF_MEMORY && status != TG_TIMEOUT) Check(status);
+  return address;
+}
+
+void GpuPool::ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::string& why) {
+  using c10::CachingAllocator::format_size;
+  const size_t device_free = DeviceFreeBytes();
+  const tg_memory_stats stats = StatsOf(runtime_);
+  statistics_.NoteOutOfMemory();
+  history_.NoteOutOfMemory(size, device_free, stream);
+  c10::reportOutOfMemoryToProfiler(size, stats.allocated, stats.reserved, {c10::kCUDA, device_});
+  std::unique_lock lock(mu_);
+  const std::vector<caching::OutOfMemoryObserver> observers = observers_;
+  lock.unlock();
+  for (const caching::OutOfMemoryObserver& observer : observers)
+    observer(device_, size, stats.budget != 0 ? stats.budget : device_memory_, device_free);
+  // It begins in PyTorch's own words, which programs that retry with a smaller batch look for.
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
+               static_cast<int>(device_), " has a total capacity of ", format_size(device_memory_),
+               " of which ", format_size(device_free), " is free. Tidegate: ", why));
+}
+
+bool GpuPool::FreeSlowly(void* address) {
+  tg_allocation_info info = {.struct_size = sizeof(info)};
+  if (const tg_status status = tg_pool_find(runtime_, address, &info); status != TG_OK)
+    return status != TG_INVALID_ARGUMENT;
+  // First, since another thread may be given the address as soon as it is free.
+  history_.NoteFree(address, info.size);
+  if (!mempools_.DeferFree(address)) tg_pool_free_sync(runtime_, address);
+  ReportToProfiler(address, -Rounded(info.size));
+  return true;
+}
+
+void GpuPool::ReportToProfiler(void* address, int64_t change) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const tg_memory_stats stats = StatsOf(runtime_);
+  c10::reportMemoryUsageToProfiler(address, change, stats.allocated, stats.reserved,
+                                   {c10::kCUDA, device_});
+}
+
+bool GpuPool::Owns(const void* address) const {
+  return MayOwn(address) && (range_.size > 0 || AllocationAt(runtime_, address).size > 0);
+}
+
+void GpuPool::RecordStream(void* address, c10::cuda::CUDAStream stream) {
+  const TorchStream user = TorchStream::Of(stream);
+  if (!plain_ && mempools_.NoteUseInCapture(address, user.handle)) return;
+  // An eager stream is touched only at the free, as PyTorch's allocator touches it. The import is
+  // refused if the handle is also one of PyTorch's own streams, which is as good.
+  if (user.external)
+    tg_stream_import(runtime_, stream.device_index(), user.handle, TG_IMPORT_EAGER);
+  Check(tg_pool_record_stream(runtime_, address, stream.device_index(), user.handle));
+}
+
+void GpuPool::BeginRoute(MempoolId id, Mempools::Filter filter) {
+  // A graph's filter passes only capturing streams, and is set just before its capture begins.
+  // A MemPool's passes the calling thread.
+  const TorchStream stream = TorchStream::Current(device_);
+  const bool about_to_capture = !filter(stream.handle);
+  if (about_to_capture && !stream.external && started_) {
+    // No event can be recorded on the stream from here on, so this one covers its earlier frees.
+    tg_point sealed = 0;
+    Check(tg_record(runtime_, stream.handle, &sealed));
+  }
+  mempools_.Begin(id, std::move(filter), about_to_capture || IsBeingCaptured(stream.handle));
+  UpdatePlain();
+}
+
+void GpuPool::EndRoute(MempoolId id) {
+  mempools_.End(id);
+  UpdatePlain();
+}
+
+void GpuPool::ConfigureHistory(History::Settings settings, bool clear) {
+  history_.Configure(std::move(settings), clear);
+  UpdatePlain();
+}
+
+void GpuPool::AddTracker(caching::AllocatorTraceTracker tracker) {
+  history_.AddTracker(std::move(tracker));
+  UpdatePlain();
+}
+
+void GpuPool::AddObserver(caching::OutOfMemoryObserver observer) {
+  const std::scoped_lock lock(mu_);
+  observers_.push_back(std::move(observer));
+}
+
+void GpuPool::EmptyCache() {
+  if (!started_ || mempools_.capturing()) return;
+  const tg_memory_stats stats = StatsOf(runtime_);
+  if (stats.reserved == stats.allocated) return;
+  mempools_.Release([this] {
+    const c10::cuda::CUDAGuard on_device(device_);
+    // Another GPU may be capturing.
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    C10_CUDA_CHECK(cudaDeviceSynchronize());
+  });
+  Check(tg_pool_trim(runtime_, -1, nullptr));
+  history_.NoteMappings();
+  const std::scoped_lock lock(mu_);
+  ApplyBudget();
+}
+
+double GpuPool::memory_fraction() const {
+  const std::scoped_lock lock(mu_);
+  const uint64_t budget = wanted_budget_.value_or(StatsOf(runtime_).budget);
+  return budget == 0 ? 1 : std::min(1.0, static_cast<double>(budget) / device_memory_);
+}
+
+void GpuPool::SetMemoryFraction(double fraction) {
+  TORCH_CHECK(fraction >= 0 && fraction <= 1, "the memory fraction must be from 0 to 1, not ",
+              fraction);
+  const std::scoped_lock lock(mu_);
+  // A budget of 0 would mean none.
+  wanted_budget_ = std::max<uint64_t>(1, fraction * device_memory_);
+  ApplyBudget();
+}
+
+void GpuPool::ApplyBudget() {
+  if (!wanted_budget_) return;
+  tg_status status = tg_pool_set_budget(runtime_, -1, *wanted_budget_);
+  if (status == TG_OUT_OF_MEMORY)
+    status = tg_pool_set_budget(runtime_, -1, StatsOf(runtime_).reserved);
+  Check(status);
+}
+
+size_t GpuPool::LargestAllocation() {
+  const tg_memory_stats stats = StatsOf(runtime_);
+  size_t largest = DeviceFreeBytes();
+  if (stats.budget != 0) largest = std::min(largest, stats.budget - stats.reserved);
+  for (const tg_block& block : BlocksOf(runtime_)) {
+    if (block.state == TG_BLOCK_FREE) largest = std::max(largest, block.size);
+  }
+  return largest;
+}
+
+size_t GpuPool::DeviceFreeBytes() const {
+  const c10::cuda::CUDAGuard on_device(device_);
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+  size_t free = 0;
+  size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+}  // namespace tidegate::pytorch

@@ -1,0 +1,116 @@
+// The pool that serves PyTorch on one GPU. Thread-safe, and never destroyed.
+//
+// An ordinary block costs one call of the C interface to allocate and one to free, and no lock
+// here. Captures, MemPools, external streams, the history and the profiler take a slower path.
+
+#ifndef TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
+#define TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
+
+#include <c10/core/Allocator.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tidegate/tidegate.h"
+#include "tidegate/torch/address_range.h"
+#include "tidegate/torch/cuda/history.h"
+#include "tidegate/torch/cuda/mempools.h"
+#include "tidegate/torch/cuda/statistics.h"
+#include "tidegate/torch/cuda/types.h"
+
+namespace tidegate::pytorch {
+
+class GpuPool {
+ public:
+  // `native` is PyTorch's own allocator.
+  GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllocator& native);
+
+  c10::DeviceIndex device() const { return device_; }
+  tg_runtime* runtime() const { return runtime_; }
+  // To change the first two, use the methods below, which keep the fast paths informed.
+  History& history() { return history_; }
+  Mempools& mempools() { return mempools_; }
+  Statistics& statistics() { return statistics_; }
+
+  // Null if the request is for PyTorch's own allocator. REQUIRES: size > 0.
+  void* Allocate(size_t size, TorchStream stream) {
+    void* address = nullptr;
+    if (IsPlain() && !stream.external &&
+        tg_pool_allocate(runtime_, size, stream.handle, &address) == TG_OK) [[likely]]
+      return address;
+    return AllocateSlowly(size, stream);
+  }
+
+  // False if the memory is not this pool's. It never throws for memory that is.
+  bool Free(void* address) {
+    if (!MayOwn(address)) return false;
+    if (!IsPlain()) [[unlikely]]
+      return FreeSlowly(address);
+    // After a fork, during exit or on a failed device, the memory just stays.
+    return tg_pool_free_sync(runtime_, address) != TG_INVALID_ARGUMENT;
+  }
+
+  bool Owns(const void* address) const;
+  void RecordStream(void* address, c10::cuda::CUDAStream stream);
+
+  void BeginRoute(MempoolId id, Mempools::Filter filter);
+  void EndRoute(MempoolId id);
+  void ConfigureHistory(History::Settings settings, bool clear);
+  void AddTracker(caching::AllocatorTraceTracker tracker);
+  void AddObserver(caching::OutOfMemoryObserver observer);
+
+  // Waits for the device and gives back all that is free. During a capture it does nothing.
+  void EmptyCache();
+  double memory_fraction() const;
+  void SetMemoryFraction(double fraction);
+  // About the most that one allocation could get.
+  size_t LargestAllocation();
+
+ private:
+  bool IsPlain() const {
+    return plain_.load(std::memory_order_acquire) && !c10::memoryProfilingEnabled();
+  }
+  bool MayOwn(const void* address) const {
+    return started_.load(std::memory_order_acquire) &&
+           (range_.Contains(address) || range_.size == 0);
+  }
+  void UpdatePlain();
+
+  void* AllocateSlowly(size_t size, TorchStream stream);
+  // Null if it does not fit. tg_last_error() then says why.
+  void* TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route);
+  [[noreturn]] void ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::string& why);
+  bool FreeSlowly(void* address);
+  void ReportToProfiler(void* address, int64_t change);
+  size_t DeviceFreeBytes() const;
+  // Lowers the budget as far towards the wanted one as live memory allows. REQUIRES: mu_.
+  void ApplyBudget();
+
+  const c10::DeviceIndex device_;
+  tg_runtime* const runtime_;
+  caching::CUDAAllocator& native_;
+  // Whether the fast paths apply: the pool has started, and there is no route and no history.
+  std::atomic<bool> plain_ = false;
+  std::atomic<bool> started_ = false;
+  AddressRange range_;  // Written once, before started_.
+  uint64_t device_memory_ = 0;
+
+  History history_;
+  Mempools mempools_;
+  Statistics statistics_;
+
+  mutable std::mutex mu_;
+  // All guarded by mu_.
+  std::vector<caching::OutOfMemoryObserver> observers_;
+  // Set by the memory fraction. It may be less than what is live, which a budget may not.
+  std::optional<uint64_t> wanted_budget_;
+};
+
+}  // namespace tidegate::pytorch
+
+#endif  // TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_

@@ -1,0 +1,197 @@
+#include "tidegate/torch/cuda/mempools.h"
+
+#include <c10/cuda/CUDAException.h>
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "tidegate/torch/cuda/blocks.h"
+
+namespace tidegate::pytorch {
+namespace {
+
+// Work that was queued on a stream which is now capturing cannot be seen to finish, so a capture
+// must not wait long for pending frees.
+constexpr double kSecondsToWaitInCapture = 2;
+
+}  // namespace
+
+bool Mempools::Knows(MempoolId id) {
+  const std::scoped_lock lock(mu_);
+  const auto known = pools_.find(id);
+  return known != pools_.end() && !known->second.dead;
+}
+
+void Mempools::Add(MempoolId id, bool native) {
+  const std::scoped_lock lock(mu_);
+  Mempool& pool = pools_[id];
+  // One that is revived before it was released keeps its memory.
+  pool.native = native && pool.by_stream.empty();
+  pool.dead = false;
+}
+
+bool Mempools::IsOurs(MempoolId id) {
+  const std::scoped_lock lock(mu_);
+  const auto known = pools_.find(id);
+  return known != pools_.end() && !known->second.native;
+}
+
+void Mempools::SetUseOnOom(MempoolId id, bool use) {
+  const std::scoped_lock lock(mu_);
+  if (const auto known = pools_.find(id); known != pools_.end()) known->second.use_on_oom = use;
+}
+
+void Mempools::Retire(MempoolId id) {
+  const std::scoped_lock lock(mu_);
+  const auto known = pools_.find(id);
+  if (known == pools_.end()) return;
+  known->second.dead = true;
+  if (known->second.by_stream.empty()) pools_.erase(known);
+}
+
+bool Mempools::HasReleasable() {
+  const std::scoped_lock lock(mu_);
+  return std::ranges::any_of(pools_ | std::views::values, [](const Mempool& pool) {
+    return pool.dead && !pool.by_stream.empty();
+  });
+}
+
+void Mempools::Release(const std::function<void()>& synchronize) {
+  const std::scoped_lock lock(mu_);
+  synchronize();
+  for (auto& [id, pool] : pools_) {
+    if (!pool.dead) continue;
+    std::erase_if(pool.by_stream, [](const auto& entry) {
+      if (tg_private_pool_close(entry.second) == TG_OK) return true;
+      // Some of its tensors are still alive.
+      Check(tg_private_pool_release(entry.second));
+      return false;
+    });
+  }
+  std::erase_if(pools_, [](const auto& entry) {
+    return entry.first != kExternal && entry.second.dead && entry.second.by_stream.empty();
+  });
+}
+
+void Mempools::Begin(MempoolId id, Filter filter, bool is_capture) {
+  const std::scoped_lock lock(mu_);
+  routes_.push_back({id, std::move(filter), is_capture});
+  if (!IsCapturing()) return;
+  for (const auto& [pool, block] : BlocksLocked(id)) {
+    if (block.state == TG_BLOCK_LIVE)
+      reusable_.try_emplace(block.address, static_cast<cudaStream_t>(block.stream));
+  }
+}
+
+void Mempools::End(MempoolId id) {
+  const std::scoped_lock lock(mu_);
+  const auto route = std::ranges::find(routes_, id, &RouteEntry::id);
+  if (route == routes_.end()) return;
+  if (route->is_capture) pools_[id].captured_at = StatsOf(runtime_).allocations;
+  routes_.erase(route);
+  if (IsCapturing()) return;
+  reusable_.clear();
+  for (void* address : std::exchange(deferred_frees_, {})) tg_pool_free_sync(runtime_, address);
+}
+
+bool Mempools::has_routes() {
+  const std::scoped_lock lock(mu_);
+  return !routes_.empty();
+}
+
+bool Mempools::capturing() {
+  const std::scoped_lock lock(mu_);
+  return IsCapturing();
+}
+
+bool Mempools::IsCapturing() const { return std::ranges::any_of(routes_, &RouteEntry::is_capture); }
+
+std::optional<MempoolId> Mempools::Route(TorchStream stream) {
+  const std::scoped_lock lock(mu_);
+  for (const RouteEntry& route : std::views::reverse(routes_)) {
+    if (route.filter(stream.handle)) return route.id;
+  }
+  return stream.external ? std::optional(kExternal) : std::nullopt;
+}
+
+tg_private_pool* Mempools::PrivatePoolOf(MempoolId id, cudaStream_t stream) {
+  std::map<cudaStream_t, tg_private_pool*>& by_stream = pools_[id].by_stream;
+  if (const auto known = by_stream.find(stream); known != by_stream.end()) return known->second;
+  tg_private_pool* pool = nullptr;
+  Check(tg_private_pool_open(runtime_, stream, &pool));
+  return by_stream[stream] = pool;
+}
+
+tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address) {
+  const std::scoped_lock lock(mu_);
+  const tg_status status = tg_private_pool_allocate(
+      PrivatePoolOf(id, stream), size, IsCapturing() ? kSecondsToWaitInCapture : -1, address);
+  if (status == TG_OK && IsCapturing()) reusable_[*address] = stream;
+  return status;
+}
+
+void* Mempools::Borrow(cudaStream_t stream, size_t size) {
+  const std::scoped_lock lock(mu_);
+  for (const Mempool& pool : pools_ | std::views::values) {
+    const auto lender = pool.by_stream.find(stream);
+    if (!pool.use_on_oom || lender == pool.by_stream.end()) continue;
+    void* address = nullptr;
+    if (tg_private_pool_allocate(lender->second, size, 0, &address) == TG_OK) return address;
+  }
+  return nullptr;
+}
+
+void Mempools::AllocateAt(const Block& block) {
+  const std::scoped_lock lock(mu_);
+  tg_private_pool* const pool =
+      PrivatePoolOf(block.pool, static_cast<cudaStream_t>(block.block.stream));
+  Check(tg_private_pool_allocate_at(pool, block.block.address, block.block.size));
+}
+
+bool Mempools::NoteUseInCapture(void* address, cudaStream_t stream) {
+  const std::scoped_lock lock(mu_);
+  if (!IsCapturing() || stream == nullptr) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  if (status == cudaStreamCaptureStatusNone) return false;
+  const auto known = reusable_.find(address);
+  if (known != reusable_.end() && known->second != stream) reusable_.erase(known);
+  return true;
+}
+
+bool Mempools::DeferFree(void* address) {
+  const std::scoped_lock lock(mu_);
+  if (!IsCapturing() || reusable_.erase(address) > 0) return false;
+  deferred_frees_.push_back(address);
+  return true;
+}
+
+bool Mempools::MayBeInGraph(uint64_t number) {
+  const std::scoped_lock lock(mu_);
+  return IsCapturing() ||
+         std::ranges::any_of(pools_ | std::views::values, [=](const Mempool& pool) {
+           return !pool.dead && number <= pool.captured_at;
+         });
+}
+
+std::vector<Mempools::Block> Mempools::Blocks(std::optional<MempoolId> only) {
+  const std::scoped_lock lock(mu_);
+  return BlocksLocked(only);
+}
+
+std::vector<Mempools::Block> Mempools::BlocksLocked(std::optional<MempoolId> only) {
+  std::vector<Block> blocks;
+  for (const auto& [id, pool] : pools_) {
+    if (id != only.value_or(id)) continue;
+    for (const auto& [stream, private_pool] : pool.by_stream) {
+      for (tg_block block : BlocksOf(private_pool)) {
+        block.stream = stream;
+        blocks.push_back({id, block});
+      }
+    }
+  }
+  return blocks;
+}
+
+}  // namespace tidegate::pytorch

@@ -1,0 +1,117 @@
+// One GPU's memory that is kept apart from the ordinary pool: that of graphs, of MemPools, and of
+// external streams. Thread-safe.
+//
+// PyTorch names neither the streams that join a capture nor those that launch a graph, and an
+// external stream may be gone at any time. So each stream of each mempool gets a private pool,
+// which touches no stream. As under PyTorch's own allocator, what it frees serves that stream again
+// at once, and others only after the mempool is dead and the device has been synchronised.
+//
+// PyTorch's allocator is told of every mempool too, and counts its references.
+
+#ifndef TIDEGATE_EMBED_TORCH_CUDA_MEMPOOLS_H_
+#define TIDEGATE_EMBED_TORCH_CUDA_MEMPOOLS_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "tidegate/tidegate.h"
+#include "tidegate/torch/cuda/types.h"
+
+namespace tidegate::pytorch {
+
+class Mempools {
+ public:
+  using Filter = std::function<bool(cudaStream_t)>;
+
+  struct Block {
+    MempoolId pool;
+    tg_block block;
+  };
+
+  explicit Mempools(tg_runtime* runtime) : runtime_(runtime) {}
+
+  // --- The life of a mempool
+
+  bool Knows(MempoolId id);
+  // PyTorch's allocator serves one that is `native`.
+  void Add(MempoolId id, bool native);
+  bool IsOurs(MempoolId id);
+  void SetUseOnOom(MempoolId id, bool use);
+  // Its last reference is gone.
+  void Retire(MempoolId id);
+  // Whether Release() has anything to give back.
+  bool HasReleasable();
+  // Gives the free memory of external streams and dead mempools to the ordinary pool, after calling
+  // `synchronize` to wait for the whole device.
+  void Release(const std::function<void()>& synchronize);
+
+  // --- Routes. From Begin() to End(), what is asked for on a stream that passes the filter is the
+  // mempool's.
+
+  void Begin(MempoolId id, Filter filter, bool is_capture);
+  void End(MempoolId id);
+  bool has_routes();
+  bool capturing();
+  // Unset for the ordinary pool.
+  std::optional<MempoolId> Route(TorchStream stream);
+
+  // --- Memory
+
+  tg_status Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address);
+  // From a mempool that lends its free memory when all else has failed. Null if none can.
+  void* Borrow(cudaStream_t stream, size_t size);
+  void AllocateAt(const Block& block);
+  // True if that is all that record_stream() needs, because the stream is being captured.
+  bool NoteUseInCapture(void* address, cudaStream_t stream);
+  // True if the block will be freed when the capture ends, and must not be before.
+  bool DeferFree(void* address);
+
+  // Whether a graph that still exists may have the address of the pool's n-th allocation.
+  bool MayBeInGraph(uint64_t number);
+  // Those of all mempools, or of one, with the stream that each is for.
+  std::vector<Block> Blocks(std::optional<MempoolId> only = std::nullopt);
+
+ private:
+  // External streams are kept under the ordinary pool's id.
+  static constexpr MempoolId kExternal{0, 0};
+
+  struct Mempool {
+    bool native = false;
+    bool dead = false;
+    bool use_on_oom = false;
+    // How many allocations the pool had made when the last capture into this ended.
+    uint64_t captured_at = 0;
+    std::map<cudaStream_t, tg_private_pool*> by_stream;
+  };
+
+  struct RouteEntry {
+    MempoolId id;
+    Filter filter;
+    bool is_capture = false;
+  };
+
+  // These REQUIRE mu_.
+  bool IsCapturing() const;
+  tg_private_pool* PrivatePoolOf(MempoolId id, cudaStream_t stream);
+  std::vector<Block> BlocksLocked(std::optional<MempoolId> only);
+
+  tg_runtime* const runtime_;
+
+  std::mutex mu_;
+  // All guarded by mu_.
+  std::map<MempoolId, Mempool> pools_ = {{kExternal, {.dead = true}}};
+  std::vector<RouteEntry> routes_;
+  // The live blocks that a capture may reuse once they are freed, with the one stream that uses
+  // each. Any other block may be read by a concurrent branch of the graph, or by its next launch.
+  std::unordered_map<void*, cudaStream_t> reusable_;
+  std::vector<void*> deferred_frees_;
+};
+
+}  // namespace tidegate::pytorch
+
+#endif  // TIDEGATE_EMBED_TORCH_CUDA_MEMPOOLS_H_

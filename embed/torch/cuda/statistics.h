@@ -1,0 +1,42 @@
+// The pool's figures, in the form of torch.cuda.memory_stats(). Thread-safe.
+//
+// The pool has no separate part for small blocks, so all of it counts as "large_pool". Like
+// PyTorch's expandable segments, it counts no segments and no inactive splits.
+
+#ifndef TIDEGATE_EMBED_TORCH_CUDA_STATISTICS_H_
+#define TIDEGATE_EMBED_TORCH_CUDA_STATISTICS_H_
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+#include "tidegate/tidegate.h"
+#include "tidegate/torch/cuda/types.h"
+
+namespace tidegate::pytorch {
+
+class Statistics {
+ public:
+  explicit Statistics(tg_runtime* runtime) : runtime_(runtime) {}
+
+  void NoteRetry() { ++retries_; }
+  void NoteOutOfMemory() { ++failures_; }
+
+  // Adds them to those of PyTorch's own allocator.
+  void AddTo(DeviceStats& stats);
+  void ResetPeaks();
+  void ResetAccumulated();
+
+ private:
+  tg_runtime* const runtime_;
+  std::atomic<int64_t> retries_ = 0;
+  std::atomic<int64_t> failures_ = 0;
+
+  std::mutex mu_;
+  // The pool's figures when the accumulated ones were last reset. Guarded by mu_.
+  tg_memory_stats baseline_{};
+};
+
+}  // namespace tidegate::pytorch
+
+#endif  // TIDEGATE_EMBED_TORCH_CUDA_STATISTICS_H_

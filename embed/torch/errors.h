@@ -1,0 +1,34 @@
+// Between the C interface's statuses, PyTorch's exceptions, and the extension's own messages.
+
+#ifndef TIDEGATE_EMBED_TORCH_ERRORS_H_
+#define TIDEGATE_EMBED_TORCH_ERRORS_H_
+
+#include <c10/util/Exception.h>
+
+#include <exception>
+#include <string>
+
+#include "tidegate/tidegate.h"
+
+namespace tidegate::pytorch {
+
+inline void Check(tg_status status) { TORCH_CHECK(status == TG_OK, "Tidegate: ", tg_last_error()); }
+
+// Runs the body of an exported function.
+template <typename Body>
+const char* MessageOfFailure(Body body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+}  // namespace tidegate::pytorch
+
+#endif  // TIDEGATE_EMBED_TORCH_ERRORS_H_

@@ -1,0 +1,35 @@
+// Tidegate's native extension for PyTorch: the pool as its CPU and CUDA allocator.
+//
+// It is C++ over the C interface, and is built for one minor version of PyTorch at a time, as two
+// libraries: one from cpu/ and one from cuda/. Python's tidegate.torch loads them. Each function
+// returns null, or a message that is valid until the calling thread's next call.
+//
+// An allocator cannot be removed, and its runtimes must stay open: tensors outlive the interpreter.
+
+#ifndef TIDEGATE_EMBED_TORCH_EXTENSION_H_
+#define TIDEGATE_EMBED_TORCH_EXTENSION_H_
+
+#include <cstdint>
+
+#include "tidegate/tidegate.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Serves PyTorch's CPU tensors from the pool of a host runtime. In the child of a fork, new tensors
+// come from PyTorch's own allocator, unless the child installs a runtime of its own.
+const char* tg_pytorch_install_cpu(tg_runtime* runtime);
+
+// Serves each visible GPU from the pool of its runtime, by index. Open them with lazy foreign
+// streams and an alignment of 512. PyTorch's own allocator keeps the blocks that it has, and serves
+// a GPU whose runtime is null. No GPU is started before its first allocation.
+const char* tg_pytorch_install_cuda(tg_runtime* const* runtimes, int32_t count);
+
+// Call it before sharing a c10::StorageImpl with another process. CUDA's IPC cannot export the
+// pool's memory, so this moves the contents to a block of PyTorch's own allocator.
+const char* tg_pytorch_make_shareable(void* storage);
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+#endif  // TIDEGATE_EMBED_TORCH_EXTENSION_H_
