@@ -14,6 +14,7 @@
 namespace tidegate::fake_cuda {
 
 struct Capture {
+  uint64_t id = 0;
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   std::thread::id thread;
   // Null once the capture has ended.
@@ -29,12 +30,30 @@ using Members = std::map<const Stream*, CapturedPosition>;
 // The streams that are capturing. None of them can be destroyed.
 Members& members() { return Shared<Members>(); }
 
+bool FollowsEveryNode(const CapturedPosition& position) {
+  const std::vector<Node>& nodes = position.capture->nodes;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const auto last = position.after.find(nodes[i].lane);
+    if (last == position.after.end() || last->second < i) return false;
+  }
+  return true;
+}
+
+bool ForbidsUnsafeCalls(const Capture& capture) {
+  const CUstreamCaptureMode mode = ThreadCaptureMode();
+  if (mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  if (capture.thread == std::this_thread::get_id()) {
+    return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  }
+  return mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
+
 CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   const std::shared_ptr<Stream> stream = UseStream(handle);
   Require(stream->kind != Stream::Kind::kLegacy, "the legacy stream cannot be captured");
   Require(!IsCapturing(*stream), "the stream is already capturing");
-  members()[stream.get()].capture = std::make_shared<Capture>(
-      Capture{.mode = mode, .thread = std::this_thread::get_id(), .origin = stream.get()});
+  members()[stream.get()].capture = std::make_shared<Capture>(Capture{
+      .id = NewLane(), .mode = mode, .thread = std::this_thread::get_id(), .origin = stream.get()});
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(StreamBeginCapture, 10010, kContext);
@@ -48,8 +67,7 @@ CUresult StreamEndCapture(CUstream handle, CUgraph* graph) {
   Require(capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
               capture.thread == std::this_thread::get_id(),
           "only a relaxed capture may end on another thread");
-  Require(capture.invalidated || end.after.size() == capture.nodes.size(),
-          "a stream was not joined back");
+  Require(capture.invalidated || FollowsEveryNode(end), "a stream was not joined back");
   capture.origin = nullptr;
   std::erase_if(members(), [&](const auto& entry) { return entry.second.capture == end.capture; });
   *graph = capture.invalidated ? nullptr : AddGraph(std::move(capture.nodes));
@@ -77,6 +95,8 @@ std::optional<CapturedPosition> CapturedEnd(const Stream& stream) {
   return found->second;
 }
 
+uint64_t CaptureId(const Stream& stream) { return members().at(&stream).capture->id; }
+
 bool BlockingStreamIsCapturing(int device) {
   return std::ranges::any_of(members(), [&](const auto& entry) {
     return entry.first->device == device && entry.first->kind == Stream::Kind::kBlocking;
@@ -102,10 +122,13 @@ void CaptureOperation(const Stream& stream, const Operation& operation) {
   Require(operation.after.empty(), "a capturing stream may not wait on uncaptured work");
   CapturedPosition& end = members()[&stream];
   std::vector<Node>& nodes = end.capture->nodes;
-  nodes.push_back({.after = end.after,
+  const Lane lane = end.capture->origin == &stream ? kOriginLane : stream.id;
+  nodes.push_back({.lane = lane,
+                   .after = end.after,
                    .work = operation.work,
-                   .memory = {operation.memory.begin(), operation.memory.end()}});
-  end.after.insert(nodes.size() - 1);
+                   .memory = {operation.memory.begin(), operation.memory.end()},
+                   .footprint = operation.footprint});
+  end.after[lane] = nodes.size() - 1;
 }
 
 void CaptureWait(const Stream& stream, const CapturedPosition& position) {
@@ -113,21 +136,23 @@ void CaptureWait(const Stream& stream, const CapturedPosition& position) {
   Require(stream.kind != Stream::Kind::kLegacy, "the legacy stream cannot be captured");
   const auto [member, joined] = members().try_emplace(&stream, position);
   Require(member->second.capture == position.capture, "two captures cannot be merged");
-  member->second.after.insert(position.after.begin(), position.after.end());
+  for (const auto& [lane, node] : position.after) {
+    size_t& last = member->second.after[lane];
+    last = std::max(last, node);
+  }
   // An empty node, so that even a stream with no work has to be joined back.
   if (joined) CaptureOperation(stream, {});
 }
 
 bool CaptureForbidsUnsafeCalls() {
-  const CUstreamCaptureMode mode = ThreadCaptureMode();
-  if (mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
-  return std::ranges::any_of(members(), [&](const auto& entry) {
-    const Capture& capture = *entry.second.capture;
-    if (capture.thread == std::this_thread::get_id()) {
-      return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
-    }
-    return mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
-  });
+  return std::ranges::any_of(
+      members(), [](const auto& entry) { return ForbidsUnsafeCalls(*entry.second.capture); });
+}
+
+void InvalidateForbiddingCaptures() {
+  for (const auto& [stream, end] : members()) {
+    if (ForbidsUnsafeCalls(*end.capture)) end.capture->invalidated = true;
+  }
 }
 
 }  // namespace tidegate::fake_cuda

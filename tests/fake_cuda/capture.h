@@ -7,10 +7,11 @@
 #define TIDEGATE_TESTS_FAKE_CUDA_CAPTURE_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "tidegate/tests/fake_cuda/control.h"
@@ -22,23 +23,32 @@ namespace tidegate::fake_cuda {
 
 struct Capture;
 
+// The lane of the stream on which a capture began. Any other node's lane is its stream's id.
+inline constexpr Lane kOriginLane = 0;
+
+// A vector clock: for each lane, the index of its last node that is followed, directly or not.
+using Frontier = std::map<Lane, size_t>;
+
 struct Node {
-  // All the nodes that it follows, directly or not, by index.
-  std::set<size_t> after;
+  Lane lane = kOriginLane;
+  Frontier after;
   std::function<void()> work;
   // A graph does not keep its memory alive.
   std::vector<std::weak_ptr<Block>> memory;
+  Footprint footprint;
 };
 
 // What a capturing stream's next node will follow. An event recorded on the stream holds a copy.
 struct CapturedPosition {
   std::shared_ptr<Capture> capture;
-  std::set<size_t> after;
+  Frontier after;
 };
 
 // Nothing unless the stream is capturing.
 std::optional<CapturedPosition> CapturedEnd(const Stream& stream);
 inline bool IsCapturing(const Stream& stream) { return CapturedEnd(stream).has_value(); }
+// The same for all streams of one capture, and never reused. REQUIRES: the stream is capturing.
+uint64_t CaptureId(const Stream& stream);
 bool BlockingStreamIsCapturing(int device);
 
 // An invalidated capture takes no more work, and ends without a graph.
@@ -54,9 +64,12 @@ void CaptureWait(const Stream& stream, const CapturedPosition& position);
 
 // Whether some capture keeps the calling thread from allocating, freeing and querying.
 bool CaptureForbidsUnsafeCalls();
+// Invalidates those captures, as such a call does.
+void InvalidateForbiddingCaptures();
 
 // graphs.cc
 CUgraph AddGraph(std::vector<Node> nodes);
+size_t CountNodes(CUgraph graph);
 void CountGraphs(Usage& usage);
 
 }  // namespace tidegate::fake_cuda

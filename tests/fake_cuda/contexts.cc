@@ -98,6 +98,13 @@ CUresult DevicePrimaryCtxRelease(CUdevice device) {
 }
 FAKE_CUDA_EXPORT(DevicePrimaryCtxRelease, 11000, kInit);
 
+CUresult DevicePrimaryCtxGetState(CUdevice device, unsigned int* flags, int* active) {
+  *flags = 0;
+  *active = StateOf(device).references > 0 ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(DevicePrimaryCtxGetState, 7000, kInit);
+
 CUresult CtxPushCurrent(CUcontext context) {
   DeviceOf(context);
   Require(this_thread.depth < this_thread.stack.size(), "contexts are pushed and never popped");
@@ -114,10 +121,17 @@ CUresult CtxPopCurrent(CUcontext* context) {
 FAKE_CUDA_EXPORT(CtxPopCurrent, 4000, kInit);
 
 CUresult CtxGetCurrent(CUcontext* context) {
-  *context = this_thread.depth == 0 ? nullptr : this_thread.stack[this_thread.depth - 1];
+  *context = CurrentContext();
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(CtxGetCurrent, 4000, kInit);
+
+// Replaces the top of the stack. Null only pops it.
+CUresult CtxSetCurrent(CUcontext context) {
+  if (this_thread.depth > 0) --this_thread.depth;
+  return context == nullptr ? CUDA_SUCCESS : CtxPushCurrent(context);
+}
+FAKE_CUDA_EXPORT(CtxSetCurrent, 4000, kInit);
 
 CUresult CtxEnablePeerAccess(CUcontext peer, unsigned int flags) {
   Require(flags == 0, "the flags must be 0");
@@ -147,6 +161,10 @@ int DeviceOf(CUcontext context) {
   Require(device < kMostDevices && Shared<Driver>().contexts[device].references > 0,
           "the context is not one that is retained");
   return static_cast<int>(device);
+}
+
+CUcontext CurrentContext() {
+  return this_thread.depth == 0 ? nullptr : this_thread.stack[this_thread.depth - 1];
 }
 
 int CurrentDevice() {

@@ -19,6 +19,8 @@ struct Options {
   bool can_access_peers = true;
   // Registering host memory past this many bytes fails. 0 refuses all of it.
   uint64_t pin_limit = UINT64_MAX;
+  // A copy to or from pinned memory waits until the host asks, directly or not, for its completion.
+  bool late_copies = false;
   // Acts as the toolkit's stub library.
   bool stub = false;
   // A function that the driver lacks, such as "cuMemMap". It must have static lifetime.

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,6 +21,12 @@ CUresult Transfer(const Place& to, const Place& from, size_t size, CUstream stre
   Operation copy{.work = [to = to.bytes, from = from.bytes, size] { std::memcpy(to, from, size); },
                  .memory = to.blocks};
   copy.memory.insert(copy.memory.end(), from.blocks.begin(), from.blocks.end());
+  copy.footprint.label = CurrentCall();
+  // The caller is done with pageable memory when the call returns.
+  if (from.kind != Kind::kPageable) copy.footprint.accesses.push_back({from.address, size, false});
+  if (to.kind != Kind::kPageable) copy.footprint.accesses.push_back({to.address, size, true});
+  copy.late = Shared<Driver>().options.late_copies &&
+              (from.kind == Kind::kPinned || to.kind == Kind::kPinned);
   // A graph keeps only the addresses, so nothing is staged and nobody blocks.
   const bool captured = IsCapturing(*UseStream(stream));
   if (!captured && from.kind == Kind::kPageable && to.on_device()) {
@@ -63,7 +70,8 @@ CUresult MemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstrea
   const Place target = Locate(to, size);
   Require(target.on_device() && target.accessible, "the range is not memory of this device");
   return Enqueue(stream, {.work = [=, bytes = target.bytes] { std::memset(bytes, value, size); },
-                          .memory = target.blocks});
+                          .memory = target.blocks,
+                          .footprint = {std::string(CurrentCall()), {{to, size, true}}}});
 }
 FAKE_CUDA_EXPORT(MemsetD8Async, 3020, kContext);
 

@@ -24,11 +24,6 @@ namespace {
 thread_local std::string_view current_call = "a stream";
 thread_local bool on_stream_thread = false;
 
-std::unique_lock<std::mutex> Lock(std::string_view call) {
-  current_call = call;
-  return std::unique_lock(Shared<Driver>().mutex);
-}
-
 Function& Named(std::string_view name) {
   auto& functions = Shared<Driver>().functions;
   const auto found = functions.find(name);
@@ -122,6 +117,7 @@ CUresult GetErrorName(CUresult error, const char** name) {
   case code:                 \
     *name = #code;           \
     return CUDA_SUCCESS
+    FAKE_CUDA_NAME(CUDA_ERROR_ASSERT);
     FAKE_CUDA_NAME(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     FAKE_CUDA_NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
     FAKE_CUDA_NAME(CUDA_ERROR_INVALID_VALUE);
@@ -159,6 +155,13 @@ CUresult GetProcAddress(std::string_view name, void** address, int version, cuui
 
 }  // namespace
 
+std::unique_lock<std::mutex> Lock(std::string_view call) {
+  current_call = call;
+  return std::unique_lock(Shared<Driver>().mutex);
+}
+
+std::string_view CurrentCall() { return current_call; }
+
 void Require(bool holds, std::string_view rule) {
   if (holds) return;
   const std::string message =
@@ -168,6 +171,7 @@ void Require(bool holds, std::string_view rule) {
 }
 
 void BecomeStreamThread() { on_stream_thread = true; }
+bool OnStreamThread() { return on_stream_thread; }
 
 CUresult BeginCall(std::string_view name) {
   current_call = name;

@@ -18,6 +18,7 @@
 #include <string_view>
 
 #include "tidegate/tests/fake_cuda/control.h"
+#include "tidegate/tests/fake_cuda/observer.h"
 
 namespace tidegate::fake_cuda {
 
@@ -42,6 +43,8 @@ enum class Needs : uint8_t {
 
 struct Function {
   void* address = nullptr;
+  // The function without the lock, the count and the check of its Needs.
+  void* body = nullptr;
   int version = 0;
   Needs needs = Needs::kNothing;
   int64_t calls = 0;
@@ -57,6 +60,7 @@ struct Driver {
   bool exited = false;
   std::array<Context, kMostDevices> contexts;
   std::map<std::string_view, Function> functions;
+  std::unique_ptr<Observer> observer = std::make_unique<Observer>();
 };
 
 // The one T of the process, which is never destroyed.
@@ -66,16 +70,25 @@ T& Shared() {
   return *instance;
 }
 
+inline Observer& observer() { return *Shared<Driver>().observer; }
+
+// Takes the driver's mutex for the named call. The name must outlive the call.
+std::unique_lock<std::mutex> Lock(std::string_view call);
+std::string_view CurrentCall();
+
 // Aborts, naming the function that is being called, unless `holds`.
 void Require(bool holds, std::string_view rule);
 
 // From here on, the calling thread may not call the driver.
 void BecomeStreamThread();
+bool OnStreamThread();
 
 // Counts the call and checks its Needs. Anything but success is the call's result.
 CUresult BeginCall(std::string_view name);
 
 // contexts.cc
+// Null if none is current. It needs no lock.
+CUcontext CurrentContext();
 int CurrentDevice();
 int DeviceOf(CUcontext context);
 CUcontext ContextOf(int device);
@@ -98,8 +111,10 @@ class Export<CUresult (*)(Arguments...), kFunction> {
  public:
   Export(std::string_view name, int version, Needs needs) {
     name_ = name;
-    Shared<Driver>().functions[name] = {
-        .address = reinterpret_cast<void*>(&Call), .version = version, .needs = needs};
+    Shared<Driver>().functions[name] = {.address = reinterpret_cast<void*>(&Call),
+                                        .body = reinterpret_cast<void*>(kFunction),
+                                        .version = version,
+                                        .needs = needs};
   }
 
  private:

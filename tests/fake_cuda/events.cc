@@ -67,7 +67,7 @@ FAKE_CUDA_EXPORT(EventRecord, 2000, kContext);
 CUresult EventQuery(CUevent handle) {
   const Event& event = FindOwn(handle);
   Require(!event.captured, "an event recorded during a capture may not be queried");
-  return IsComplete(event.position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return Query(event.position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 FAKE_CUDA_EXPORT(EventQuery, 2000, kRelaxed);
 
@@ -89,6 +89,13 @@ CUresult StreamWaitEvent(CUstream stream, CUevent handle, unsigned int flags) {
 FAKE_CUDA_EXPORT(StreamWaitEvent, 3020, kContext);
 
 }  // namespace
+
+int DeviceOf(CUevent handle) { return Find(handle).device; }
+
+std::optional<Position> RecordedPosition(CUevent handle) {
+  const Event& event = Find(handle);
+  return event.captured ? std::nullopt : std::optional(event.position);
+}
 
 void ResetEvents(int device) {
   std::erase_if(Shared<Events>().events,

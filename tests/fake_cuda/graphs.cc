@@ -6,7 +6,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
+#include <numeric>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,9 +19,15 @@
 namespace tidegate::fake_cuda {
 namespace {
 
+using Steps = std::vector<std::function<void()>>;
+
 struct Executable {
-  // In the order in which they run.
+  // In the order of their capture.
   std::vector<Node> nodes;
+  // Their work, in the order in which it runs.
+  std::shared_ptr<const Steps> steps;
+  // For each captured lane but the origin, the lane that the observer knows it by.
+  std::map<Lane, Lane> branches;
   Position last_launch;
 };
 
@@ -39,23 +47,58 @@ auto& Find(Map& map, typename Map::key_type handle) {
 }
 
 // Later nodes go as early as their edges allow, so that a missing edge changes the result.
-std::vector<Node> WorstOrder(const std::vector<Node>& nodes) {
-  std::vector<Node> order;
-  std::set<size_t> done;
-  const std::function<void(size_t)> place = [&](size_t node) {
-    if (!done.insert(node).second) return;
-    std::for_each(nodes[node].after.rbegin(), nodes[node].after.rend(), place);
-    order.push_back(nodes[node]);
-  };
-  for (size_t node = nodes.size(); node-- > 0;) place(node);
-  return order;
+Steps WorstOrder(const std::vector<Node>& nodes) {
+  Steps steps;
+  std::vector<bool> placed(nodes.size());
+  // A depth-first search, with a stack of its own because a model's graph is deep.
+  std::vector<size_t> stack(nodes.size());
+  std::iota(stack.begin(), stack.end(), 0);
+  while (!stack.empty()) {
+    const size_t node = stack.back();
+    std::optional<size_t> latest;
+    for (const auto& [lane, before] : nodes[node].after) {
+      if (!placed[before]) latest = std::max(before, latest.value_or(0));
+    }
+    if (latest) {
+      stack.push_back(*latest);
+      continue;
+    }
+    stack.pop_back();
+    if (!placed[node] && nodes[node].work) steps.push_back(nodes[node].work);
+    placed[node] = true;
+  }
+  return steps;
+}
+
+// Reports each node as work on its own lane, so that unordered branches show as such.
+void ReportLaunch(const Executable& executable, Lane stream) {
+  const Mark start = observer().MarkEnd(stream);
+  for (const auto& [captured, branch] : executable.branches) observer().Follow(branch, start);
+  std::vector<Mark> marks;
+  for (const Node& node : executable.nodes) {
+    const Lane lane = node.lane == kOriginLane ? stream : executable.branches.at(node.lane);
+    for (const auto& [captured, before] : node.after) observer().Follow(lane, marks[before]);
+    observer().Submit(lane, node.footprint);
+    marks.push_back(observer().MarkEnd(lane));
+  }
+  for (const auto& [captured, branch] : executable.branches) {
+    observer().Follow(stream, observer().MarkEnd(branch));
+  }
 }
 
 // NOLINTNEXTLINE(google-runtime-int): the driver's type.
 CUresult GraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph, unsigned long long flags) {
   Require(flags == 0, "the flags are not in the stand-in");
   *handle = ToHandle<CUgraphExec>(graphs().next_handle++);
-  graphs().executables[*handle].nodes = WorstOrder(Find(graphs().graphs, graph));
+  Executable& executable = graphs().executables[*handle];
+  executable.nodes = Find(graphs().graphs, graph);
+  executable.steps = std::make_shared<const Steps>(WorstOrder(executable.nodes));
+  for (const Node& node : executable.nodes) {
+    if (node.lane == kOriginLane || executable.branches.contains(node.lane)) continue;
+    const Lane branch = executable.branches[node.lane] = NewLane();
+    observer().Begin(branch,
+                     "branch " + std::to_string(executable.branches.size()) + " of a graph");
+  }
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(GraphInstantiateWithFlags, 11040, kRelaxed);
@@ -63,18 +106,17 @@ FAKE_CUDA_EXPORT(GraphInstantiateWithFlags, 11040, kRelaxed);
 CUresult GraphLaunch(CUgraphExec handle, CUstream stream) {
   Executable& executable = Find(graphs().executables, handle);
   Operation launch{.after = {executable.last_launch}};
-  std::vector<std::function<void()>> steps;
   for (const Node& node : executable.nodes) {
-    if (node.work) steps.push_back(node.work);
     for (const std::weak_ptr<Block>& block : node.memory) {
       Require(!block.expired(), "the graph uses memory that was given back since its capture");
       launch.memory.push_back(block.lock());
     }
   }
-  launch.work = [steps = std::move(steps)] {
-    for (const auto& step : steps) step();
+  launch.work = [steps = executable.steps] {
+    for (const auto& step : *steps) step();
   };
   Enqueue(stream, std::move(launch));
+  ReportLaunch(executable, UseStream(stream)->id);
   executable.last_launch = End(stream);
   return CUDA_SUCCESS;
 }
@@ -89,7 +131,8 @@ FAKE_CUDA_EXPORT(GraphDestroy, 10000, kRelaxed);
 
 // Launches that are queued still run.
 CUresult GraphExecDestroy(CUgraphExec handle) {
-  Find(graphs().executables, handle);
+  for (const auto& [captured, branch] : Find(graphs().executables, handle).branches)
+    observer().End(branch);
   graphs().executables.erase(handle);
   return CUDA_SUCCESS;
 }
@@ -102,6 +145,8 @@ CUgraph AddGraph(std::vector<Node> nodes) {
   graphs().graphs[handle] = std::move(nodes);
   return handle;
 }
+
+size_t CountNodes(CUgraph graph) { return Find(graphs().graphs, graph).size(); }
 
 void CountGraphs(Usage& usage) {
   usage.graphs = static_cast<int>(graphs().graphs.size() + graphs().executables.size());

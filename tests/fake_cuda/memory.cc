@@ -123,13 +123,20 @@ void AddDeviceBlock(CUdeviceptr address, Kind kind, const std::shared_ptr<Physic
       Block{.kind = kind, .device = physical->device, .size = size, .physical = physical});
 }
 
+CUresult AddPlainBlock(CUdeviceptr* address, const std::shared_ptr<Physical>& physical) {
+  const CUresult result = AddRegion(address, physical->size, kPage, /*reserved=*/false);
+  if (result == CUDA_SUCCESS) AddDeviceBlock(*address, Kind::kPlain, physical);
+  return result;
+}
+
 // Returns the block's size.
 size_t RemoveBlock(CUdeviceptr address, Kind kind) {
   const auto found = memory().blocks.find(address);
   Require(found != memory().blocks.end() && found->second->kind == kind,
           "the address is not the start of such memory");
-  Require(found->second.use_count() == 1, "queued work still uses the memory");
   const size_t size = found->second->size;
+  observer().Release(CurrentCall(), address, size);
+  Require(found->second.use_count() == 1, "queued work still uses the memory");
   memory().blocks.erase(found);
   if (kind == Kind::kPinned) memory().pinned_bytes -= size;
   if (kind == Kind::kPlain) RemoveRegion(address);
@@ -161,10 +168,7 @@ int DeviceAt(const CUmemLocation& location) {
 CUresult MemAlloc(CUdeviceptr* address, size_t size) {
   Require(size > 0, "the size is 0");
   const std::shared_ptr<Physical> physical = Charge(CurrentDevice(), size);
-  if (physical == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
-  const CUresult result = AddRegion(address, size, kPage, /*reserved=*/false);
-  if (result == CUDA_SUCCESS) AddDeviceBlock(*address, Kind::kPlain, physical);
-  return result;
+  return physical == nullptr ? CUDA_ERROR_OUT_OF_MEMORY : AddPlainBlock(address, physical);
 }
 FAKE_CUDA_EXPORT(MemAlloc, 3020, kRelaxed);
 
@@ -292,7 +296,7 @@ FAKE_CUDA_EXPORT(MemHostUnregister, 4000, kRelaxed);
 }  // namespace
 
 Place Locate(CUdeviceptr address, size_t size) {
-  Place place{.bytes = Shadow(address), .accessible = true};
+  Place place{.address = address, .bytes = Shadow(address), .accessible = true};
   if (Overlapping(memory().regions, address, size) == nullptr &&
       Overlapping(memory().blocks, address, size) == nullptr) {
     return place;
@@ -320,6 +324,19 @@ std::optional<CUdeviceptr> TranslateForKernel(CUdeviceptr address) {
           "a parameter points to memory to which this device has no access");
   return reinterpret_cast<CUdeviceptr>(Shadow(address));
 }
+
+std::optional<Extent> FindBlock(CUdeviceptr address, Kind kind) {
+  const auto* found = Overlapping(memory().blocks, address);
+  if (found == nullptr || found->second->kind != kind) return std::nullopt;
+  return Extent{found->first, found->second->size};
+}
+
+CUresult AllocateUncharged(CUdeviceptr* address, size_t size) {
+  return AddPlainBlock(
+      address, std::make_shared<Physical>(Physical{.device = CurrentDevice(), .size = size}));
+}
+
+uint64_t UsedBytes(int device) { return memory().device_bytes[device]; }
 
 // Mappings and handles belong to no context, and stay.
 void ResetMemory(int device) {

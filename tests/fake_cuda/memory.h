@@ -27,6 +27,7 @@ struct Place {
 
   Kind kind = Kind::kPageable;
   int device = 0;
+  CUdeviceptr address = 0;
   // Where the processor finds the bytes.
   std::byte* bytes = nullptr;
   // Whether the current device's kernels may use all of it.
@@ -42,6 +43,18 @@ Place Locate(CUdeviceptr address, size_t size);
 // memory that the current device may not use.
 std::optional<CUdeviceptr> TranslateForKernel(CUdeviceptr address);
 
+struct Extent {
+  CUdeviceptr address = 0;
+  size_t size = 0;
+};
+
+// The whole allocation, mapping or registration that holds the address, if it is of that kind.
+std::optional<Extent> FindBlock(CUdeviceptr address, Place::Kind kind);
+
+// Like cuMemAlloc on the current device, for memory that another process has paid for.
+CUresult AllocateUncharged(CUdeviceptr* address, size_t size);
+
+uint64_t UsedBytes(int device);
 void ResetMemory(int device);
 void CountMemory(Usage& usage);
 

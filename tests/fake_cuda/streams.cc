@@ -1,10 +1,12 @@
 #include "tidegate/tests/fake_cuda/streams.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -26,10 +28,19 @@ struct Streams {
   // The arguments of host functions that a failure kept from running. Nobody can free them, so
   // they are kept where a leak checker sees them.
   std::vector<void*> abandoned;
+  // By device, the ends of destroyed streams, which a wait for the whole device covers too.
+  std::map<int, std::vector<Mark>> destroyed_ends;
   uint64_t next_number = 0x10000;
 };
 
-uint64_t NextNumber() { return Shared<Streams>().next_number++; }
+bool IsComplete(const Position& position) {
+  return position.stream == nullptr || position.stream->completed >= position.count;
+}
+
+// Without the waits that the legacy stream's rules would add.
+Position Tail(const std::shared_ptr<Stream>& stream) {
+  return {.stream = stream, .count = stream->submitted, .mark = observer().MarkEnd(stream->id)};
+}
 
 void Await(const Position& position) {
   while (!IsComplete(position)) position.stream->changed.wait(Shared<Driver>().mutex);
@@ -44,6 +55,8 @@ void Serve(const std::shared_ptr<Stream>& stream) {
     if (stream->queue.empty()) break;
     const Operation& operation = stream->queue.front();
     for (const Position& position : operation.after) Await(position);
+    stream->changed.wait(lock,
+                         [&] { return !operation.late || stream->demanded > stream->completed; });
     if (operation.work && driver.contexts[stream->device].failure == CUDA_SUCCESS) {
       lock.unlock();
       operation.work();
@@ -58,19 +71,24 @@ void Serve(const std::shared_ptr<Stream>& stream) {
   Shared<Streams>().running.erase(stream);
 }
 
-std::shared_ptr<Stream> Start(Kind kind) {
+std::shared_ptr<Stream> Start(Kind kind, const std::string& name) {
   auto stream = std::make_shared<Stream>();
   stream->kind = kind;
   stream->device = CurrentDevice();
-  stream->id = NextNumber();
+  stream->id = NewLane();
+  observer().Begin(stream->id, name + " of cuda:" + std::to_string(stream->device));
   Shared<Streams>().running.insert(stream);
   std::thread(Serve, stream).detach();
   return stream;
 }
 
-void Stop(Stream& stream) {
-  stream.destroyed = true;
-  stream.changed.notify_all();
+void Stop(const std::shared_ptr<Stream>& stream) {
+  const Position end = Tail(stream);
+  Demand(end);
+  if (end.mark != nullptr) Shared<Streams>().destroyed_ends[stream->device].push_back(end.mark);
+  observer().End(stream->id);
+  stream->destroyed = true;
+  stream->changed.notify_all();
 }
 
 std::shared_ptr<Stream> FindCreated(CUstream handle) {
@@ -79,15 +97,17 @@ std::shared_ptr<Stream> FindCreated(CUstream handle) {
   return found->second;
 }
 
-// The unfinished work that the legacy stream's rules put before the stream's next operation.
+// Applies the legacy stream's rules to the stream's next operation, and returns the unfinished work
+// that they put before it.
 std::vector<Position> ImplicitWaits(const Stream& stream) {
   std::vector<Position> waits;
   if (stream.kind == Kind::kNonBlocking) return waits;
   const Kind partner = stream.kind == Kind::kLegacy ? Kind::kBlocking : Kind::kLegacy;
   for (const std::shared_ptr<Stream>& other : Shared<Streams>().running) {
-    if (other->kind == partner && other->device == stream.device && !other->queue.empty()) {
-      waits.push_back({.stream = other, .count = other->submitted});
-    }
+    if (other->kind != partner || other->device != stream.device) continue;
+    const Position end = Tail(other);
+    observer().Follow(stream.id, end.mark);
+    if (!IsComplete(end)) waits.push_back(end);
   }
   return waits;
 }
@@ -105,14 +125,15 @@ CUresult StreamCreate(CUstream* handle, unsigned int flags) {
   uintptr_t number = 0x1000;
   while (created.contains(ToHandle<CUstream>(number))) ++number;
   *handle = ToHandle<CUstream>(number);
-  created[*handle] = Start(flags == CU_STREAM_DEFAULT ? Kind::kBlocking : Kind::kNonBlocking);
+  created[*handle] = Start(flags == CU_STREAM_DEFAULT ? Kind::kBlocking : Kind::kNonBlocking,
+                           "stream " + std::to_string(number));
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(StreamCreate, 2000, kRelaxed);
 
 CUresult StreamDestroy(CUstream handle) {
   Require(!IsCapturing(*FindCreated(handle)), "the stream is capturing a graph");
-  Stop(*FindCreated(handle));
+  Stop(FindCreated(handle));
   Shared<Streams>().created.erase(handle);
   return CUDA_SUCCESS;
 }
@@ -137,7 +158,10 @@ CUresult StreamSynchronize(CUstream handle) {
 FAKE_CUDA_EXPORT(StreamSynchronize, 2000, kRelaxed);
 
 CUresult LaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
-  return Enqueue(handle, {.work = [=] { function(data); }, .data = data});
+  const CUresult result = Enqueue(handle, {.work = [=] { function(data); }, .data = data});
+  // The host may be waiting for the function itself, which the driver cannot see.
+  Demand(Tail(UseStream(handle)));
+  return result;
 }
 FAKE_CUDA_EXPORT(LaunchHostFunc, 10000, kContext);
 
@@ -146,9 +170,12 @@ FAKE_CUDA_EXPORT(LaunchHostFunc, 10000, kContext);
 std::shared_ptr<Stream> FindStream(CUstream handle) {
   const bool per_thread = handle == CU_STREAM_PER_THREAD;
   if (handle != nullptr && handle != CU_STREAM_LEGACY && !per_thread) return FindCreated(handle);
-  thread_local const uint64_t thread = NextNumber();
+  thread_local const uint64_t thread = NewLane();
   auto& stream = Shared<Streams>().defaults[{CurrentDevice(), per_thread ? thread : 0}];
-  if (stream == nullptr) stream = Start(per_thread ? Kind::kBlocking : Kind::kLegacy);
+  if (stream == nullptr) {
+    stream = per_thread ? Start(Kind::kBlocking, "a per-thread stream")
+                        : Start(Kind::kLegacy, "the default stream");
+  }
   return stream;
 }
 
@@ -167,7 +194,9 @@ CUresult Enqueue(CUstream handle, Operation operation) {
     CaptureOperation(*stream, operation);
     return CUDA_SUCCESS;
   }
+  for (const Position& wait : operation.after) observer().Follow(stream->id, wait.mark);
   for (Position& wait : ImplicitWaits(*stream)) operation.after.push_back(std::move(wait));
+  observer().Submit(stream->id, std::exchange(operation.footprint, {}));
   stream->queue.push_back(std::move(operation));
   ++stream->submitted;
   stream->changed.notify_all();
@@ -177,29 +206,61 @@ CUresult Enqueue(CUstream handle, Operation operation) {
 Position End(CUstream handle) {
   const std::shared_ptr<Stream> stream = UseUncaptured(handle);
   if (!ImplicitWaits(*stream).empty()) Enqueue(handle, {});
-  return {.stream = stream, .count = stream->submitted};
+  return Tail(stream);
 }
 
-bool IsComplete(const Position& position) {
-  return position.stream == nullptr || position.stream->completed >= position.count;
-}
-
-void Synchronize(CUstream handle) { Await(End(handle)); }
-
-void DrainStreams(int device) {
-  // A copy, because streams leave the set while this waits.
-  const std::set<std::shared_ptr<Stream>> running = Shared<Streams>().running;
-  for (const std::shared_ptr<Stream>& stream : running) {
-    if (stream->device == device) Await({.stream = stream, .count = stream->submitted});
+void Demand(const Position& position) {
+  std::vector<Position> pending = {position};
+  while (!pending.empty()) {
+    const Position next = std::move(pending.back());
+    pending.pop_back();
+    if (IsComplete(next) || next.count <= next.stream->demanded) continue;
+    Stream& stream = *next.stream;
+    for (uint64_t i = std::max(stream.demanded, stream.completed); i < next.count; ++i) {
+      const std::vector<Position>& after = stream.queue[i - stream.completed].after;
+      pending.insert(pending.end(), after.begin(), after.end());
+    }
+    stream.demanded = next.count;
+    stream.changed.notify_all();
   }
 }
+
+bool Query(const Position& position) {
+  if (!IsComplete(position)) {
+    Demand(position);
+    return false;
+  }
+  observer().Complete(position.mark);
+  return true;
+}
+
+void Synchronize(const Position& position) {
+  Demand(position);
+  Await(position);
+  observer().Complete(position.mark);
+}
+
+void Synchronize(CUstream handle) { Synchronize(End(handle)); }
+
+void DrainStreams(int device) {
+  // Streams come and go while this waits, so their ends are taken first.
+  std::vector<Position> ends;
+  for (const std::shared_ptr<Stream>& stream : Shared<Streams>().running) {
+    if (stream->device == device) ends.push_back(Tail(stream));
+  }
+  const std::vector<Mark> destroyed = std::exchange(Shared<Streams>().destroyed_ends[device], {});
+  for (const Position& end : ends) Synchronize(end);
+  for (const Mark& mark : destroyed) observer().Complete(mark);
+}
+
+Lane NewLane() { return Shared<Streams>().next_number++; }
 
 void ResetStreams(int device) {
   auto& streams = Shared<Streams>();
   for (const std::shared_ptr<Stream>& stream : streams.running) {
     if (stream->device != device) continue;
     Require(!IsCapturing(*stream), "a stream of the context is capturing a graph");
-    Stop(*stream);
+    if (!stream->destroyed) Stop(stream);
   }
   const auto stopped = [](const auto& entry) { return entry.second->destroyed; };
   std::erase_if(streams.created, stopped);

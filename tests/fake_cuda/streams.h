@@ -8,11 +8,13 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "tidegate/tests/fake_cuda/control.h"
 #include "tidegate/tests/fake_cuda/driver.h"
 #include "tidegate/tests/fake_cuda/memory.h"
+#include "tidegate/tests/fake_cuda/observer.h"
 
 namespace tidegate::fake_cuda {
 
@@ -22,6 +24,7 @@ struct Stream;
 struct Position {
   std::shared_ptr<Stream> stream;
   uint64_t count = 0;
+  Mark mark;
 };
 
 struct Operation {
@@ -32,6 +35,9 @@ struct Operation {
   std::vector<std::shared_ptr<Block>> memory;
   // A host function's argument.
   void* data = nullptr;
+  Footprint footprint;
+  // It does not start until the host asks for its completion, or for that of work behind it.
+  bool late = false;
 };
 
 struct Stream {
@@ -41,10 +47,13 @@ struct Stream {
 
   Kind kind = Kind::kNonBlocking;
   int device = 0;
+  // Also its lane.
   uint64_t id = 0;
   std::deque<Operation> queue;
   uint64_t submitted = 0;
   uint64_t completed = 0;
+  // The host has asked for the completion of this many operations.
+  uint64_t demanded = 0;
   bool destroyed = false;
   std::condition_variable_any changed;
 };
@@ -58,16 +67,26 @@ std::shared_ptr<Stream> UseStream(CUstream handle);
 CUresult Enqueue(CUstream handle, Operation operation);
 // Where all that is submitted to the stream so far ends. Aborts if it is capturing.
 Position End(CUstream handle);
-bool IsComplete(const Position& position);
+// Lets the late operations before the position start.
+void Demand(const Position& position);
+// Whether the position is complete. If not, it is demanded.
+bool Query(const Position& position);
 
-// These two let go of the mutex while they wait.
+// These three let go of the mutex while they wait.
+void Synchronize(const Position& position);
 void Synchronize(CUstream handle);
 void DrainStreams(int device);
+
+// A number that no stream and no other lane has.
+Lane NewLane();
 
 void ResetStreams(int device);
 void CountStreams(Usage& usage);
 
 // events.cc
+int DeviceOf(CUevent handle);
+// Where the event was last recorded. Nothing if that record was captured.
+std::optional<Position> RecordedPosition(CUevent handle);
 void ResetEvents(int device);
 void CountEvents(Usage& usage);
 

@@ -1,0 +1,70 @@
+// The ways in which PyTorch finds the driver's functions: by symbol, and through the runtime.
+
+#include <string_view>
+
+#include "tidegate/tests/emulated_gpu/runtime/entry.h"
+
+namespace tidegate::emulated_gpu {
+namespace {
+
+CUresult Missing() {
+  Unsupported("a driver function that was asked for by cudaGetDriverEntryPointByVersion");
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+// PyTorch asks for its whole table at once, so a function that is missing fails only if called.
+void* Lookup(std::string_view name) {
+  const auto& functions = Shared<fake_cuda::Driver>().functions;
+  const auto found = functions.find(name);
+  return found == functions.end() ? reinterpret_cast<void*>(&Missing) : found->second.address;
+}
+
+}  // namespace
+
+#define EMULATED_FORWARD(name, version) \
+  reinterpret_cast<PFN_cu##name##_v##version>(Lookup("cu" #name))
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, google-runtime-int): the
+// toolkit's names are camelCase, and the types are its own.
+extern "C" {
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                             unsigned int /*version*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* status) {
+  return Enter(__func__, Needs::kInit, [&] {
+    *function = Lookup(name);
+    if (status != nullptr) *status = cudaDriverEntryPointSuccess;
+    return cudaSuccess;
+  });
+}
+
+CUresult cuInit(unsigned int flags) { return EMULATED_FORWARD(Init, 2000)(flags); }
+CUresult cuDriverGetVersion(int* version) {
+  return EMULATED_FORWARD(DriverGetVersion, 2020)(version);
+}
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return EMULATED_FORWARD(GetErrorString, 6000)(error, text);
+}
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return EMULATED_FORWARD(CtxGetCurrent, 4000)(context);
+}
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return EMULATED_FORWARD(CtxSetCurrent, 4000)(context);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return EMULATED_FORWARD(DevicePrimaryCtxRetain, 7000)(context, device);
+}
+
+// PyTorch asks this in a forked child and at exit too, where the real driver returns an error.
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int* flags, int* active) {
+  const auto lock = fake_cuda::Lock(__func__);
+  const cudaError_t error = Prepare(Needs::kInit);
+  if (error != cudaSuccess) return static_cast<CUresult>(error);
+  return EMULATED_DRIVER(DevicePrimaryCtxGetState, 7000)(device, flags, active);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name, google-runtime-int)
+
+}  // namespace tidegate::emulated_gpu
