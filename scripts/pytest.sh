@@ -1,38 +1,81 @@
 # shellcheck shell=bash
-# ./dev pytest: runs tests/python on the checkout's package, or with --wheel on the installed wheel.
+# ./dev pytest: runs tests/python on the CPU and on the emulated GPU, on the checkout's package or
+# with --wheel on the installed wheel.
 
 # shellcheck source=scripts/wheel.sh
 source "$ROOT/scripts/wheel.sh"
+# shellcheck source=scripts/emulated_gpu.sh
+source "$ROOT/scripts/emulated_gpu.sh"
 
-run_pytest() {
-  local python package
+# pytest's exit statuses.
+PYTEST_INTERRUPTED=2
+PYTEST_NO_TESTS=5
+
+# Runs Python with these arguments, and with PyTorch for the CPU or the user's own.
+cpu_python() {
   if [[ -n ${PYTHON:-} ]]; then
+    "$PYTHON" "$@"
+  else
+    PYTHONNOUSERSITE=1 "$CACHE/pytorch/bin/python" "$@"
+  fi
+}
+
+prepare_device() {
+  local python
+  if [[ $1 == emulated ]]; then
+    ensure_emulated_gpu
+  elif [[ $1 != cpu ]]; then
+    die "--device is \"$1\"; it must be cpu or emulated."
+  elif [[ -n ${PYTHON:-} ]]; then
     python=$(type -P "$PYTHON") || die "PYTHON is \"$PYTHON\", which is no program."
     # A virtual environment's interpreter is a link that must not be followed.
-    python=$(realpath --no-symlinks "$python")
+    PYTHON=$(realpath --no-symlinks "$python")
   else
     ensure_environment pytorch
-    python=$CACHE/pytorch/bin/python
-    export PYTHONNOUSERSITE=1
   fi
+}
+
+# Installs the wheel in the folder $2 with the Python of the device $1, and makes it importable.
+use_wheel() {
+  wheel >&2
+  "$1_python" -m pip install --quiet --root-user-action=ignore --no-index --no-deps \
+    --target="$2" "$WHEEL"
+  unset TIDEGATE_LIBRARY
+  export PYTHONPATH=$2${PYTHONPATH:+:$PYTHONPATH}
+}
+
+run_pytest() {
+  local devices=(cpu emulated) device installed='' arguments=() status overall=$PYTEST_NO_TESTS
+  if [[ -n ${PYTHON:-} ]]; then devices=(cpu); fi
+  while (($# > 0)); do
+    case $1 in
+      --wheel) installed=1 ;;
+      --device=*) devices=("${1#*=}") ;;
+      --device) devices=("${2:-}") && shift $(($# > 1)) ;;
+      *) arguments+=("$1") ;;
+    esac
+    shift
+  done
+  for device in "${devices[@]}"; do prepare_device "$device"; done
   scratch=$(mktemp -d "$CACHE/pytest.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
-  if [[ ${1:-} == --wheel ]]; then
-    shift
-    wheel >&2
-    package=$scratch
-    "$python" -m pip install --quiet --root-user-action=ignore --no-index --no-deps \
-      --target="$package" "$WHEEL"
-    unset TIDEGATE_LIBRARY
+  if [[ -n $installed ]]; then
+    use_wheel "${devices[0]}" "$scratch"
   else
-    build //embed:libtidegate.so //tools:tidegate
-    package=$ROOT/embed/python
-    # A copy, so that a build meanwhile does not change it under the tests' child processes.
-    export TIDEGATE_LIBRARY=$scratch/libtidegate.so
-    cp "$(built //embed:libtidegate.so)" "$TIDEGATE_LIBRARY"
+    build //tools:tidegate
+    use_checkout_package "$scratch"
   fi
   cd "$ROOT" || return
-  # torch.compile calls $CXX.
-  CXX=$TOOLCHAIN/bin/g++ PYTHONPATH=$package${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1 \
-    "$python" -m pytest "$@"
+  for device in "${devices[@]}"; do
+    status=0
+    # The package's extension and torch.compile call $CXX.
+    CXX=$TOOLCHAIN/bin/g++ PYTHONDONTWRITEBYTECODE=1 "${device}_python" -m pytest \
+      "${arguments[@]}" || status=$?
+    if ((status == PYTEST_INTERRUPTED)); then return "$status"; fi
+    # It is no failure that all the selected tests are for the other device.
+    if ((status != PYTEST_NO_TESTS && (overall == 0 || overall == PYTEST_NO_TESTS))); then
+      overall=$status
+    fi
+  done
+  return "$overall"
 }
