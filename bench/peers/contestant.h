@@ -1,7 +1,8 @@
 // What the benchmark asks of an allocator. Each one is reached through these virtual calls.
 //
-// The shims include it, so it needs only the standard library. A contestant lives in a process of
-// its own and is never destroyed. Threads may call it at once about different slots.
+// The shims include it, so it needs only the standard library. A process has one contestant at a
+// time, which gives all of its memory back when it ends. Threads may call it at once about
+// different slots.
 
 #ifndef TIDEGATE_BENCH_PEERS_CONTESTANT_H_
 #define TIDEGATE_BENCH_PEERS_CONTESTANT_H_
@@ -23,9 +24,9 @@ struct Block {
 struct Setup {
   size_t slots = 0;
   size_t streams = 0;
+  // Whether stream 0 is CUDA's default stream.
+  bool on_default_stream = true;
   std::optional<size_t> budget;
-  // The CUDA driver, as dlopen() takes it.
-  const char* driver = nullptr;
 };
 
 class Contestant {
@@ -34,8 +35,10 @@ class Contestant {
 
   // Null if the block does not fit. Any other failure ends the process.
   virtual void* Allocate(const Block& block) = 0;
-  // Orders `stream` after the block's own, and lets it use the block.
-  virtual void Share(const Block& block, uint16_t stream) = 0;
+  // A dependency edge: later work on `then` follows the work so far on `first`.
+  virtual void Order(uint16_t first, uint16_t then) = 0;
+  // Announces that `stream`, which follows the block's own, uses the block too.
+  virtual void Share(const Block& /*block*/, uint16_t /*stream*/) {}
   // Comes just before Free() for each such stream, for those who must order the free themselves.
   virtual void Join(const Block& /*block*/, uint16_t /*stream*/) {}
   virtual void Free(const Block& block) = 0;

@@ -26,13 +26,15 @@ constexpr std::string_view kUsage =
     R"(Usage: ./dev bench-peers [OPTIONS] [TRACE...]
        ./dev bench-peers --plot JSON FOLDER
 
-Runs Tidegate's pool, PyTorch's caching allocator and RMM's pool on the same work. Each TRACE is a
-file that `tidegate replay` reads, or a folder of .csv files, and joins those in bench/traces.
+Gives the same work to Tidegate and to PyTorch's caching allocator, both through the calls that
+PyTorch makes for a tensor; and to the pool's C++ interface and RMM's pool. Each TRACE is a file
+that `tidegate replay` reads, or a folder of .csv files, and joins those in bench/traces.
 
-  --rows=ROW,...  Run only these rows
-  --rounds=N      How many turns each allocator gets at each time (5)
-  --stand-in      Use the stand-in driver even if there is a GPU
-  --json          Print the figures as JSON, from which --plot draws two SVG files
+  --rows=ROW,...    Run only these rows
+  --rounds=N        How many turns each allocator gets at each time (5)
+  --stand-in        Use the stand-in driver even if there is a GPU
+  --keep-processes  Give each allocator one process for all its turns, as on a GPU
+  --json            Print the figures as JSON, from which --plot draws two SVG files
 
 Rows:
 )";
@@ -40,7 +42,7 @@ Rows:
 struct Options {
   std::vector<std::string> rows;
   int rounds = 5;
-  bool stand_in = false;
+  Arena::Options arena;
   bool json = false;
   bool help = false;
   std::vector<fs::path> traces;
@@ -59,7 +61,9 @@ Options Parse(const std::vector<std::string_view>& arguments) {
       if (!absl::SimpleAtoi(argument, &options.rounds) || options.rounds < 1)
         Die(absl::StrCat("--rounds needs a whole number from 1 up, not \"", argument, "\""));
     } else if (argument == "--stand-in") {
-      options.stand_in = true;
+      options.arena.stand_in = true;
+    } else if (argument == "--keep-processes") {
+      options.arena.keep_processes = true;
     } else if (argument == "--json") {
       options.json = true;
     } else if (argument == "--help" || argument == "-h") {
@@ -103,16 +107,18 @@ std::string Field(const fs::path& path, std::string_view key) {
 
 void Run(const Options& options) {
   const fs::path home = fs::read_symlink("/proc/self/exe").parent_path();
-  Contest contest = {Arena(home, options.stand_in), {}, options.rounds};
+  Contest contest = {Arena(home, options.arena), {}, options.rounds};
   AddTraces(home / "traces", contest.traces);
   for (const fs::path& path : options.traces) AddTraces(path, contest.traces);
 
   Report report = {.gpu = contest.arena.gpu(),
                    .processor = absl::StrCat(Field("/proc/cpuinfo", "model name"), ", ",
                                              std::thread::hardware_concurrency(), " cores"),
-                   .versions = absl::StrCat("PyTorch ", Field(home / "versions", "libtorch"),
-                                            ", RMM ", Field(home / "versions", "librmm")),
-                   .rounds = options.rounds};
+                   .versions = absl::StrCat("PyTorch ", Field(home / "versions", "torch"), ", RMM ",
+                                            Field(home / "versions", "librmm-cu13")),
+                   .rounds = options.rounds,
+                   .ratios = {{"Tidegate/PyTorch", kTidegate.name, kPyTorch.name},
+                              {"Pool/RMM", kCppPool.name, kRmm.name}}};
   for (const Entrant& entrant : contest.arena.Entrants()) report.allocators.push_back(entrant.name);
   for (const Experiment& experiment : Experiments()) {
     if (!options.rows.empty() && std::ranges::count(options.rows, experiment.name) == 0) continue;

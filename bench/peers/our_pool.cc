@@ -1,5 +1,6 @@
 #include "tidegate/bench/peers/our_pool.h"
 
+#include <utility>
 #include <vector>
 
 #include "tidegate/bench/peers/must.h"
@@ -13,11 +14,19 @@ namespace {
 class OurPool final : public Contestant {
  public:
   explicit OurPool(const Setup& setup)
-      : sync_(SyncManager::Create(Must(OpenCudaBackend({.library = setup.driver})))),
+      : sync_(SyncManager::Create(Must(OpenCudaBackend()))),
         pool_(Must(Pool::Create(
             sync_, setup.budget.has_value() ? Budget(Bytes(*setup.budget)) : Budget()))),
         allocations_(setup.slots) {
+    if (setup.on_default_stream)
+      streams_.push_back(Must(sync_->ImportStream(StreamHandle(), Import::kLazy)));
     while (streams_.size() < setup.streams) streams_.push_back(Must(sync_->NewStream("work")));
+  }
+
+  ~OurPool() override {
+    for (const Allocation& allocation : allocations_) {
+      if (allocation.data() != nullptr) Must(pool_.Free(allocation));
+    }
   }
 
   void* Allocate(const Block& block) override {
@@ -29,13 +38,17 @@ class OurPool final : public Contestant {
     return nullptr;
   }
 
+  void Order(uint16_t first, uint16_t then) override {
+    Must(sync_->Wait(streams_[then], sync_->Mark(streams_[first])));
+  }
+
   void Share(const Block& block, uint16_t stream) override {
-    // Use() alone would not wait for the work that fills the block, as the peers are made to.
-    Must(sync_->Wait(streams_[stream], sync_->Mark(streams_[block.stream])));
     Must(pool_.Use(allocations_[block.slot], streams_[stream]));
   }
 
-  void Free(const Block& block) override { Must(pool_.Free(allocations_[block.slot])); }
+  void Free(const Block& block) override {
+    Must(pool_.Free(std::exchange(allocations_[block.slot], {})));
+  }
 
   void* NativeStream(uint16_t stream) override { return streams_[stream].native(); }
   std::optional<size_t> PeakReserved() override { return pool_.stats().peak_reserved.count(); }

@@ -9,8 +9,8 @@ from typing import Any
 import matplotlib.pyplot as plt  # type: ignore[import-not-found]
 
 # Okabe and Ito's colours, which people with any colour vision can tell apart.
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7"]
-MARKERS = "os^Dv"
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9"]
+MARKERS = "os^DvP"
 STYLE = {
     "axes.axisbelow": True,
     "axes.spines.right": False,

@@ -8,26 +8,31 @@
 namespace tidegate::peers {
 namespace {
 
-constexpr int kNameWidth = 28;
+constexpr int kNameWidth = 20;
 
-int ColumnWidth(std::string_view allocator) {
-  return std::max(12, static_cast<int>(allocator.size()) + 2);
+double ValueOf(const Ratio& ratio, const Figures& figures) {
+  return figures.at(ratio.of) / figures.at(ratio.over);
+}
+
+void AppendCell(std::string_view column, std::string_view cell, std::string& text) {
+  absl::StrAppendFormat(&text, "%*s", std::max(10, static_cast<int>(column.size()) + 2), cell);
 }
 
 void AppendTable(const Report& report, const Table& table, std::string& text) {
+  std::vector<std::string_view> allocators = report.allocators;
+  std::erase_if(allocators,
+                [&](std::string_view name) { return !table.rows[0].figures.contains(name); });
+  const std::vector<Ratio> ratios = table.compared ? report.ratios : std::vector<Ratio>();
+
   absl::StrAppendFormat(&text, "\n%s\n  %*s", table.title, kNameWidth, "");
-  for (const std::string_view name : report.allocators) {
-    absl::StrAppendFormat(&text, "%*s", ColumnWidth(name), name);
-  }
+  for (const std::string_view name : allocators) AppendCell(name, name, text);
+  for (const Ratio& ratio : ratios) AppendCell(ratio.name, ratio.name, text);
   for (const Table::Row& row : table.rows) {
     absl::StrAppendFormat(&text, "\n  %-*s", kNameWidth, row.name);
-    for (const std::string_view name : report.allocators) {
-      const auto figure = row.figures.find(name);
-      absl::StrAppendFormat(&text, "%*s", ColumnWidth(name),
-                            figure == row.figures.end()
-                                ? "-"
-                                : absl::StrFormat("%.*f", table.decimals, figure->second));
-    }
+    for (const std::string_view name : allocators)
+      AppendCell(name, absl::StrFormat("%.*f", table.decimals, row.figures.at(name)), text);
+    for (const Ratio& ratio : ratios)
+      AppendCell(ratio.name, absl::StrFormat("%.3f", ValueOf(ratio, row.figures)), text);
   }
   text += '\n';
 }
@@ -42,24 +47,6 @@ std::string AsText(const Report& report) {
           : "Stand-in figures: they measure the allocators' own code, not a driver.",
       report.processor, report.versions, report.rounds);
   for (const Table& table : report.tables) AppendTable(report, table, text);
-
-  std::vector<std::string_view> figures;
-  for (const Aim& aim : report.aims) {
-    if (std::ranges::count(figures, aim.figure) == 0) figures.push_back(aim.figure);
-  }
-  for (const std::string_view figure : figures) {
-    absl::StrAppendFormat(&text, "\nAim: %s\n", figure);
-    for (const Aim& aim : report.aims) {
-      if (aim.figure != figure) continue;
-      absl::StrAppendFormat(&text, "  %-*s%12.3f  %-8s%10.3f  %s\n", kNameWidth, aim.work,
-                            aim.value, aim.at_least ? "at least" : "at most", aim.limit,
-                            aim.met() ? "met" : "MISSED");
-    }
-  }
-  if (!report.aims.empty()) {
-    absl::StrAppendFormat(&text, "\n%d of %d met.\n", std::ranges::count_if(report.aims, &Aim::met),
-                          report.aims.size());
-  }
   return text;
 }
 
@@ -70,21 +57,16 @@ std::string AsJson(const Report& report) {
                {"versions", report.versions},
                {"rounds", report.rounds},
                {"allocators", report.allocators},
-               {"tables", Json::object()},
-               {"aims", Json::array()}};
+               {"tables", Json::object()}};
   for (const Table& table : report.tables) {
     Json rows = Json::array();
     for (const Table::Row& row : table.rows) {
       rows.push_back({{"name", row.name}, {"figures", row.figures}});
+      if (!table.compared) continue;
+      for (const Ratio& ratio : report.ratios)
+        rows.back()["ratios"][ratio.name] = ValueOf(ratio, row.figures);
     }
     json["tables"][table.id] = {{"title", table.title}, {"rows", rows}};
-  }
-  for (const Aim& aim : report.aims) {
-    json["aims"].push_back({{"figure", aim.figure},
-                            {"work", aim.work},
-                            {"value", aim.value},
-                            {aim.at_least ? "at_least" : "at_most", aim.limit},
-                            {"met", aim.met()}});
   }
   // A file's name need not be UTF-8.
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';

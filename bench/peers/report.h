@@ -1,4 +1,4 @@
-// The figures of a run, and how they stand against the project's aims.
+// The figures of a run, and the ratios between them.
 
 #ifndef TIDEGATE_BENCH_PEERS_REPORT_H_
 #define TIDEGATE_BENCH_PEERS_REPORT_H_
@@ -24,17 +24,16 @@ struct Table {
   std::string id;
   std::string title;
   int decimals = 1;
+  // Whether the report's ratios are given for its rows.
+  bool compared = false;
   std::vector<Row> rows;
 };
 
-struct Aim {
-  std::string figure;
-  std::string work;
-  double value = 0;
-  double limit = 0;
-  bool at_least = false;
-
-  bool met() const { return at_least ? value >= limit : value <= limit; }
+// One allocator's figure over another's.
+struct Ratio {
+  std::string_view name;
+  std::string_view of;
+  std::string_view over;
 };
 
 struct Report {
@@ -43,8 +42,8 @@ struct Report {
   std::string versions;
   int rounds = 0;
   std::vector<std::string_view> allocators;
+  std::vector<Ratio> ratios;
   std::vector<Table> tables;
-  std::vector<Aim> aims;
 };
 
 std::string AsText(const Report& report);

@@ -20,7 +20,6 @@ constexpr uint64_t kLag = 200;
 
 double MiB(size_t bytes) { return static_cast<double>(bytes) / kMiB; }
 double PeakLiveMiB(const tools::Trace& trace) { return MiB(trace.peak_live.count()); }
-double Ours(const Figures& figures) { return figures.at(kOurs.name); }
 
 double Total(const CallCounts& calls) {
   return static_cast<double>(std::accumulate(calls.begin(), calls.end(), uint64_t{0}));
@@ -29,16 +28,22 @@ double CallsOf(const CallCounts& calls, Call kind) {
   return static_cast<double>(calls[static_cast<size_t>(kind)]);
 }
 
-// Adds a row to the table `id`, which is made if it is new.
-void AddRow(Report& report, const std::string& id, const std::string& title, int decimals,
-            Table::Row row) {
-  auto table = std::ranges::find(report.tables, id, &Table::id);
-  if (table == report.tables.end()) table = report.tables.insert(table, {id, title, decimals});
-  table->rows.push_back(std::move(row));
+// Adds a row to the table that has the id of `table`, which joins the report if there is none.
+void AddRow(Report& report, Table table, Table::Row row) {
+  auto found = std::ranges::find(report.tables, table.id, &Table::id);
+  if (found == report.tables.end()) found = report.tables.insert(found, std::move(table));
+  found->rows.push_back(std::move(row));
 }
 
+// A table of nanoseconds or MiB, which are read as ratios between the allocators.
+Table Compared(std::string id, std::string title) {
+  return {std::move(id), std::move(title), 1, true};
+}
+// A table of counts or quotients, which are read as they are.
+Table Counted(std::string id, std::string title) { return {std::move(id), std::move(title), 3}; }
+
 // The median times for each piece of work. All take turns, so that a busy spell hits all alike.
-std::vector<Figures> Race(const Contest& contest, const std::vector<Entrant>& entrants,
+std::vector<Figures> Race(Contest& contest, const std::vector<Entrant>& entrants,
                           const std::vector<Work>& works, int most_rounds = INT_MAX) {
   std::vector<std::map<std::string_view, std::vector<double>>> times(works.size());
   for (int round = 0; round < std::min(contest.rounds, most_rounds); ++round) {
@@ -59,118 +64,120 @@ std::vector<Figures> Race(const Contest& contest, const std::vector<Entrant>& en
   return medians;
 }
 
-Figures Race(const Contest& contest, const Work& work) {
+Figures Race(Contest& contest, const Work& work) {
   return Race(contest, contest.arena.Entrants(), {work})[0];
 }
 
-void Traces(const Contest& contest, Report& report) {
+void Traces(Contest& contest, Report& report) {
   for (const auto& [name, trace] : contest.traces) {
-    const Figures time = Race(contest, Replay(trace));
-    AddRow(report, "traces", "Allocate and free, ns", 1, {name, time});
-    report.aims.push_back({"time over PyTorch's", name, Ours(time) / time.at(kPyTorch.name), 0.2});
-    report.aims.push_back({"time over RMM's", name, Ours(time) / time.at(kRmm.name), 0.5});
+    const Work work = Replay(trace);
+    AddRow(report, Compared("traces", "On the default stream: allocate and free, ns"),
+           {name, Race(contest, work)});
+    if (contest.arena.gpu().has_value() || work.shape.streams > 1) continue;
+
+    const auto blocks = static_cast<double>(CountSteps(work.passes[0], Step::Kind::kFree));
+    Figures calls;
+    for (const Entrant& entrant : contest.arena.Entrants()) {
+      calls[entrant.name] = Total(contest.arena.Use(entrant, work).calls) / blocks;
+    }
+    AddRow(report, Counted("calls", "On the default stream: driver and runtime calls a block"),
+           {name, calls});
   }
 }
 
-void OverLive(const Contest& contest, Report& report) {
+Figures Quotients(Figures figures, const Figures& divisors) {
+  for (auto& [name, figure] : figures) figure /= divisors.at(name);
+  return figures;
+}
+
+void OverLive(Contest& contest, Report& report) {
   for (const auto& [name, trace] : contest.traces) {
     const Work alone = Replay(trace);
     const Work crowded = OverLiveBlocks(alone, kOtherBlocks, false);
+    AddRow(report, Compared("live", "Allocate and free over 100,000 other live blocks, ns"),
+           {name, Race(contest, crowded)});
     // Only we run among holes: RMM walks all of them in each call, which would take minutes.
     const std::vector<Figures> ours =
-        Race(contest, {kOurs}, {alone, crowded, OverLiveBlocks(alone, kOtherBlocks, true)});
-    AddRow(report, "live", "Allocate and free over 100,000 other live blocks, ns", 1,
-           {name, Race(contest, crowded)});
-    report.aims.push_back({"time over 100,000 other live blocks, over the time without them", name,
-                           Ours(ours[1]) / Ours(ours[0]), 1.5});
-    report.aims.push_back({"the same with a hole after each of those blocks", name,
-                           Ours(ours[2]) / Ours(ours[0]), 1.5});
+        Race(contest, {kTidegate, kCppPool},
+             {alone, crowded, OverLiveBlocks(alone, kOtherBlocks, true)});
+    AddRow(report, Counted("live_growth", "That time, over the time without those blocks"),
+           {name, Quotients(ours[1], ours[0])});
+    AddRow(report, Counted("holes_growth", "The same with a hole after each of those blocks"),
+           {name, Quotients(ours[2], ours[0])});
   }
 }
 
-void Random(const Contest& contest, Report& report) {
+void Random(Contest& contest, Report& report) {
   for (const size_t live : {100, 1000, 10'000, 100'000}) {
     // Among the most blocks, each of RMM's turns takes seconds.
     const Figures time = Race(contest, contest.arena.Entrants(), {RandomFrees(live)},
                               live > 10'000 ? 3 : INT_MAX)[0];
-    AddRow(report, "random", "Free a random block and allocate another, by live blocks, ns", 1,
+    AddRow(report,
+           Compared("random", "Free a random block and allocate another, by live blocks, ns"),
            {absl::StrCat(live), time});
-    if (live != 10'000) continue;
-    for (const Entrant& peer : {kPyTorch, kRmm}) {
-      report.aims.push_back({"time of random frees among 10,000 live blocks, over a peer's",
-                             std::string(peer.name), Ours(time) / time.at(peer.name), 0.2});
-    }
   }
 }
 
-void Threads(const Contest& contest, Report& report) {
+void Threads(Contest& contest, Report& report) {
   for (const auto& [name, trace] : contest.traces) {
     const std::vector<Figures> times =
         Race(contest, contest.arena.Entrants(), {Replay(trace, 1), Replay(trace, 2)});
-    AddRow(report, "one_thread", "One thread: allocate and free, ns", 1, {name, times[0]});
-    AddRow(report, "two_threads", "Two threads with a stream each: allocate and free, ns in each",
-           1, {name, times[1]});
+    AddRow(report, Compared("one_thread", "One thread: allocate and free, ns"), {name, times[0]});
+    AddRow(report,
+           Compared("two_threads", "Two threads with a stream each: allocate and free, ns in each"),
+           {name, times[1]});
   }
 }
 
-void CountCallsOnOneStream(const Contest& contest, const NamedTrace& named, Report& report) {
-  const Work work = Replay(named.trace);
-  if (work.streams > 1) return;
-  const auto blocks = static_cast<double>(CountSteps(work.passes[0], Step::Kind::kFree));
-  Figures calls;
-  for (const Entrant& entrant : contest.arena.Entrants()) {
-    calls[entrant.name] = Total(contest.arena.Use(entrant, work).calls) / blocks;
-  }
-  AddRow(report, "calls", "One stream: driver calls a block", 3, {named.name, calls});
-  report.aims.push_back({"driver calls a block, on one stream", named.name, Ours(calls), 0});
-}
-
-void CountCallsWithLag(const Contest& contest, const NamedTrace& named, const Work& work,
+void CountCallsWithLag(Contest& contest, const NamedTrace& named, const Work& work,
                        Report& report) {
   const std::string& name = named.name;
   const auto shared = static_cast<double>(CountSteps(work.passes[0], Step::Kind::kShare));
-  Figures all, events, waits, edges, packing;  // NOLINT(readability-isolate-declaration)
+  Work off_default = work;
+  off_default.shape.on_default_stream = false;
+  // NOLINTNEXTLINE(readability-isolate-declaration)
+  Figures all, events, waits, packing, edges, other_edges;
   for (const Entrant& entrant : contest.arena.Entrants()) {
     const Usage usage = contest.arena.Use(entrant, work);
     all[entrant.name] = Total(usage.calls) / shared;
     waits[entrant.name] = CallsOf(usage.calls, Call::kWait) / shared;
     events[entrant.name] = CallsOf(usage.calls, Call::kEvent) / shared + waits[entrant.name];
-    edges[entrant.name] = Total(usage.calls_for_edges) / shared;
     packing[entrant.name] = PeakLiveMiB(named.trace) / MiB(usage.peak_reserved);
+    edges[entrant.name] = Total(usage.calls_for_edges) / shared;
+    other_edges[entrant.name] =
+        Total(contest.arena.Use(entrant, off_default).calls_for_edges) / shared;
   }
-  AddRow(report, "lag_calls",
-         "Second stream: a pass's driver calls, edges aside, over its shared blocks", 3,
+  AddRow(report,
+         Counted("lag_calls",
+                 "Second stream: a pass's calls of any kind, edges aside, over its shared blocks"),
          {name, all});
-  AddRow(report, "lag_events", "Second stream: of those, the calls on events", 3, {name, events});
-  AddRow(report, "lag_waits", "Second stream: of those, waits that hold a stream up", 3,
+  AddRow(report, Counted("lag_events", "Second stream: of those, the calls on events"),
+         {name, events});
+  AddRow(report, Counted("lag_waits", "Second stream: of those, waits that hold a stream up"),
          {name, waits});
-  AddRow(report, "lag_edges", "Second stream: driver calls for each dependency edge", 3,
+  AddRow(report, Counted("lag_packing", "Second stream: peak live over peak reserved"),
+         {name, packing});
+  AddRow(report,
+         Counted("default_edges",
+                 "Calls for an edge from the default stream (Pool from C++: SyncManager::Wait)"),
          {name, edges});
-  AddRow(report, "lag_packing", "Second stream: peak live over peak reserved", 3, {name, packing});
-  report.aims.push_back({"calls on events for each block that a lagging stream used, edges aside",
-                         name, Ours(events), 0.5});
-  report.aims.push_back(
-      {"the same with every other driver call, such as for the context", name, Ours(all), 0.5});
-  report.aims.push_back(
-      {"live over reserved with a lagging stream", name, Ours(packing), 0.65, true});
+  AddRow(report, Counted("other_edges", "The same from an ordinary stream"), {name, other_edges});
 }
 
-void Streams(const Contest& contest, Report& report) {
+void Streams(Contest& contest, Report& report) {
   // A real stream cannot be made to lag by operations, and a real driver does not count.
   const bool stand_in = !contest.arena.gpu().has_value();
+  const std::string title =
+      absl::StrCat("A tenth of the blocks also on a second stream that ",
+                   stand_in ? "lags 200 operations" : "is idle", ": allocate and free, ns");
   for (const NamedTrace& named : contest.traces) {
     const Work work = ReplayWithLaggingStream(named.trace, kLag);
-    if (stand_in) CountCallsOnOneStream(contest, named, report);
-    AddRow(report, "lag_time",
-           absl::StrCat("A tenth of the blocks also on a second stream that ",
-                        stand_in ? "lags 200 operations" : "is idle", ": allocate and free, ns"),
-           1, {named.name, Race(contest, work)});
+    AddRow(report, Compared("lag_time", title), {named.name, Race(contest, work)});
     if (stand_in) CountCallsWithLag(contest, named, work, report);
   }
 }
 
-void Reserved(const Contest& contest, Report& report) {
-  constexpr double kGranuleMiB = 2;
+void Reserved(Contest& contest, Report& report) {
   for (const auto& [name, trace] : contest.traces) {
     const Work work = Replay(trace);
     Figures reserved;
@@ -179,16 +186,15 @@ void Reserved(const Contest& contest, Report& report) {
       reserved[entrant.name] = MiB(contest.arena.Use(entrant, work).peak_reserved);
       packing[entrant.name] = PeakLiveMiB(trace) / reserved[entrant.name];
     }
-    AddRow(report, "reserved", "Peak reserved in three passes (RMM: high-water mark), MiB", 1,
+    AddRow(report,
+           Compared("reserved", "Peak reserved in three passes (RMM: high-water mark), MiB"),
            {name, reserved});
-    AddRow(report, "packing", "Peak live over peak reserved", 3, {name, packing});
-    report.aims.push_back({"peak reserved MiB, against 1.01 x RMM's high-water mark + one granule",
-                           name, Ours(reserved), 1.01 * reserved.at(kRmm.name) + kGranuleMiB});
+    AddRow(report, Counted("packing", "Peak live over peak reserved"), {name, packing});
   }
 }
 
 // In whole MiB, by bisection: the work fits in the result, and not in 1 MiB less.
-size_t SmallestBudget(const Arena& arena, const Entrant& entrant, const Work& work, Bytes live) {
+size_t SmallestBudget(Arena& arena, const Entrant& entrant, const Work& work, Bytes live) {
   const auto fits = [&](size_t mib) {
     return arena.RunWithin(entrant, work, mib * kMiB).has_value();
   };
@@ -206,29 +212,31 @@ size_t SmallestBudget(const Arena& arena, const Entrant& entrant, const Work& wo
   return enough * kMiB;
 }
 
-void Budgets(const Contest& contest, Report& report) {
+void Budgets(Contest& contest, Report& report) {
   std::vector<NamedTrace> traces = contest.traces;
   traces.push_back({"needs_unmapping", TraceThatNeedsUnmapping()});
   for (const auto& [name, trace] : traces) {
     const Work work = Replay(trace);
     Figures budgets;
+    Figures over_live;
     Figures unmaps;
     for (const Entrant& entrant : contest.arena.Entrants()) {
       if (!entrant.takes_budget) continue;
       const size_t budget = SmallestBudget(contest.arena, entrant, work, trace.peak_live);
       budgets[entrant.name] = MiB(budget);
+      over_live[entrant.name] = MiB(budget) / PeakLiveMiB(trace);
       if (contest.arena.gpu().has_value()) continue;
       if (const auto calls = contest.arena.RunWithin(entrant, work, budget))
         unmaps[entrant.name] = CallsOf(*calls, Call::kUnmap);
     }
-    AddRow(report, "budget", "Smallest budget in which the trace completes, MiB", 0,
+    AddRow(report, Compared("budget", "Smallest budget in which the trace completes, MiB"),
            {name, budgets});
+    AddRow(report, Counted("budget_over_live", "That budget over the trace's peak of live bytes"),
+           {name, over_live});
     if (!unmaps.empty()) {
-      AddRow(report, "unmaps", "Driver calls that give memory back, in that budget", 0,
+      AddRow(report, {"unmaps", "Driver calls that give memory back, in that budget", 0},
              {name, unmaps});
     }
-    report.aims.push_back({"smallest budget in MiB, against 1.02 x peak live + 8 MiB", name,
-                           Ours(budgets), 1.02 * PeakLiveMiB(trace) + 8});
   }
 }
 
@@ -236,11 +244,11 @@ void Budgets(const Contest& contest, Report& report) {
 
 std::span<const Experiment> Experiments() {
   static constexpr auto kAll = std::to_array<Experiment>({
-      {"traces", "The time of each trace", Traces},
-      {"live", "The same over 100,000 other live blocks", OverLive},
+      {"traces", "The time and the driver calls of each trace, on the default stream", Traces},
+      {"live", "That time over 100,000 other live blocks", OverLive},
       {"random", "Random frees among 100 to 100,000 live blocks", Random},
       {"threads", "Each trace on one thread and on two", Threads},
-      {"streams", "Driver calls, and a second stream that lags", Streams},
+      {"streams", "A second stream that lags, and the calls for a dependency edge", Streams},
       {"reserved", "Peak reserved memory with no budget", Reserved},
       {"budget", "The smallest budget in which each trace completes", Budgets},
   });

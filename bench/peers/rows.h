@@ -1,4 +1,4 @@
-// The benchmark's experiments. Each adds its tables and its aims to the report.
+// The benchmark's experiments. Each adds its tables to the report.
 
 #ifndef TIDEGATE_BENCH_PEERS_ROWS_H_
 #define TIDEGATE_BENCH_PEERS_ROWS_H_
@@ -28,7 +28,7 @@ struct Contest {
 struct Experiment {
   std::string_view name;
   std::string_view summary;
-  void (*run)(const Contest& contest, Report& report);
+  void (*run)(Contest& contest, Report& report);
 };
 
 std::span<const Experiment> Experiments();

@@ -26,8 +26,12 @@ size_t RandomSize(std::mt19937_64& dice) {
 
 void AddThread(const Trace& trace, Work& work) {
   Steps& steps = work.passes.emplace_back();
-  const size_t first_stream = std::exchange(work.streams, work.streams + trace.streams);
+  const size_t first_stream = std::exchange(work.shape.streams, work.shape.streams + trace.streams);
   const auto own = [&](uint16_t stream) { return static_cast<uint16_t>(first_stream + stream); };
+  const auto share = [&](const Block& block, uint16_t user) {
+    steps.push_back({block, Kind::kOrder, own(user)});
+    steps.push_back({block, Kind::kShare, own(user)});
+  };
   std::vector<Block> blocks(trace.blocks.size());
   // Slots are used again, so that the table of handles takes no more of the cache than it must.
   std::vector<uint32_t> spare;
@@ -36,16 +40,16 @@ void AddThread(const Trace& trace, Work& work) {
     Block& block = blocks[operation.block];
     const std::vector<uint16_t>& users = trace.blocks[operation.block].used_on;
     if (operation.kind == Trace::Operation::Kind::kAllocate) {
-      if (spare.empty()) spare.push_back(work.slots++);
+      if (spare.empty()) spare.push_back(work.shape.slots++);
       block = {operation.size.count(), spare.back(), own(operation.stream)};
       spare.pop_back();
       steps.push_back({block, Kind::kAllocate});
-      for (const uint16_t user : users) steps.push_back({block, Kind::kShare, own(user)});
+      for (const uint16_t user : users) share(block, user);
       continue;
     }
     // A stream that frees another's block has used it.
     if (own(operation.stream) != block.stream && std::ranges::count(users, operation.stream) == 0) {
-      steps.push_back({block, Kind::kShare, own(operation.stream)});
+      share(block, operation.stream);
       steps.push_back({block, Kind::kJoin, own(operation.stream)});
     }
     for (const uint16_t user : users) steps.push_back({block, Kind::kJoin, own(user)});
@@ -78,7 +82,7 @@ Work ReplayWithLaggingStream(Trace trace, uint64_t lag) {
   for (Trace::Block* block : blocks) block->used_on.push_back(trace.streams);
   ++trace.streams;
   Work work = Replay(trace);
-  work.lag = lag;
+  work.shape.lag = lag;
   return work;
 }
 
@@ -86,7 +90,7 @@ Work OverLiveBlocks(Work work, size_t count, bool holes) {
   std::mt19937_64 dice = SameDiceEveryRun();
   Steps frees;
   for (size_t i = 0; i < (holes ? 2 * count : count); ++i) {
-    const Block block = {256 * (1 + dice() % 16), static_cast<uint32_t>(work.slots++)};
+    const Block block = {256 * (1 + dice() % 16), static_cast<uint32_t>(work.shape.slots++)};
     work.before.push_back({block, Kind::kAllocate});
     if (holes && i % 2 == 1) frees.push_back({block, Kind::kFree});
   }
@@ -97,7 +101,7 @@ Work OverLiveBlocks(Work work, size_t count, bool holes) {
 Work RandomFrees(size_t live) {
   constexpr size_t kMeasured = 20'000;
   std::mt19937_64 dice = SameDiceEveryRun();
-  Work work = {.repeats = false, .slots = live, .streams = 1};
+  Work work = {.shape = {.slots = live, .streams = 1, .repeats = false}};
   std::vector<Block> blocks;
   for (uint32_t slot = 0; slot < live; ++slot) {
     work.before.push_back({blocks.emplace_back(Block{RandomSize(dice), slot}), Kind::kAllocate});

@@ -13,26 +13,33 @@
 namespace tidegate::peers {
 
 struct Step {
-  enum class Kind : uint8_t { kAllocate, kShare, kJoin, kFree };
+  enum class Kind : uint8_t { kAllocate, kOrder, kShare, kJoin, kFree };
 
   Block block;
   Kind kind = Kind::kAllocate;
-  // For kShare and kJoin.
+  // For kOrder, kShare and kJoin.
   uint16_t other_stream = 0;
 };
 
 using Steps = std::vector<Step>;
 
 struct Work {
+  struct Shape {
+    size_t slots = 0;
+    size_t streams = 0;
+    // Whether stream 0 is CUDA's default stream, on which nearly every program runs.
+    bool on_default_stream = true;
+    // Whether a pass ends as it began.
+    bool repeats = true;
+    // By how many allocations and frees the last stream lags.
+    uint64_t lag = 0;
+  };
+
+  Shape shape;
   // Runs once, and is not measured.
   Steps before;
-  // One for each thread. It ends as it began, unless `repeats` is false.
+  // One for each thread.
   std::vector<Steps> passes;
-  bool repeats = true;
-  size_t slots = 0;
-  size_t streams = 0;
-  // By how many allocations and frees the last stream lags.
-  uint64_t lag = 0;
 };
 
 size_t CountSteps(const Steps& steps, Step::Kind kind);

@@ -2,6 +2,7 @@
 
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
+#include <vector>
 
 #include "tidegate/bench/peers/shims/runtime_contestant.h"
 
@@ -19,7 +20,8 @@ size_t PoolSize(const Setup& setup) {
 
 class Rmm final : public RuntimeContestant {
  public:
-  Rmm(const Setup& setup, size_t size) : RuntimeContestant(setup), pool_(upstream_, size, size) {
+  Rmm(const Setup& setup, size_t size)
+      : RuntimeContestant(NewStreams(setup)), pointers_(setup.slots), pool_(upstream_, size, size) {
     // A new pool belongs to the legacy stream. Taken from there piece by piece, freed blocks would
     // not merge with the rest, and it would pack up to 6% worse than it can.
     const rmm::cuda_stream_view first = StreamOf(Block());
@@ -28,19 +30,20 @@ class Rmm final : public RuntimeContestant {
 
   void* Allocate(const Block& block) override {
     try {
-      return PointerOf(block) = pool_.allocate(StreamOf(block), block.size);
+      return pointers_[block.slot] = pool_.allocate(StreamOf(block), block.size);
     } catch (const rmm::out_of_memory&) {
       return nullptr;
     }
   }
 
   void Free(const Block& block) override {
-    pool_.deallocate(StreamOf(block), PointerOf(block), block.size);
+    pool_.deallocate(StreamOf(block), pointers_[block.slot], block.size);
   }
 
   std::optional<size_t> PeakReserved() override { return std::nullopt; }
 
  private:
+  std::vector<void*> pointers_;
   rmm::mr::cuda_memory_resource upstream_;
   rmm::mr::pool_memory_resource<rmm::mr::cuda_memory_resource> pool_;
 };

@@ -1,4 +1,4 @@
-// What the peers have in common: streams of the CUDA runtime, and a pointer for each block.
+// What the shims have in common: streams of the CUDA runtime, and the edges between them.
 
 #ifndef TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_CONTESTANT_H_
 #define TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_CONTESTANT_H_
@@ -7,50 +7,56 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "tidegate/bench/peers/contestant.h"
 
 namespace tidegate::peers {
 
-inline void Must(cudaError_t error) {
-  if (error == cudaSuccess) [[likely]]
-    return;
-  std::fprintf(stderr, "peers: %s\n", cudaGetErrorString(error));
+[[noreturn]] inline void Fail(const char* why) {
+  std::fprintf(stderr, "peers: %s\n", why);
   std::_Exit(1);
+}
+
+inline void Must(cudaError_t error) {
+  if (error != cudaSuccess) [[unlikely]]
+    Fail(cudaGetErrorString(error));
+}
+
+// The streams that `setup` asks for. They are left to the end of the process.
+inline std::vector<cudaStream_t> NewStreams(const Setup& setup) {
+  std::vector<cudaStream_t> streams(setup.streams);
+  for (size_t i = setup.on_default_stream ? 1 : 0; i < streams.size(); ++i)
+    Must(cudaStreamCreateWithPriority(&streams[i], cudaStreamNonBlocking, 0));
+  return streams;
 }
 
 class RuntimeContestant : public Contestant {
  public:
-  explicit RuntimeContestant(const Setup& setup) : pointers_(setup.slots), lanes_(setup.streams) {
-    for (Lane& lane : lanes_) {
-      Must(cudaStreamCreateWithPriority(&lane.stream, cudaStreamNonBlocking, 0));
-      Must(cudaEventCreateWithFlags(&lane.event, cudaEventDisableTiming));
-    }
+  explicit RuntimeContestant(std::vector<cudaStream_t> streams)
+      : streams_(std::move(streams)), events_(streams_.size()) {
+    for (cudaEvent_t& event : events_)
+      Must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  }
+  ~RuntimeContestant() override {
+    for (cudaEvent_t event : events_) Must(cudaEventDestroy(event));
   }
 
-  void Share(const Block& block, uint16_t stream) override { Order(block.stream, stream); }
+  void Order(uint16_t first, uint16_t then) final {
+    Must(cudaEventRecord(events_[first], streams_[first]));
+    Must(cudaStreamWaitEvent(streams_[then], events_[first], 0));
+  }
   // A stream-ordered free is safe once its stream has waited for the block's other users.
   void Join(const Block& block, uint16_t stream) override { Order(stream, block.stream); }
-  void* NativeStream(uint16_t stream) final { return lanes_[stream].stream; }
+  void* NativeStream(uint16_t stream) final { return streams_[stream]; }
 
  protected:
-  void*& PointerOf(const Block& block) { return pointers_[block.slot]; }
-  cudaStream_t StreamOf(const Block& block) const { return lanes_[block.stream].stream; }
+  cudaStream_t StreamOf(const Block& block) const { return streams_[block.stream]; }
 
  private:
-  struct Lane {
-    cudaStream_t stream = nullptr;
-    cudaEvent_t event = nullptr;
-  };
-
-  void Order(uint16_t first, uint16_t then) {
-    Must(cudaEventRecord(lanes_[first].event, lanes_[first].stream));
-    Must(cudaStreamWaitEvent(lanes_[then].stream, lanes_[first].event, 0));
-  }
-
-  std::vector<void*> pointers_;
-  std::vector<Lane> lanes_;
+  std::vector<cudaStream_t> streams_;
+  std::vector<cudaEvent_t> events_;
 };
 
 }  // namespace tidegate::peers

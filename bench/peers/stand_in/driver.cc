@@ -1,4 +1,4 @@
-// The stand-in as the CUDA driver, which Tidegate reaches through cuGetProcAddress().
+// The stand-in as the CUDA driver, which its users reach through cuGetProcAddress().
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
@@ -12,11 +12,6 @@
 namespace tidegate::peers::machine {
 namespace {
 
-CUcontext Context() {
-  static int context;
-  return reinterpret_cast<CUcontext>(&context);
-}
-
 CUresult Counted(Call call) {
   Count(call);
   return CUDA_SUCCESS;
@@ -28,7 +23,6 @@ CUresult Answer(Out* out, Value value, Call call = Call::kOther) {
   return Counted(call);
 }
 
-constexpr auto kCountContext = [](auto...) { return Counted(Call::kContext); };
 constexpr auto kCountUnmap = [](auto...) { return Counted(Call::kUnmap); };
 constexpr auto kCountOther = [](auto...) { return Counted(Call::kOther); };
 
@@ -54,13 +48,26 @@ const std::map<std::string_view, void*>& Functions() {
                                   which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
                   }),
       TG_FUNCTION(DevicePrimaryCtxRetain, 7000,
-                  [](CUcontext* out, CUdevice) { return Answer(out, Context()); }),
+                  [](CUcontext* out, CUdevice) { return Answer(out, PrimaryContext()); }),
       TG_FUNCTION(DevicePrimaryCtxRelease, 11000, kCountOther),
-      TG_FUNCTION(CtxPushCurrent, 4000, kCountContext),
-      TG_FUNCTION(CtxPopCurrent, 4000, kCountContext),
+      TG_FUNCTION(CtxPushCurrent, 4000,
+                  [](CUcontext context) {
+                    PushContext(context);
+                    return Counted(Call::kContext);
+                  }),
+      TG_FUNCTION(CtxPopCurrent, 4000,
+                  [](CUcontext* out) { return Answer(out, PopContext(), Call::kContext); }),
+      TG_FUNCTION(CtxSetCurrent, 4000,
+                  [](CUcontext context) {
+                    SetCurrentContext(context);
+                    return Counted(Call::kContext);
+                  }),
       TG_FUNCTION(CtxGetCurrent, 4000,
-                  [](CUcontext* out) { return Answer(out, Context(), Call::kContext); }),
-      TG_FUNCTION(ThreadExchangeStreamCaptureMode, 10010, kCountContext),
+                  [](CUcontext* out) { return Answer(out, CurrentContext(), Call::kContext); }),
+      TG_FUNCTION(ThreadExchangeStreamCaptureMode, 10010,
+                  [](CUstreamCaptureMode* mode) {
+                    return Answer(mode, ExchangeCaptureMode(*mode), Call::kContext);
+                  }),
       TG_FUNCTION(StreamIsCapturing, 10000,
                   [](CUstream, CUstreamCaptureStatus* out) {
                     return Answer(out, CU_STREAM_CAPTURE_STATUS_NONE, Call::kContext);
@@ -72,10 +79,12 @@ const std::map<std::string_view, void*>& Functions() {
                   }),
       TG_FUNCTION(StreamDestroy, 4000, kCountOther),
       TG_FUNCTION(StreamGetCtx, 9020,
-                  [](CUstream, CUcontext* out) { return Answer(out, Context()); }),
+                  [](CUstream, CUcontext* out) { return Answer(out, PrimaryContext()); }),
       TG_FUNCTION(StreamGetId, 12000,
                   [](CUstream stream, auto* out) {
-                    return Answer(out, reinterpret_cast<uintptr_t>(stream));
+                    // The null and legacy handles name one stream.
+                    return Answer(out,
+                                  reinterpret_cast<uintptr_t>(stream ? stream : CU_STREAM_LEGACY));
                   }),
       TG_FUNCTION(StreamWaitEvent, 3020,
                   [](CUstream stream, CUevent event, unsigned) {
@@ -100,6 +109,11 @@ const std::map<std::string_view, void*>& Functions() {
       TG_FUNCTION(
           EventQuery, 2000,
           [](CUevent event) { return IsComplete(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }),
+      TG_FUNCTION(MemGetInfo, 3020,
+                  [](size_t* free, size_t* total) {
+                    *free = kMemory;
+                    return Answer(total, kMemory);
+                  }),
       TG_FUNCTION(MemGetAllocationGranularity, 10020,
                   [](size_t* out, auto...) { return Answer(out, kGranule); }),
       TG_FUNCTION(MemAddressReserve, 10020,
@@ -134,4 +148,12 @@ CUresult cuGetProcAddress(const char* symbol, void** out, int, cuuint64_t,
   *out = found != machine::Functions().end() ? found->second
                                              : reinterpret_cast<void*>(&machine::Missing);
   return CUDA_SUCCESS;
+}
+
+// PyTorch looks this one up by its symbol.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+  namespace peers = tidegate::peers;
+  *flags = 0;
+  return peers::machine::Answer(active, 1, peers::Call::kContext);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 namespace tidegate::peers {
 namespace machine {
@@ -12,7 +13,7 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 
 // Each has a cache line of its own, so that threads do not slow each other here.
 struct alignas(64) Stream {
-  uint64_t lag = 0;
+  std::atomic<uint64_t> lag = 0;
   // What it has been made to wait for ends then.
   std::atomic<uint64_t> held_until = 0;
 };
@@ -23,16 +24,26 @@ struct alignas(64) Tally {
   std::array<std::atomic<uint64_t>, CallCounts().size()> calls{};
 };
 
+struct Thread {
+  Tally* tally = nullptr;
+  // The stack of contexts, of which the one at `top` is current.
+  std::array<void*, 8> contexts{};
+  size_t top = 0;
+  int capture_mode = 0;
+};
+
+[[gnu::tls_model("initial-exec")]] thread_local Thread this_thread;
+int primary_context;
 alignas(64) std::atomic<uint64_t> now = 0;
-std::array<Tally, 64> tallies;
+std::array<Tally, 1024> tallies;
 std::atomic<size_t> threads = 0;
+std::atomic<int> lagging_streams = 0;
 Stream default_stream;
 
 Tally& OwnTally() {
-  [[gnu::tls_model("initial-exec")]] static thread_local Tally* own = nullptr;
-  if (own == nullptr) [[unlikely]]
-    own = &tallies.at(threads++);
-  return *own;
+  if (this_thread.tally == nullptr) [[unlikely]]
+    this_thread.tally = &tallies.at(threads++);
+  return *this_thread.tally;
 }
 
 void Add(const Tally& tally, CallCounts& sum) {
@@ -50,7 +61,11 @@ std::atomic<uint64_t>& CompletionOf(void* event) {
 
 constexpr StandInControl kControl = {
     .now = &now,
-    .set_lag = [](void* stream, uint64_t operations) { StreamOf(stream).lag = operations; },
+    .set_lag =
+        [](void* stream, uint64_t operations) {
+          if (StreamOf(stream).lag.exchange(operations) > 0) --lagging_streams;
+          if (operations > 0) ++lagging_streams;
+        },
     .calls_of_this_thread =
         [] {
           CallCounts sum{};
@@ -71,6 +86,19 @@ void Count(Call call) {
   std::atomic<uint64_t>& count = OwnTally().calls[static_cast<size_t>(call)];
   count.store(count.load(kRelaxed) + 1, kRelaxed);
 }
+
+void* PrimaryContext() { return &primary_context; }
+void* CurrentContext() { return this_thread.contexts[this_thread.top]; }
+void SetCurrentContext(void* context) { this_thread.contexts[this_thread.top] = context; }
+void PushContext(void* context) { this_thread.contexts.at(++this_thread.top) = context; }
+
+void* PopContext() {
+  void* const context = std::exchange(this_thread.contexts[this_thread.top], nullptr);
+  if (this_thread.top > 0) --this_thread.top;
+  return context;
+}
+
+int ExchangeCaptureMode(int mode) { return std::exchange(this_thread.capture_mode, mode); }
 
 uintptr_t NewAddresses(size_t size) {
   static std::atomic<uintptr_t> next = uintptr_t{1} << 44;
@@ -96,8 +124,8 @@ void DeleteEvent(void* event) {
 void Record(void* event, void* stream) {
   Count(Call::kEvent);
   const Stream& on = StreamOf(stream);
-  CompletionOf(event).store(std::max(now.load(kRelaxed) + on.lag, on.held_until.load(kRelaxed)),
-                            kRelaxed);
+  CompletionOf(event).store(
+      std::max(now.load(kRelaxed) + on.lag.load(kRelaxed), on.held_until.load(kRelaxed)), kRelaxed);
 }
 
 void Wait(void* stream, void* event) {
@@ -109,6 +137,17 @@ void Wait(void* stream, void* event) {
 bool IsComplete(void* event) {
   Count(Call::kEvent);
   return CompletionOf(event).load(kRelaxed) <= now.load(kRelaxed);
+}
+
+void Synchronize(void* stream) {
+  Count(Call::kWait);
+  const Stream& on = StreamOf(stream);
+  if (on.lag > 0 || on.held_until > now) Unsupported("way to wait for a stream that lags");
+}
+
+void SynchronizeDevice() {
+  Count(Call::kWait);
+  if (lagging_streams > 0) Unsupported("way to wait for a stream that lags");
 }
 
 void Unsupported(const char* name) {

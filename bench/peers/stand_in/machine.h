@@ -17,6 +17,15 @@ inline constexpr int kVersion = 13000;
 
 void Count(Call call);
 
+// What CUDA keeps for each thread. A new one has no context, and is in the global capture mode.
+void* PrimaryContext();
+void* CurrentContext();
+void SetCurrentContext(void* context);
+void PushContext(void* context);
+void* PopContext();
+// Returns the mode that the thread had.
+int ExchangeCaptureMode(int mode);
+
 // Addresses that nothing backs, and that are never used again.
 uintptr_t NewAddresses(size_t size);
 
@@ -26,6 +35,9 @@ void DeleteEvent(void* event);
 void Record(void* event, void* stream);
 void Wait(void* stream, void* event);
 bool IsComplete(void* event);
+// Time stands still while the benchmark's thread waits, so these refuse to wait for a lag.
+void Synchronize(void* stream);
+void SynchronizeDevice();
 
 // For a call that would change a figure if it were only pretended.
 [[noreturn]] void Unsupported(const char* name);

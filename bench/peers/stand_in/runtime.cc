@@ -1,5 +1,6 @@
-// The stand-in as the CUDA runtime, which the peers link.
+// The stand-in as the CUDA runtime, which the peers and PyTorch link.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "tidegate/bench/peers/stand_in/machine.h"
@@ -14,6 +15,11 @@ cudaError_t Counted(Call call) {
   return cudaSuccess;
 }
 
+// The runtime makes the device's context current in the first call of a thread that needs one.
+void NeedContext() {
+  if (machine::CurrentContext() == nullptr) machine::SetCurrentContext(machine::PrimaryContext());
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): NVIDIA's are not our style.
@@ -23,17 +29,28 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return Counted(Call::kOther);
 }
 
+cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
+
+cudaError_t cudaGetDriverEntryPointByVersion(
+    const char* symbol, void** out, unsigned version,
+    unsigned long long flags,  // NOLINT(google-runtime-int)
+    cudaDriverEntryPointQueryResult* found) {
+  if (found != nullptr) *found = cudaDriverEntryPointSuccess;
+  return static_cast<cudaError_t>(cuGetProcAddress(symbol, out, version, flags, nullptr));
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = 1;
   return Counted(Call::kOther);
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {.name = "stand-in", .totalGlobalMem = machine::kMemory};
+  *properties = {.name = "stand-in", .totalGlobalMem = machine::kMemory, .major = 9};
   return Counted(Call::kOther);
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  NeedContext();
   *free = *total = machine::kMemory;
   return Counted(Call::kOther);
 }
@@ -43,9 +60,15 @@ cudaError_t cudaGetDevice(int* device) {
   return Counted(Call::kContext);
 }
 
-cudaError_t cudaSetDevice(int) { return Counted(Call::kContext); }
+cudaError_t cudaSetDevice(int) {
+  NeedContext();
+  return Counted(Call::kContext);
+}
+
 cudaError_t cudaGetLastError() { return Counted(Call::kContext); }
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  *mode = static_cast<cudaStreamCaptureMode>(machine::ExchangeCaptureMode(*mode));
   return Counted(Call::kContext);
 }
 
@@ -55,11 +78,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
+  NeedContext();
   *pointer = reinterpret_cast<void*>(machine::NewAddresses(size));
   return cudaSuccess;
 }
 
-cudaError_t cudaFree(void*) { return Counted(Call::kUnmap); }
+cudaError_t cudaFree(void*) {
+  NeedContext();
+  return Counted(Call::kUnmap);
+}
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
@@ -68,6 +95,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  NeedContext();
   *stream = static_cast<cudaStream_t>(machine::NewStream());
   return cudaSuccess;
 }
@@ -78,6 +106,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  NeedContext();
   *event = static_cast<cudaEvent_t>(machine::NewEvent());
   return cudaSuccess;
 }
@@ -100,6 +129,30 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   // Time stands still while the benchmark's thread waits.
   if (!machine::IsComplete(event)) machine::Unsupported("way to wait for a stream that lags");
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  NeedContext();
+  machine::Synchronize(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  NeedContext();
+  machine::SynchronizeDevice();
+  return cudaSuccess;
+}
+
+// PyTorch registers its kernels when it is loaded. The stand-in launches none.
+extern "C" {
+void** __cudaRegisterFatBinary(void*) {
+  static void* handle = nullptr;
+  return &handle;
+}
+void __cudaRegisterFatBinaryEnd() {}
+void __cudaRegisterFunction() {}
+void __cudaRegisterVar() {}
+void __cudaUnregisterFatBinary() {}
 }
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

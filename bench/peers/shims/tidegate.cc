@@ -1,0 +1,39 @@
+// The pool as PyTorch's allocator: the package's own extension, over libtidegate.so.
+
+#include "tidegate/tidegate.h"
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "tidegate/bench/peers/shims/pytorch_contestant.h"
+#include "tidegate/torch/extension.h"
+
+namespace tidegate::peers {
+namespace {
+
+// Does what tidegate.torch.install_allocator() does.
+void Install() {
+  std::vector<tg_runtime*> runtimes(c10::cuda::device_count());
+  for (size_t i = 0; i < runtimes.size(); ++i) {
+    const std::string device = "cuda:" + std::to_string(i);
+    tg_runtime_options options = {};
+    options.struct_size = sizeof(options);
+    options.device = device.c_str();
+    options.foreign_streams = TG_IMPORT_LAZY;
+    options.alignment = 512;
+    if (tg_runtime_open(&options, &runtimes[i]) != TG_OK) Fail(tg_last_error());
+  }
+  if (const char* error = tg_pytorch_install_cuda(runtimes.data(), runtimes.size())) Fail(error);
+  StartPyTorch();
+}
+
+}  // namespace
+
+Contestant* NewContestant(const Setup& setup) {
+  static std::once_flag once;
+  std::call_once(once, Install);
+  return new PyTorchContestant(setup);
+}
+
+}  // namespace tidegate::peers
