@@ -30,6 +30,8 @@ struct Streams {
   std::vector<void*> abandoned;
   // By device, the ends of destroyed streams, which a wait for the whole device covers too.
   std::map<int, std::vector<Mark>> destroyed_ends;
+  // Those of them that were blocking, until the legacy stream has followed them.
+  std::map<int, std::vector<Mark>> destroyed_blocking_ends;
   uint64_t next_number = 0x10000;
 };
 
@@ -85,7 +87,11 @@ std::shared_ptr<Stream> Start(Kind kind, const std::string& name) {
 void Stop(const std::shared_ptr<Stream>& stream) {
   const Position end = Tail(stream);
   Demand(end);
-  if (end.mark != nullptr) Shared<Streams>().destroyed_ends[stream->device].push_back(end.mark);
+  if (end.mark != nullptr) {
+    Shared<Streams>().destroyed_ends[stream->device].push_back(end.mark);
+    if (stream->kind == Kind::kBlocking)
+      Shared<Streams>().destroyed_blocking_ends[stream->device].push_back(end.mark);
+  }
   observer().End(stream->id);
   stream->destroyed = true;
   stream->changed.notify_all();
@@ -108,6 +114,11 @@ std::vector<Position> ImplicitWaits(const Stream& stream) {
     const Position end = Tail(other);
     observer().Follow(stream.id, end.mark);
     if (!IsComplete(end)) waits.push_back(end);
+  }
+  if (stream.kind == Kind::kLegacy) {
+    for (const Mark& mark :
+         std::exchange(Shared<Streams>().destroyed_blocking_ends[stream.device], {}))
+      observer().Follow(stream.id, mark);
   }
   return waits;
 }

@@ -90,3 +90,13 @@ def offload(request, tmp_path):
         torch.set_num_threads(1)  # With tiny tensors, a second thread only spins.
     yield functools.partial(tidegate.torch.offload, device="cpu", spill_dir=tmp_path)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def gpu():
+    """The package `emulated_gpu`, with both devices idle. For tests that are marked `gpu`."""
+    import emulated_gpu
+
+    for index in range(torch.cuda.device_count()):
+        torch.cuda.synchronize(index)
+    return emulated_gpu

@@ -62,6 +62,11 @@ const char* TidegateEmulatedStart(int devices, const char* memory, bool peer_acc
   return nullptr;
 }
 
+void TidegateEmulatedSetGranularity(uint64_t bytes) {
+  const auto lock = fake_cuda::Lock(__func__);
+  Shared<fake_cuda::Driver>().options.granularity = bytes;
+}
+
 // Removes the oldest race and returns its message, or null.
 const char* TidegateEmulatedTakeRace() {
   const auto lock = fake_cuda::Lock(__func__);

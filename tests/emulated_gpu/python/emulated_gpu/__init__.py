@@ -5,10 +5,11 @@ A program needs none of this to run there. The package can be imported only in a
 
 import atexit
 import collections
+import mmap
 
 from emulated_gpu import _native
 
-__all__ = ["Gate", "calls", "take_races"]
+__all__ = ["Gate", "calls", "set_granularity", "take_races"]
 
 
 def take_races():
@@ -24,6 +25,17 @@ def calls():
     """
     lines = map(str.split, _native.calls().decode().splitlines())
     return +collections.Counter({name: int(count) for name, count in lines})
+
+
+def set_granularity(size):
+    """Sets the unit in which this process maps device memory, which is 2 MiB at first.
+
+    A budget counts whole units, so a tiny model needs a smaller one to be offloaded. Call this
+    before Tidegate opens a device.
+    """
+    if size < mmap.PAGESIZE or size & (size - 1):
+        raise ValueError(f"the granularity is {size}; it must be a power of two, at least a page")
+    _native.set_granularity(size)
 
 
 class Gate:
