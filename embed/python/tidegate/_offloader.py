@@ -42,11 +42,16 @@ class Lease(_c.Handle):
 class Offloader(_c.Handle):
     """Storages and units are numbered from 0, in the order in which they are added."""
 
-    def __init__(self, runtime: Runtime, *, cache: int = 0) -> None:
-        """Up to `cache` bytes of pinned memory stage and keep what comes from files."""
-        options = _abi.tg_offload_options(pinned_limit=cache, cache_files=cache > 0)
+    def __init__(self, runtime: Runtime, budget: int, granule: int, *, cache: int = 0) -> None:
+        """It has a pool of its own, which grows by `granule` up to `budget`.
+
+        Up to `cache` bytes of pinned memory stage and keep what comes from files. Both kinds of
+        memory go back to the system when it is closed.
+        """
+        options = _abi.tg_offload_options(
+            budget=budget, granule=granule, pinned_limit=cache, cache_files=cache > 0
+        )
         super().__init__("offloader", runtime, ctypes.byref(options), needs=runtime)
-        self.runtime = runtime
         self._storages = 0
 
     def add_storage(self, name: str, size: int, home: _c.Handle | None) -> None:

@@ -7,16 +7,21 @@ import threading
 from tidegate import _abi, _c
 from tidegate._c import api
 
+# On the host the granule is a page, so that an offloader can serve a small model. The runtime's own
+# pool grows by huge pages all the same. PyTorch's CUDA allocator aligns to 512 bytes.
+_HOST_OPTIONS = {"granule": 4 << 10, "pool_granule": 2 << 20}
+_CUDA_OPTIONS = {"alignment": 512}
+
 
 class Runtime(_c.Handle):
     """A device's pool and ordering service, for a framework that never destroys its streams."""
 
-    def __init__(self, device: str, *, granule: int = 0, tracer: _c.Handle | None = None) -> None:
+    def __init__(self, device: str, *, tracer: _c.Handle | None = None) -> None:
         options = _abi.tg_runtime_options(
             device=_c.text(device),
-            granule=granule,
             foreign_streams=_abi.TG_IMPORT_LAZY,
             tracer=tracer and tracer._as_parameter_,
+            **(_HOST_OPTIONS if device == "host" else _CUDA_OPTIONS),
         )
         super().__init__("runtime", ctypes.byref(options))
 
@@ -28,11 +33,9 @@ class Runtime(_c.Handle):
     def set_budget(self, budget: int) -> None:
         api.tg_pool_set_budget(self, -1, budget)
 
-    def reserved(self) -> tuple[int, int]:
-        """What the pool holds from the system, and the most that it has."""
-        stats = _abi.tg_memory_stats()
-        api.tg_pool_stats(self, -1, ctypes.byref(stats))
-        return stats.reserved, stats.peak_reserved
+    def trim(self) -> None:
+        """Gives the pool's free memory back to the system."""
+        api.tg_pool_trim(self, -1, None)
 
 
 # By process and device. A runtime's threads do not survive a fork, so a child opens its own.

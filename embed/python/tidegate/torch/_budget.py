@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from tidegate._errors import BudgetError
 from tidegate._offloader import Offloader
-from tidegate._runtime import Runtime
+from tidegate._runtime import runtime_of
 from tidegate.torch._streamer import describe
 from tidegate.torch._survey import Storage, Unit
+
+# The planner's offloader never loads anything, and must not refuse a plan.
+_ANY_BUDGET = 1 << 60
 
 
 def in_words(size: int) -> str:
@@ -34,7 +37,7 @@ class Division:
         """For each unit in turn, and for these units at once."""
         if not self.streamed:
             return self.kept_bytes
-        planner = Offloader(Runtime("host", granule=self.granule))
+        planner = Offloader(runtime_of("host"), _ANY_BUDGET, self.granule)
         describe(planner, self.streamed, self.units, [None] * len(self.streamed))
         nested = [(unit, len(together) - place) for place, unit in enumerate(together)]
         planner.set_order([*nested, *((unit, 1) for unit in range(len(self.units)))])

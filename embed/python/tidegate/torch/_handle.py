@@ -106,19 +106,18 @@ class Handle(Traced):
         """Figures since `offload()`. After `remove()` they are the last ones."""
         if self._last_stats is not None:
             return self._last_stats | {"device_bytes": 0}
-        moved, (reserved, peak) = _abi.tg_offload_stats(), (0, 0)
+        moved = _abi.tg_offload_stats()
         kept, verdict = self._division.kept_bytes, Verdict()
         if self._streamer is not None:
             verdict = self._streamer.offloader.verdict(kept)
             if self._streamer.ever_trained:
                 verdict = _with_weights_at_home(verdict, self._division)
             moved = self._streamer.offloader.stats()
-            reserved, peak = self._streamer.offloader.runtime.reserved()
         in_memory, spilled = self._homes.usage()
         return {
             "budget_bytes": self._budget,
-            "device_bytes": reserved + (0 if self._parked else kept),
-            "peak_device_bytes": peak + kept,
+            "device_bytes": moved.reserved + (0 if self._parked else kept),
+            "peak_device_bytes": moved.peak_reserved + kept,
             "host_bytes": in_memory + moved.pinned,
             "spilled_bytes": spilled,
             "loaded_bytes": moved.loaded,

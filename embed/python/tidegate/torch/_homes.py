@@ -11,11 +11,14 @@ from torch import Tensor
 from tidegate import _c
 from tidegate._abi import tg_home_info
 from tidegate._c import Pointer, api
+from tidegate._runtime import runtime_of
 from tidegate.torch._memory import CPU, Geometry, borrow, tag, tag_of
 
 
 def release_freed_memory() -> None:
-    """The C library keeps tensors' memory, and seldom uses it again, because it is aligned."""
+    """Gives the memory of freed CPU tensors back to the system, whichever allocator had them."""
+    runtime_of("host").trim()
+    # The C library keeps it, and seldom uses it again, because it is aligned.
     ctypes.CDLL(None).malloc_trim(0)
 
 

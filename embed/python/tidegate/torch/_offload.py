@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tidegate import _c
 from tidegate._errors import BudgetError
 from tidegate._offloader import Offloader
-from tidegate._runtime import Runtime
+from tidegate._runtime import runtime_of
 from tidegate._tracer import open_tracer
 from tidegate.torch._budget import Division
 from tidegate.torch._checkpoint import Entry, find_entries
@@ -85,8 +85,9 @@ def offload(
     tracer = open_tracer(trace)
     weights = find_weights(model)
     storages = find_storages(weights)
-    runtime = _open_runtime(target, sum(storage.size for storage in storages), tracer)
-    division = _divide(model, storages, limit, trainable, threshold, runtime.granule())
+    runtime = runtime_of("host" if target == CPU else str(target), tracer)
+    granule = _host_granule(storages) if target == CPU else runtime.granule()
+    division = _divide(model, storages, limit, trainable, threshold, granule)
     homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir))
     values = _find_values(model, weights, checkpoint)
     sources = Sources(homes, values)
@@ -95,9 +96,9 @@ def offload(
         streamed = [sources.at_home(storage) for storage in division.streamed]
     streamer = None
     if streamed:
-        runtime.set_budget(limit - division.kept_bytes)
         cache = host_limit and max(host_limit - homes.usage()[0], 0)
-        offloader = Offloader(runtime, cache=max(cache, _STAGING) if target != CPU else cache)
+        cache = cache if target == CPU else max(cache, _STAGING)
+        offloader = Offloader(runtime, limit - division.kept_bytes, granule, cache=cache)
         check = partial(division.check, limit)
         streamer = Streamer(offloader, target, division.streamed, streamed, division.units, check)
         offloader.plan()
@@ -141,12 +142,10 @@ def _host_memory() -> int:
     return total // (max(int(ranks), 1) if ranks.isdecimal() else 1)
 
 
-def _open_runtime(device: torch.device, model_size: int, tracer: _c.Handle | None) -> Runtime:
-    if device != CPU:
-        return Runtime(str(device), tracer=tracer)
-    # Huge pages are faster, but a small model would be lost in them.
-    granule = min(max(1 << (model_size >> 9).bit_length(), 4 << 10), 2 << 20)
-    return Runtime("host", granule=granule, tracer=tracer)
+def _host_granule(storages: list[Storage]) -> int:
+    """Huge pages are faster, but a small model would be lost in them."""
+    model_size = sum(storage.size for storage in storages)
+    return min(max(1 << (model_size >> 9).bit_length(), 4 << 10), 2 << 20)
 
 
 def _divide(
