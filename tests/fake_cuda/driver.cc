@@ -146,7 +146,9 @@ CUresult GetProcAddress(std::string_view name, void** address, int version, cuui
   const Options& options = Shared<Driver>().options;
   if (options.stub) return CUDA_ERROR_STUB_LIBRARY;
   if (version > options.driver_version) return CUDA_ERROR_INVALID_VALUE;
-  Require(flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM, "ask for the legacy-stream form");
+  Require(flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM,
+          "ask for the legacy-stream form. NVIDIA's own libraries, such as cuBLAS and NCCL, do "
+          "not, and cannot run on the stand-in");
   const Function& function = Named(name);
   Require(version == function.version, "ask for the exact version of " + std::string(name));
   *address = name == options.missing_function ? nullptr : function.address;

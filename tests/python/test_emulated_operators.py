@@ -114,6 +114,15 @@ def test_a_bad_call_raises_at_once_and_leaves_the_device_working(mistake, words)
     assert x.sum().item() == 4
 
 
+def test_data_parallel_sums_the_gradients_of_both_devices():
+    torch.manual_seed(0)
+    plain, x = nn.Linear(4, 2), torch.randn(6, 4)
+    model = copy.deepcopy(plain).cuda()
+    nn.DataParallel(model)(x.cuda()).square().sum().backward()
+    plain(x).square().sum().backward()
+    torch.testing.assert_close(steps.gradients(model), steps.gradients(plain))
+
+
 @pytest.mark.pretrained
 def test_a_real_model_generates_and_trains_to_the_same_bits_twice(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

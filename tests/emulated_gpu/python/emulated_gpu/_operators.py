@@ -1,11 +1,10 @@
 """Decides which of PyTorch's operators the emulated GPU replaces, and replaces them."""
 
 import ctypes
-import functools
 
 import torch
 
-from emulated_gpu import _composites, _native
+from emulated_gpu import _composites, _native, _patches
 
 #: These have CUDA code that launches no kernel, so it runs as it is. So does that of views.
 _KEPT = {
@@ -39,25 +38,6 @@ def _launches_kernels(full_name):
     return not is_view and name.removeprefix("aten::") not in _KEPT
 
 
-def _drop_fills_before_capture(kernels):
-    """Removes a race of PyTorch's own, which every program with a graph would otherwise report.
-
-    capture_begin() fills the generator's seed and offset on the capturing stream. replay() fills
-    them again on its own stream, and nothing orders the two. Only the second values are ever read.
-    """
-    capture_begin = torch.cuda.CUDAGraph.capture_begin
-
-    @functools.wraps(capture_begin)
-    def without_fills(*args, **kwargs):
-        kernels.TidegateDropOperators(True)
-        try:
-            return capture_begin(*args, **kwargs)
-        finally:
-            kernels.TidegateDropOperators(False)
-
-    torch.cuda.CUDAGraph.capture_begin = without_fills
-
-
 def install():
     kernels = ctypes.CDLL(_native.FOLDER / "operators.so")
     for name in torch._C._dispatch_get_all_op_names():
@@ -65,11 +45,6 @@ def install():
             kernels.TidegateEmulateOperator(name.encode())
     for name, function in _composites.KERNELS.items():
         _library.impl(name, function, "CUDA")
-    _drop_fills_before_capture(kernels)
     ctypes.pythonapi.Py_AtExit(kernels.TidegateStopOperators)
-
-    # With these off, PyTorch chooses operators that the CPU has too.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    _patches.avoid_nvidia_libraries()
+    _patches.drop_fills_before_capture(kernels)
