@@ -1,4 +1,4 @@
-"""Adds the library and the command to the wheel. ./dev builds them, with the pinned toolchain."""
+"""Adds the native files to the wheel. ./dev builds them, with the pinned toolchain."""
 
 import os
 import platform

@@ -3,6 +3,8 @@
 
 # shellcheck source=scripts/abi.sh
 source "$ROOT/scripts/abi.sh"
+# shellcheck source=scripts/lint_extension.sh
+source "$ROOT/scripts/lint_extension.sh"
 
 # Prints the files under a folder, leaving out outputs and whatever the find(1) test matches.
 files_under() {
@@ -79,5 +81,6 @@ lint() {
   check abi check_abi
   check mypy run_mypy < <(grep -E '\.py$' <<<"$files" | grep -v '^\./tests/')
   check clang-tidy run_clang_tidy "$@"
+  if grep -q '^\./embed/torch/' <<<"$files"; then check clang-tidy-extension lint_extension; fi
   return "$failed"
 }

@@ -5,7 +5,7 @@
 # shellcheck source=scripts/package.sh
 source "$ROOT/scripts/package.sh"
 
-PACKAGE_CHECKS=(command pkg-config cmake isolation bazel wheel pip-git)
+PACKAGE_CHECKS=(command pkg-config cmake isolation bazel wheel extensions pip-git)
 CONSUMERS=$ROOT/tests/package
 
 # Runs [NAME=VALUE...] COMMAND with nothing of this environment.
@@ -116,6 +116,30 @@ check_wheel() {
     die "a wheel was built for i686."
   fi
   grep 'needs a 64-bit Python on Linux on x86-64 .* on i686' refusal
+}
+
+# Prints the names that the library $1 takes from others with no symbol version.
+unversioned_imports() {
+  binutils nm --dynamic --undefined-only "$1" | awk '$1 == "U" && $2 !~ /@/ { print $2 }'
+}
+
+check_extensions() {
+  local release kind library others
+  as_stranger python3 -m zipfile --extract "$WHEEL" .
+  [[ -f tidegate/licenses/pytorch/LICENSE ]] || die "the wheel lacks PyTorch's licence."
+  for release in $(torch_releases); do
+    for kind in cpu cuda; do
+      library=tidegate/lib/torch/${release%.*}/$kind.so
+      [[ -f $library ]] || die "the wheel lacks $library."
+      [[ -z $("$TOOLCHAIN/bin/patchelf" --print-rpath "$library") ]] ||
+        die "$library has a search path."
+      unversioned_imports "$library" | grep '^tg_' >/dev/null ||
+        die "$library does not call Tidegate."
+      others=$(unversioned_imports "$library" | grep '^cu' |
+        grep -vxFf "$CONSUMERS/cuda_functions.txt" || true)
+      [[ -z $others ]] || die "$library calls $others. See $CONSUMERS/cuda_functions.txt."
+    done
+  done
 }
 
 check_pip-git() {

@@ -2,8 +2,8 @@
 # The wheel. hatchling makes it as pyproject.toml says, and packaging/hatch_build.py calls back here
 # for its native files.
 
-# shellcheck source=scripts/bundle.sh
-source "$ROOT/scripts/bundle.sh"
+# shellcheck source=scripts/extensions.sh
+source "$ROOT/scripts/extensions.sh"
 
 # Builds with no server, in an output base that goes when this ends. Only the disk cache stays.
 build_once() {
@@ -25,6 +25,13 @@ wheel_files() {
   if [[ -L $ROOT/bazel-bin ]]; then build "${targets[@]}"; else build_once "${targets[@]}"; fi
   bundle_core "$folder"
   bundle_licences "$folder/licenses" "$folder/lib/tidegate"
+  bundle_extension_sources "$folder"
+  # A build that pip starts is for one machine, which compiles the one extension that it needs.
+  if [[ -n ${TIDEGATE_PREBUILD_EXTENSIONS:-} ]]; then
+    bundle_extensions "$folder"
+    cp -r "$ROOT/packaging/licenses/pytorch" "$folder/licenses"
+    torch_releases | xargs printf 'pytorch         %-14spytorch/\n' >>"$folder/licenses/README.txt"
+  fi
   # The manylinux of that glibc allows the rest of $OLDEST_SYSTEM too.
   glibc=${glibc#GLIBC_}
   echo "manylinux_${glibc/./_}_x86_64"
@@ -35,7 +42,8 @@ wheel() {
   build //tools:tidegate //embed:libtidegate.so
   ensure_environment wheel
   rm -f "$ROOT"/dist/tidegate-*.whl
-  (cd "$ROOT" && "$CACHE/wheel/bin/python" -IB -m hatchling build --target=wheel >/dev/null)
+  (cd "$ROOT" && TIDEGATE_PREBUILD_EXTENSIONS=1 \
+    "$CACHE/wheel/bin/python" -IB -m hatchling build --target=wheel >/dev/null)
   WHEEL=$(echo "$ROOT"/dist/tidegate-*.whl)
   print_size "$WHEEL"
 }

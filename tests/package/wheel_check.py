@@ -42,6 +42,14 @@ class WheelTest(unittest.TestCase):
             self.assertTrue((PACKAGE / name).is_file(), name)
         self.assertEqual(list(PACKAGE.rglob("*dnn*")), [])
 
+    def test_it_has_the_sources_of_the_extension(self):
+        embed = Path(__file__).parents[2] / "embed"
+        found = [file for pattern in ("*.h", "*.cc") for file in (embed / "torch").rglob(pattern)]
+        self.assertTrue(found)
+        for file in embed / "tidegate.h", *found:
+            shipped = PACKAGE / "src" / file.relative_to(embed)
+            self.assertEqual(shipped.read_bytes(), file.read_bytes(), file)
+
     def test_the_library_loads_its_own_abseil(self):
         lines = Path("/proc/self/maps").read_text().splitlines()
         folders = {Path(line.split(maxsplit=5)[5]).parent for line in lines if "absl" in line}
