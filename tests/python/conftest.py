@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from devices import DEVICE, EMULATED
+from devices import DEVICE, EMULATED, use_small_granules
 
 pytest.register_assert_rewrite("steps", "watch")
 
@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    use_small_granules()
 
 
 def pytest_report_header():
@@ -82,13 +83,13 @@ def device():
 
 @pytest.fixture
 def offload(request, tmp_path):
-    """`tidegate.torch.offload` on the CPU, with its spill file under `tmp_path`."""
+    """`tidegate.torch.offload` on this run's device, with its spill file under `tmp_path`."""
     import tidegate.torch
 
     threads = torch.get_num_threads()
     if "pretrained" not in request.keywords:
         torch.set_num_threads(1)  # With tiny tensors, a second thread only spins.
-    yield functools.partial(tidegate.torch.offload, device="cpu", spill_dir=tmp_path)
+    yield functools.partial(tidegate.torch.offload, device=DEVICE, spill_dir=tmp_path)
     torch.set_num_threads(threads)
 
 

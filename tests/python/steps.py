@@ -2,12 +2,16 @@
 
 import tidegate
 import torch
+import transformers
 import zoo
+from devices import DEVICE
 from torch.utils import _pytree as pytree
 
 
 def snapshot(named):
-    return {name: None if t is None else t.detach().clone() for name, t in named.items()}
+    return {
+        name: None if t is None else t.detach().to("cpu", copy=True) for name, t in named.items()
+    }
 
 
 def weights(model):
@@ -51,17 +55,26 @@ def evaluate_and_train(model):
 
 def _is_same(a, b):
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return a.dtype == b.dtype and torch.equal(a, b)
+        return a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu())
     return a is None and b is None
 
 
+def trainer_arguments(folder, **options):
+    """For this device alone. With two GPUs in sight, Trainer would use DataParallel."""
+    arguments = transformers.TrainingArguments(
+        folder, use_cpu=DEVICE.type == "cpu", report_to="none", disable_tqdm=True, **options
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
 def assert_same(actual, expected):
-    """Nested lists and dicts of tensors are equal to the last bit, and hold no NaN."""
+    """Nested lists and dicts of tensors, on any devices, have the same bits and hold no NaN."""
     leaves, shape = pytree.tree_flatten(actual)
     expected_leaves, expected_shape = pytree.tree_flatten(expected)
     if shape != expected_shape or not all(map(_is_same, leaves, expected_leaves)):
         # Far slower, but it says where they differ and by how much.
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
 def in_a_third(model, attempt):
@@ -84,7 +97,7 @@ def assert_unchanged_by(offload, build, use, budget=None, **options):
 
     Returns the budget, which by default is chosen by `in_a_third`.
     """
-    plain = build()
+    plain = build().to(DEVICE)
     expected = use(plain)
 
     def attempt(budget):

@@ -8,9 +8,11 @@ import mmap
 from pathlib import Path
 
 import pytest
+import steps
 import tidegate.torch
 import torch
 import transformers
+from devices import DEVICE
 from tidegate import _c
 from tidegate._runtime import Runtime
 from tidegate.torch import AdamW, WarmupCosine, _adamw_pass, parameter_groups
@@ -19,20 +21,20 @@ from torch import nn
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(32, 5))
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(32, 5)).to(DEVICE)
 
 
-def train(model, optimizer, steps=range(4), before_step=lambda: None):
-    for step in steps:
+def train(model, optimizer, numbers=range(4), before_step=lambda: None):
+    for step in numbers:
         inputs = torch.randn(6, 3, 4, 4, generator=torch.Generator().manual_seed(step))
         optimizer.zero_grad()
-        model(inputs.to(model[0].weight.dtype)).square().sum().backward()
+        model(inputs.to(model[0].weight)).square().sum().backward()
         before_step()
         optimizer.step()
 
 
 def same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
+    torch.testing.assert_close(a, b, rtol=0, atol=0, check_device=False)
 
 
 def saved(state):
@@ -42,8 +44,8 @@ def saved(state):
 
 
 def with_gradient(values, gradient=None):
-    parameter = nn.Parameter(values)
-    parameter.grad = torch.ones_like(values) if gradient is None else gradient
+    parameter = nn.Parameter(values if values.is_meta else values.to(DEVICE))
+    parameter.grad = torch.ones_like(parameter) if gradient is None else gradient.to(DEVICE)
     return parameter
 
 
@@ -75,7 +77,7 @@ def test_groups_and_clipping_match_pytorch(layout, clip):
     "view", [lambda t: t.T, lambda t: t[::2, 1:], lambda t: t[0, 0], lambda t: t[:0]]
 )
 def test_any_layout_of_parameter_and_gradient(view):
-    whole = torch.randn(6, 5)
+    whole = torch.randn(6, 5, device=DEVICE)
     expected = whole.clone()
     gradient = torch.randn(view(whole).shape)
     AdamW([with_gradient(view(whole), gradient)], 0.1).step()
@@ -108,7 +110,7 @@ def test_small_updates_add_up_in_16_bits_and_a_write_wins(dtype):
 
 
 def test_closure_missing_gradient_and_version():
-    used, unused = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    used, unused = (nn.Parameter(torch.ones(3, device=DEVICE)) for _ in range(2))
     optimizer = AdamW([used, unused])
     stale = used.square().sum()
 
@@ -195,8 +197,8 @@ def test_state_that_does_not_fit_is_refused_and_loses_nothing():
     assert large.param_groups[0]["lr"] == 1 / 4 and large.state_dict()["state"][0]["step"] == 1
     # The library would otherwise write beyond the moments.
     (parameter,) = small.state
-    parameter.data = torch.ones(9)
-    parameter.grad = torch.ones(9)
+    parameter.data = torch.ones(9, device=DEVICE)
+    parameter.grad = torch.ones(9, device=DEVICE)
     with pytest.raises(ValueError, match="shape"):
         small.step()
 
@@ -205,6 +207,7 @@ def test_a_copy_keeps_its_clipping():
     assert copy.deepcopy(AdamW([torch.ones(1)], max_grad_norm=2)).max_grad_norm == 2
 
 
+@pytest.mark.cpu("it drives a stream of the host's backend")
 def test_the_entries_for_streams_give_the_same_bits(monkeypatch):
     on_stream, plain = network(), network()
     train(plain, AdamW(plain.parameters(), max_grad_norm=1))
@@ -229,15 +232,17 @@ def test_the_entries_for_streams_give_the_same_bits(monkeypatch):
 def test_an_offloaded_model_gets_the_same_bits_with_its_state_at_home(tmp_path, offload_at, reload):
     def run(offloaded):
         torch.manual_seed(0)
-        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(12)))
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(12))).to(DEVICE)
         optimizer = AdamW(model.parameters(), max_grad_norm=0.1)
         for step in range(3):
             optimizer.zero_grad()
             if offloaded and step == offload_at:
-                tidegate.torch.offload(model, budget="8MiB", device="cpu", spill_dir=tmp_path)
+                tidegate.torch.offload(
+                    model, budget="8MiB", device=DEVICE, host_budget=0, spill_dir=tmp_path
+                )
             if reload:
                 optimizer.load_state_dict(saved(optimizer.state_dict()))
-            model(torch.randn(4, 512)).square().sum().backward()
+            model(torch.randn(4, 512).to(DEVICE)).square().sum().backward()
             optimizer.step()
         address = optimizer.state[model[5].weight]["exp_avg"].data_ptr()
         with open("/proc/self/maps") as maps:
@@ -254,7 +259,7 @@ def test_a_step_at_home_holds_little_memory(offload, dtype):
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
     model = nn.Sequential(*(nn.Linear(1024, 1024, dtype=dtype) for _ in range(24)))
-    offload(model, budget="24MiB")
+    offload(model, budget="24MiB", host_budget=0)
     optimizer = AdamW(model.parameters())
     model(torch.ones(1, 1024, dtype=dtype)).sum().backward()
     ctypes.CDLL(None).malloc_trim(0)
@@ -272,13 +277,11 @@ def test_trainer_resumes_to_the_same_bits(tmp_path):
         optimizer = AdamW(parameter_groups(model, 0.1), 0.01, max_grad_norm=1)
         transformers.Trainer(
             model,
-            transformers.TrainingArguments(
-                tmp_path, max_steps=4, save_steps=2, max_grad_norm=0, use_cpu=True, report_to=[]
-            ),
+            steps.trainer_arguments(tmp_path, max_steps=4, save_steps=2, max_grad_norm=0),
             train_dataset=[{"input_ids": x, "labels": x} for x in torch.randint(32, (32, 8))],
             optimizers=(optimizer, WarmupCosine(optimizer, 4, 1)),
         ).train(resume)
-        assert not torch.equal(model.transformer.h[0].mlp.c_fc.weight, start)
+        assert not torch.equal(model.transformer.h[0].mlp.c_fc.weight.cpu(), start)
         return model.state_dict()
 
     same(run(None), run(str(tmp_path / "checkpoint-2")))

@@ -8,6 +8,7 @@ import steps
 import tidegate
 import torch
 import zoo
+from devices import DEVICE
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from watch import Watch
@@ -49,7 +50,7 @@ def test_too_small_on_the_first_pass_raises_then(offload):
     assert raised.value.smallest_budget > BUDGET
     assert handle.stats()["peak_device_bytes"] <= BUDGET
     handle.remove()
-    steps.assert_same(steps.train(model), steps.train(NeedsFive()))
+    steps.assert_same(steps.train(model.to(DEVICE)), steps.train(NeedsFive().to(DEVICE)))
     steps.assert_unchanged_by(offload, NeedsFive, steps.train, raised.value.smallest_budget)
 
 
@@ -60,7 +61,7 @@ def test_trainable_weights_that_cannot_stay_on_the_device(offload):
         offload(model, budget=BUDGET, trainable="device")
     assert fingerprint(model) == before
     offload(model, budget=raised.value.smallest_budget, trainable="device")
-    steps.assert_same(steps.train(model), steps.train(zoo.Stack()))
+    steps.assert_same(steps.train(model), steps.train(zoo.Stack().to(DEVICE)))
 
 
 @pytest.mark.parametrize("budget", [BUDGET, "64MiB"])
@@ -74,7 +75,7 @@ def test_a_second_offload_is_refused(offload, budget, part):
     with pytest.raises(ValueError, match="already"):
         offload(part(model), budget=budget)
     assert fingerprint(model) == before
-    steps.assert_same(steps.train(model), steps.train(zoo.Stack()))
+    steps.assert_same(steps.train(model), steps.train(zoo.Stack().to(DEVICE)))
 
 
 class Packed(torch.Tensor):
@@ -181,7 +182,7 @@ def assert_next_step_works(model, expected):
 )
 def test_the_next_step_works_after(offload, tmp_path, stop, error, checkpointing):
     plain, model = (zoo.with_checkpointing(zoo.gpt2(), checkpointing) for _ in range(2))
-    expected = steps.backward(plain), steps.gradients(plain)
+    expected = steps.backward(plain.to(DEVICE)), steps.gradients(plain)
     budget = zoo.size(model) // 3
     offload(model, budget=budget)
     # Forward has 17 products. The later ones are in backward or in a recomputation.
@@ -197,7 +198,7 @@ def test_the_next_step_works_after(offload, tmp_path, stop, error, checkpointing
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_tracebacks_that_are_kept_do_not_use_up_the_budget(offload):
     """A notebook keeps the last traceback, and with it the weights in its frames."""
-    plain, model = zoo.Stack(), zoo.Stack()
+    plain, model = zoo.Stack().to(DEVICE), zoo.Stack()
     with pytest.raises(tidegate.BudgetError) as refused:
         offload(model, budget=zoo.PAGE)
     offload(model, budget=refused.value.smallest_budget)
@@ -212,7 +213,7 @@ def test_tracebacks_that_are_kept_do_not_use_up_the_budget(offload):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_may_arrive_inside_tidegate(offload):
     """Python handles signals as a function starts and as a C call returns: try each in turn."""
-    plain, model = zoo.Stack(depth=3), zoo.Stack(depth=3)
+    plain, model = zoo.Stack(depth=3).to(DEVICE), zoo.Stack(depth=3)
     expected = steps.backward(plain), steps.gradients(plain)
     handle = offload(model, budget=2 * zoo.LAYER)
     package, tried = tidegate.__path__[0], set()

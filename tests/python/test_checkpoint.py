@@ -6,10 +6,11 @@ import pytest
 import tidegate.torch
 import torch
 import transformers
+from devices import DEVICE
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-TOKENS = torch.arange(12).view(2, 6)
+TOKENS = torch.arange(12).view(2, 6).to(DEVICE)
 SMALL = dict(vocab_size=64, hidden_size=64, num_hidden_layers=3, num_attention_heads=2)
 CONFIGS = {
     "gpt2": transformers.GPT2Config(**SMALL, n_positions=16, bos_token_id=0, eos_token_id=0),
@@ -38,24 +39,24 @@ def saved(tmp_path):
     model = layers()
     model(torch.randn(4, 64))
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    return model.eval(), tmp_path / "model.safetensors"
+    return model.to(DEVICE).eval(), tmp_path / "model.safetensors"
 
 
 @pytest.mark.parametrize("budget", [BUDGET, "1GiB"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_meta_model_equals_the_saved_one(name, budget, tmp_path):
-    plain = build(name)
+    plain = build(name).to(DEVICE)
     plain.save_pretrained(tmp_path, max_shard_size="100KB")
     model = on_meta(build, name)
     parameters = list(model.parameters())
     with tidegate.torch.offload(model, budget, checkpoint=tmp_path):
         assert torch.equal(model(TOKENS).logits, plain(TOKENS).logits)
-    assert torch.equal(model(TOKENS).logits, plain(TOKENS).logits)
+    assert torch.equal(model.to(DEVICE)(TOKENS).logits, plain(TOKENS).logits)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
 
 
 def test_the_checkpoint_may_be_of_the_inner_model_or_an_outer_one(tmp_path):
-    plain = build("gpt2")
+    plain = build("gpt2").to(DEVICE)
     plain.transformer.save_pretrained(tmp_path / "inner")
     plain.save_pretrained(tmp_path / "outer")
     outer, inner = on_meta(build, "gpt2"), on_meta(build, "gpt2", transformers.AutoModel)
@@ -67,7 +68,7 @@ def test_the_checkpoint_may_be_of_the_inner_model_or_an_outer_one(tmp_path):
 
 def test_peft_adapters_get_their_usual_first_values(tmp_path):
     peft = pytest.importorskip("peft")
-    plain = build("llama")
+    plain = build("llama").to(DEVICE)
     plain.save_pretrained(tmp_path)
     model = peft.get_peft_model(on_meta(build, "llama"), peft.LoraConfig(r=2)).eval()
     handle = tidegate.torch.offload(model, BUDGET, checkpoint=tmp_path)
@@ -82,7 +83,7 @@ def test_a_write_moves_the_weight_and_spares_the_checkpoint(saved):
     original = path.read_bytes()
     model = on_meta(layers).eval()
     handle = tidegate.torch.offload(model, "48KiB", checkpoint=path)
-    x = torch.randn(4, 64)
+    x = torch.randn(4, 64, device=DEVICE)
     model(x)
     assert handle.stats()["spilled_bytes"] == 0
     alias = model[2].weight.detach()
@@ -99,7 +100,9 @@ def test_another_dtype_or_layout_is_converted(saved, tmp_path):
     model = on_meta(layers).eval().bfloat16()
     model[0].weight = nn.Parameter(model[0].weight.t())
     tidegate.torch.offload(model, "48KiB", checkpoint=path)
-    torch.testing.assert_close(model.state_dict(), plain.bfloat16().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        model.state_dict(), plain.bfloat16().state_dict(), rtol=0, atol=0, check_device=False
+    )
 
 
 def test_a_tensor_at_an_odd_offset_loads(saved):
@@ -110,7 +113,7 @@ def test_a_tensor_at_an_odd_offset_loads(saved):
     path.write_bytes((length + 1).to_bytes(8, "little") + header + b" " + tensors)
     model = on_meta(layers).eval()
     tidegate.torch.offload(model, "48KiB", checkpoint=path)
-    x = torch.randn(4, 64)
+    x = torch.randn(4, 64, device=DEVICE)
     assert torch.equal(model(x), plain(x))
 
 
@@ -136,11 +139,11 @@ def test_a_checkpoint_that_does_not_match_leaves_the_model_alone(saved, change, 
 
 def test_names_that_transformers_changes_on_saving_match(tmp_path):
     config = transformers.ViTConfig(**SMALL, intermediate_size=64, image_size=8, patch_size=4)
-    plain = transformers.ViTForImageClassification(config).eval()
+    plain = transformers.ViTForImageClassification(config).to(DEVICE).eval()
     plain.save_pretrained(tmp_path)
     model = on_meta(transformers.ViTForImageClassification, config).eval()
     tidegate.torch.offload(model, BUDGET, checkpoint=tmp_path)
-    images = torch.randn(1, 3, 8, 8)
+    images = torch.randn(1, 3, 8, 8, device=DEVICE)
     assert torch.equal(model(images).logits, plain(images).logits)
 
 

@@ -15,6 +15,7 @@ import pytest
 import tidegate.torch
 import torch
 import torch.distributed as dist
+from devices import DEVICE, use_small_granules
 from torch import nn
 
 RANKS, WIDTH, BLOCKS, STEPS = 2, 256, 10, 3
@@ -50,8 +51,15 @@ def train(case, rank, budget=None):
     )
     for block in model:
         block[0].requires_grad_(not case.frozen_base)
+    if case.frozen_base and DEVICE.type == "cuda":
+        # There the broadcast leaves out frozen weights that stream, so they must start equal.
+        torch.manual_seed(0)
+        for block in model:
+            block[0].reset_parameters()
     if budget:
-        handle = tidegate.torch.offload(model, budget, device="cpu", trainable=case.trainable)
+        handle = tidegate.torch.offload(model, budget, device=DEVICE, trainable=case.trainable)
+    else:
+        model.to(DEVICE)
     parallel = nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=case.gradient_as_bucket_view
     )
@@ -63,24 +71,27 @@ def train(case, rank, budget=None):
         optimizer.zero_grad()
         for remaining in reversed(range(case.micro_batches)):
             with parallel.no_sync() if remaining else contextlib.nullcontext():
-                output = parallel(torch.randn(8, WIDTH, generator=data))
+                output = parallel(torch.randn(8, WIDTH, generator=data).to(DEVICE))
                 output.square().mean().backward()
             outputs.append(output.detach())
         optimizer.step()
     # This reads the running statistics, which DDP overwrites with those of rank 0.
     with torch.no_grad():
-        outputs.append(parallel.eval()(torch.randn(8, WIDTH, generator=data)))
+        outputs.append(parallel.eval()(torch.randn(8, WIDTH, generator=data).to(DEVICE)))
 
     tensors = {
-        "outputs": torch.stack(outputs),
-        "state": {name: tensor.clone() for name, tensor in model.state_dict().items()},
-        "gradients": {n: p.grad.clone() for n, p in model.named_parameters() if p.requires_grad},
+        "outputs": torch.stack(outputs).cpu(),
+        "state": {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()},
+        "gradients": {
+            n: p.grad.to("cpu", copy=True) for n, p in model.named_parameters() if p.requires_grad
+        },
     }
     return {"tensors": tensors, "stats": handle.stats() if budget else None}
 
 
 def run_rank(rank, directory):
     torch.set_num_threads(1)
+    use_small_granules()
     dist.init_process_group(
         "gloo",
         store=dist.FileStore(str(directory / "store"), RANKS),

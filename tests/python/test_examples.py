@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import peft
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -20,6 +21,7 @@ def figures(label, output):
     return [float(figure) for figure in re.findall(rf"{label} ([\d.]+)", output)]
 
 
+@pytest.mark.cpu("on a GPU the example needs NCCL, which is not emulated")
 def test_data_parallel_trains_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

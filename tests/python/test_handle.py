@@ -10,6 +10,7 @@ import pytest
 import tidegate
 import tidegate.torch
 import torch
+from devices import DEVICE
 from tidegate.torch._patches import Patches
 from torch import nn
 from torch.nn import functional
@@ -17,11 +18,11 @@ from torch.utils.checkpoint import checkpoint
 
 WIDTH = 64
 LAYER = 20 << 10
-X = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH)
+X = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH).to(DEVICE)
 
 
 def stack(make=lambda: nn.Linear(WIDTH, WIDTH), count=8):
-    return nn.Sequential(*(make() for _ in range(count)))
+    return nn.Sequential(*(make() for _ in range(count))).to(DEVICE)
 
 
 def assert_trains_alike(plain, budget, run=lambda model: model(X), **options):
@@ -37,7 +38,7 @@ def assert_trains_alike(plain, budget, run=lambda model: model(X), **options):
             optimizer.step()
             optimizer.zero_grad()
         results.append((losses, m.state_dict()))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(*results, rtol=0, atol=0, check_device=False)
     assert handle.stats()["loaded_bytes"] > 0
     assert handle.stats()["peak_device_bytes"] <= budget
     return handle
@@ -84,6 +85,7 @@ def test_remove_leaves_no_trace(budget):
     assert files() == before[1]
 
 
+@pytest.mark.gpu_fault("a graph from before remove() leaves CPU gradients on weights on the GPU")
 @pytest.mark.parametrize("park", [False, True])
 def test_backward_works_after_remove_and_a_view_outlives_it(park):
     class Leaky(nn.Linear):
@@ -91,7 +93,7 @@ def test_backward_works_after_remove_and_a_view_outlives_it(park):
             self.row = self.weight[1]
             return super().forward(x)
 
-    plain = nn.Sequential(stack(), Leaky(WIDTH, WIDTH))
+    plain = nn.Sequential(stack(), Leaky(WIDTH, WIDTH)).to(DEVICE)
     model = copy.deepcopy(plain)
     handle = tidegate.torch.offload(model, 4 * LAYER)
     loss = model(X).sum()
@@ -134,7 +136,7 @@ def test_a_copy_or_a_pickle_is_a_plain_model():
     file.seek(0)
     loaded = handle.stats()["loaded_bytes"]
     for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-        assert torch.equal(other(X), expected)
+        assert torch.equal(other.to(DEVICE)(X), expected)
         assert other.double()(X.double()).dtype == torch.float64
     assert handle.stats()["loaded_bytes"] == loaded
 
@@ -174,7 +176,7 @@ def test_what_forward_changes_goes_home(change):
 def test_overlapping_weights_stay_shared():
     model = stack()
     model[1].weight = nn.Parameter(model[0].weight.data.t())
-    flat = torch.randn(8 * WIDTH)
+    flat = torch.randn(8 * WIDTH, device=DEVICE)
     for layer, bias in zip(model, flat.split(WIDTH), strict=True):
         layer.bias.data = bias
     expected = model(X)
@@ -190,14 +192,14 @@ def test_a_weight_that_is_pointed_elsewhere_and_back_keeps_both_values():
     tidegate.torch.offload(model, 3 * LAYER)
     backup = model[7].weight.data
     model[7].weight.data = torch.zeros_like(backup)
-    assert torch.equal(model(X)[0], model[7].bias)
+    assert torch.equal(model(X)[0].cpu(), model[7].bias)
     model[7].weight.data = backup
     assert torch.equal(model(X), expected)
 
 
 def test_a_write_through_an_old_numpy_alias_is_seen():
     model = stack()
-    tidegate.torch.offload(model, 7 * LAYER)
+    tidegate.torch.offload(model, 6 * LAYER)
     arrays = [p.detach().numpy() for p in model.parameters()]
     with torch.inference_mode():
         for _ in range(3):
@@ -278,7 +280,7 @@ def test_changing_a_saved_buffer_in_forward_is_still_an_error():
             self.running_var.add_(1)
             return y
 
-    model = stack().append(Spoiling(WIDTH))
+    model = stack().append(Spoiling(WIDTH)).to(DEVICE)
     tidegate.torch.offload(model, 3 * LAYER)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         model(X).sum().backward()
@@ -297,7 +299,7 @@ def test_a_module_that_is_added_later_can_be_converted():
     model = stack()
     tidegate.torch.offload(model, 3 * LAYER)
     address = model[0].weight.data_ptr()
-    model.append(nn.Linear(WIDTH, 1).bfloat16()).float()
+    model.append(nn.Linear(WIDTH, 1).bfloat16()).float().to(DEVICE)
     assert model(X).dtype == torch.float32
     assert model[0].weight.data_ptr() == address
 

@@ -13,6 +13,9 @@ import pytest
 import steps
 import torch
 import zoo
+from devices import DEVICE
+
+in_host_memory = pytest.mark.cpu("the measure would count the emulated GPU's memory")
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +31,7 @@ def measured(tmp_path_factory):
     return actual, expected
 
 
+@in_host_memory
 @pytest.mark.parametrize("work, result", [("inference", "logits"), ("training", "losses")])
 def test_peak_memory_rises_by_less_than_half_the_model(measured, work, result):
     actual, expected = measured
@@ -36,6 +40,7 @@ def test_peak_memory_rises_by_less_than_half_the_model(measured, work, result):
     assert actual[work] < expected["size"] / 2
 
 
+@in_host_memory
 def test_the_measure_sees_a_model_that_is_loaded_whole(measured):
     actual, expected = measured
     assert actual["loaded_whole"] > expected["size"]
@@ -49,7 +54,7 @@ def test_buffers_outside_the_checkpoint_keep_their_values(offload, tmp_path, bui
         model = build()
     model.tie_weights()  # Accelerate's context unties them.
     offload(model, budget=zoo.size(plain) // 3, checkpoint=tmp_path / "saved")
-    steps.assert_same(steps.evaluate_and_train(model), steps.evaluate_and_train(plain))
+    steps.assert_same(steps.evaluate_and_train(model), steps.evaluate_and_train(plain.to(DEVICE)))
 
 
 @pytest.mark.parametrize("build, buffer", [(zoo.bert, "position_ids"), (zoo.llama, "inv_freq")])
@@ -64,4 +69,4 @@ def test_meta_buffers_outside_the_checkpoint_are_rebuilt_or_named(offload, tmp_p
         assert buffer in str(error)
         assert all(tensor.is_meta for tensor in zoo.tensors(model).values())
     else:
-        steps.assert_same(steps.evaluate(model), steps.evaluate(plain))
+        steps.assert_same(steps.evaluate(model), steps.evaluate(plain.to(DEVICE)))

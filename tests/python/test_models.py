@@ -5,6 +5,7 @@ import steps
 import torch
 import transformers
 import zoo
+from devices import DEVICE
 from watch import Watch
 
 TINY = {
@@ -70,6 +71,7 @@ def test_whole_blocks_can_be_the_units(offload):
     steps.assert_unchanged_by(offload, zoo.gpt2, steps.evaluate_and_train, split_above="256KiB")
 
 
+@pytest.mark.cpu("on a GPU, PyTorch itself refuses to compute with a home copy")
 def test_watch_sees_a_home_copy_read_in_forward(offload, tmp_path):
     model = zoo.Stack()
     offload(model, budget=3 * zoo.LAYER)
@@ -82,6 +84,7 @@ def test_watch_sees_a_home_copy_read_in_forward(offload, tmp_path):
         watch.assert_within(3 * zoo.LAYER)
 
 
+@pytest.mark.cpu("on a GPU, PyTorch itself refuses to compute with a home copy")
 def test_watch_sees_a_home_copy_read_in_backward(offload, tmp_path):
     model = zoo.Stack()
     offload(model, budget=3 * zoo.LAYER)
@@ -93,6 +96,7 @@ def test_watch_sees_a_home_copy_read_in_backward(offload, tmp_path):
     assert watch.home_reads == {("aten.mul.Tensor", "layers.2.bias")}
 
 
+@pytest.mark.cpu("its stand-ins for device copies are Python buffers")
 @pytest.mark.parametrize("saved", [False, True])
 def test_watch_sees_copies_that_autograd_keeps_alive(tmp_path, saved):
     x = torch.ones(1, 32, requires_grad=True)
@@ -103,7 +107,7 @@ def test_watch_sees_copies_that_autograd_keeps_alive(tmp_path, saved):
 
 
 def test_watch_counts_weights_that_were_never_sent_home(tmp_path):
-    model = zoo.Stack()
+    model = zoo.Stack().to(DEVICE)
     with Watch(model, tmp_path) as watch:
         steps.evaluate(model)
     with pytest.raises(AssertionError, match="exceed the budget"):

@@ -8,6 +8,7 @@ import steps
 import torch
 import transformers
 import zoo
+from devices import DEVICE
 from watch import Watch
 
 BUDGET = 3 * zoo.LAYER
@@ -39,7 +40,9 @@ def test_accumulation_and_clipping(offload, set_to_none, foreach):
         ("AdamW", {"foreach": False}),
         ("AdamW", {"foreach": True}),
         ("AdamW", {"fused": True}),
-        ("Adagrad", {"fused": True}),
+        pytest.param(
+            "Adagrad", {"fused": True}, marks=pytest.mark.cpu("PyTorch has it for no GPU")
+        ),
         ("RMSprop", {}),
         ("Adafactor", {}),
     ],
@@ -61,9 +64,10 @@ def test_optimizer_that_runs_the_model_itself(offload):
     steps.assert_unchanged_by(offload, zoo.Stack, use, BUDGET)
 
 
+@pytest.mark.gpu_fault("the optimizer's state stays on the GPU when its parameters go home")
 def test_optimizer_and_gradients_from_before_the_call_carry_on(offload):
     def run(between):
-        model = zoo.Stack()
+        model = zoo.Stack().to(DEVICE)
         optimizer = torch.optim.AdamW(model.parameters())
         steps.train(model, optimizer, steps=1)
         steps.backward(model)
@@ -123,7 +127,7 @@ def test_training_after_inference_mode(offload):
 
 
 def test_a_child_can_be_called_alone(offload, tmp_path):
-    plain, model = zoo.t5().eval(), zoo.t5().eval()
+    plain, model = zoo.t5().to(DEVICE).eval(), zoo.t5().eval()
     budget = zoo.size(model) // 3
     offload(model, budget=budget)
     tokens = zoo.batch(model)["input_ids"]
@@ -148,13 +152,13 @@ def test_the_model_works_when_the_handle_is_dropped(offload):
     model = zoo.Stack()
     offload(model, budget=BUDGET)
     gc.collect()
-    steps.assert_same(steps.train(model), steps.train(zoo.Stack()))
+    steps.assert_same(steps.train(model), steps.train(zoo.Stack().to(DEVICE)))
 
 
 def test_moving_to_its_own_device_does_nothing(offload):
     def use(model):
         addresses = [parameter.data_ptr() for parameter in model.parameters()]
-        assert model.to(model.device).to("cpu").cpu().float() is model
+        assert model.to(model.device).to(DEVICE).to(DEVICE.type).float() is model
         assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
         return steps.train(model, steps=1)
 
@@ -219,20 +223,17 @@ def test_generate(offload, build, options):
 @pytest.mark.parametrize("lora", [False, True])
 def test_trainer(offload, tmp_path, lora):
     def use(model):
-        rows = torch.cat([zoo.batch(model, step)["input_ids"] for step in range(4)])
+        rows = torch.cat([zoo.batch(model, step)["input_ids"] for step in range(4)]).cpu()
         # Trainer drops the columns that the signature of `forward` does not name.
         data = [{"input_ids": row, "labels": row, "source": "unused"} for row in rows]
-        arguments = transformers.TrainingArguments(
+        arguments = steps.trainer_arguments(
             tmp_path / "trainer",
-            use_cpu=True,
             max_steps=2,
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
             gradient_checkpointing=lora,
             learning_rate=1e-2,
             save_steps=2,
-            report_to="none",
-            disable_tqdm=True,
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
         return trainer.train().training_loss, trainer.evaluate()["eval_loss"], steps.weights(model)
@@ -251,7 +252,7 @@ def test_compiling_gives_right_results(offload, backend):
 
     model = zoo.Stack()
     handle = offload(model, budget=BUDGET)
-    torch.testing.assert_close(use(model), steps.evaluate_and_train(zoo.Stack()))
+    torch.testing.assert_close(use(model), steps.evaluate_and_train(zoo.Stack().to(DEVICE)))
     assert 0 < handle.stats()["peak_device_bytes"] <= BUDGET
 
 
@@ -259,7 +260,7 @@ def test_compiling_a_transformer_gives_right_results(offload):
     torch.compiler.reset()
     model = zoo.gpt2()
     offload(model, budget=zoo.size(model) // 3)
-    compiled, plain = torch.compile(model, backend="eager"), zoo.gpt2()
+    compiled, plain = torch.compile(model, backend="eager"), zoo.gpt2().to(DEVICE)
     for step in range(2):
         torch.testing.assert_close(steps.backward(compiled, step), steps.backward(plain, step))
     torch.testing.assert_close(steps.gradients(model), steps.gradients(plain))

@@ -11,6 +11,7 @@ import weakref
 
 import pytest
 import torch
+from devices import DEVICE
 from tidegate import Error, _abi
 from tidegate.torch import _harness, measure_throughput
 from torch import nn
@@ -36,7 +37,13 @@ def shuffled(size):
 
 
 def measure(folder, model=Model, loader=shuffled, **options):
-    defaults = {"batch_sizes": [2], "variants": ["eager"], "warmup": 2, "steps": 3, "device": "cpu"}
+    defaults = {
+        "batch_sizes": [2],
+        "variants": ["eager"],
+        "warmup": 2,
+        "steps": 3,
+        "device": DEVICE,
+    }
     options = {**defaults, "compile_options": {"backend": "eager"}, **options}
     return measure_throughput(model, loader, folder, **options)
 

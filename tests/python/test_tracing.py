@@ -6,6 +6,7 @@ import pickle
 import pytest
 import tidegate.torch
 import torch
+from devices import DEVICE
 from torch import nn
 from torch.cuda import _memory_viz
 
@@ -15,7 +16,7 @@ NAME = '<b>"odd"'
 def offloaded(budget=48 << 10, **options):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(7)))
     model.add_module(NAME, nn.Linear(64, 64))
-    handle = tidegate.torch.offload(model.requires_grad_(False), budget, device="cpu", **options)
+    handle = tidegate.torch.offload(model.requires_grad_(False), budget, device=DEVICE, **options)
     for _ in range(2):
         model(torch.ones(4, 64))
     return handle

@@ -6,6 +6,7 @@ import pytest
 import steps
 import torch
 import zoo
+from devices import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from watch import Watch
@@ -220,7 +221,7 @@ def test_a_graph_that_is_dropped_frees_its_activations(offload):
 def forward_in_bf16(model, step=0):
     torch.manual_seed(step)
     # With the cache, a weight that is used twice has its gradients summed in bf16.
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    with torch.autocast(DEVICE.type, torch.bfloat16, cache_enabled=False):
         return model(**zoo.batch(model, step))["loss"]
 
 
@@ -249,13 +250,13 @@ def test_autocast_gives_the_same_bits(offload, build):
 def test_autocast_saves_no_copies_of_weights(offload, tmp_path, frozen):
     def casts_kept(model):
         with Watch(model, tmp_path) as watch:
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
                 loss = model(zoo.batch(model)["x"].requires_grad_())["loss"]
             kept = watch.casts.now()
             loss.backward()
         return kept, watch
 
-    model = zoo.Stack().requires_grad_(not frozen)
+    model = zoo.Stack().to(DEVICE).requires_grad_(not frozen)
     assert casts_kept(model)[0] > BUDGET
     offload(model, budget=BUDGET)
     kept, watch = casts_kept(model)
@@ -276,7 +277,7 @@ def test_a_write_through_data_is_seen(offload, frozen, layers_that_fit):
 
     model = zoo.Stack().requires_grad_(not frozen)
     offload(model, budget=layers_that_fit * zoo.LAYER)
-    steps.assert_same(use(model), use(zoo.Stack()))
+    steps.assert_same(use(model), use(zoo.Stack().to(DEVICE)))
 
 
 def test_a_fused_optimizer_leaves_no_resident_copy_stale(offload):
@@ -314,6 +315,7 @@ def test_replacing_weights_works_or_raises(offload, change):
     offload(model, budget=BUDGET)
     steps.evaluate(model)
     change(plain)
+    plain.to(DEVICE)
     try:
         change(model)
         actual = steps.evaluate(model)
@@ -326,7 +328,9 @@ def test_replacing_weights_works_or_raises(offload, change):
 def test_nothing_is_wrapped_when_everything_fits(offload):
     model = zoo.gpt2()
     offload(model, budget="64MiB")
-    steps.assert_same(steps.evaluate_and_train(model), steps.evaluate_and_train(zoo.gpt2()))
+    steps.assert_same(
+        steps.evaluate_and_train(model), steps.evaluate_and_train(zoo.gpt2().to(DEVICE))
+    )
     for module in list(model.modules())[1:]:  # The root still moves inputs to the device.
         assert "forward" not in vars(module)
         assert type(module._parameters) is dict

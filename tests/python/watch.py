@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import zoo
+from devices import DEVICE
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,6 +17,10 @@ aten = torch.ops.aten
 
 # These work across devices: they are transfers, or do not touch the elements.
 _NOT_COMPUTE = {aten.copy_, aten.set_, aten.empty_like, aten.zeros_like, aten.new_empty_strided}
+
+
+def _is_upload(func, operand, result):
+    return func is aten._to_copy.default and operand.device != result.device
 
 
 def _mappings_under(folder):
@@ -48,8 +53,9 @@ class LiveBytes:
 class Watch(TorchDispatchMode):
     """Sees every operator of forward and backward while it is entered.
 
-    A home copy is a parameter or buffer that maps a file under `folder`. A device copy is any
-    other parameter or buffer, and any other operand in memory that PyTorch did not allocate.
+    A home copy is a parameter or buffer that maps a file under `folder` or is off the device. A
+    device copy is any other parameter or buffer, and any other operand in memory that PyTorch did
+    not allocate.
     """
 
     def __init__(self, model, folder):
@@ -62,7 +68,7 @@ class Watch(TorchDispatchMode):
         self._homes = {}
         for name, tensor in zoo.tensors(model).items():
             storage = tensor.untyped_storage()
-            if self._maps_a_file(storage):
+            if self._is_at_home(storage):
                 self._homes[storage.data_ptr()] = name
             else:
                 self.device_copies.add(storage)
@@ -76,7 +82,7 @@ class Watch(TorchDispatchMode):
         if func.is_view or func.overloadpacket in _NOT_COMPUTE:
             return result
         for operand in tree_leaves((args, kwargs)):
-            if isinstance(operand, torch.Tensor):
+            if isinstance(operand, torch.Tensor) and not _is_upload(func, operand, result):
                 self._note(func, operand.untyped_storage())
         if func is aten._to_copy.default and args[0].untyped_storage() in self.device_copies:
             self.casts.add(result.untyped_storage())
@@ -85,8 +91,8 @@ class Watch(TorchDispatchMode):
     def _note(self, func, storage):
         if storage.data_ptr() in self._homes:
             self.home_reads.add((str(func), self._homes[storage.data_ptr()]))
-        elif not storage.resizable() and not self._maps_a_file(storage):
+        elif not storage.resizable() and not self._is_at_home(storage):
             self.device_copies.add(storage)
 
-    def _maps_a_file(self, storage):
-        return any(storage.data_ptr() in span for span in self._files)
+    def _is_at_home(self, storage):
+        return storage.device != DEVICE or any(storage.data_ptr() in span for span in self._files)

@@ -1,8 +1,9 @@
-"""Models to offload. Each call builds the same weights, with dropout on."""
+"""Models to offload. Each call builds the same weights on the CPU, with dropout on."""
 
 import peft
 import torch
 import transformers
+from devices import DEVICE
 from torch import nn
 
 VOCABULARY = 128
@@ -91,7 +92,11 @@ class Stack(nn.Module):
 
 
 def batch(model, step=0):
-    """Keyword arguments with which `model` returns "loss" and "logits"."""
+    """Keyword arguments on the device, with which `model` returns "loss" and "logits"."""
+    return {name: tensor.to(DEVICE) for name, tensor in _batch(model, step).items()}
+
+
+def _batch(model, step):
     generator = torch.Generator().manual_seed(step)
     if isinstance(model, Stack):
         return {"x": torch.randn(4, WIDTH, generator=generator).to(model.layers[0].weight.dtype)}

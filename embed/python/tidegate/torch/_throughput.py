@@ -20,7 +20,7 @@ from torch import nn
 
 import tidegate.torch
 from tidegate import _abi, _c
-from tidegate.torch import _allocator, _batches, _harness
+from tidegate.torch import _batches, _harness
 from tidegate.torch._adamw import AdamW
 from tidegate.torch._groups import parameter_groups
 
@@ -104,10 +104,7 @@ class _Training:
             compiled: Any = torch.compile(model, **self.compile_options)
             model = compiled
         if self.device.type == "cuda":
-            if pool := _allocator.installed.get(self.device.index):
-                pool.reset_peaks()
-            else:
-                torch.cuda.reset_peak_memory_stats(self.device)
+            torch.cuda.reset_peak_memory_stats(self.device)
             torch.cuda.synchronize(self.device)
         self._running = model, optimizer, _batches.repeat(loader, self.seed)
 
@@ -144,12 +141,8 @@ class _Training:
     def _peaks(self) -> tuple[int, int]:
         allocated = reserved = 0
         if self.device.type == "cuda":
-            if pool := _allocator.installed.get(self.device.index):
-                stats = pool.stats()
-                allocated, reserved = stats["peak_live_bytes"], stats["peak_reserved_bytes"]
-            else:
-                allocated = torch.cuda.max_memory_allocated(self.device)
-                reserved = torch.cuda.max_memory_reserved(self.device)
+            allocated = torch.cuda.max_memory_allocated(self.device)
+            reserved = torch.cuda.max_memory_reserved(self.device)
         # Offloaded weights are in a pool of their own.
         weights = self._offloaded.stats()["peak_device_bytes"] if self._offloaded else 0
         return allocated + weights, reserved + weights

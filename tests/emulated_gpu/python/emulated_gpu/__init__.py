@@ -39,7 +39,7 @@ def set_granularity(size):
 
 
 class Gate:
-    """Holds all later work on a `torch.cuda.Stream`, by default the current one, until it is opened.
+    """Holds later work on a `torch.cuda.Stream`, by default the current one, until it is opened.
 
     Leaving a `with` block opens it. Until then, whatever waits for that stream waits for ever: that
     includes `cudaFree`, and so PyTorch's `empty_cache()`.
