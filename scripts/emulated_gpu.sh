@@ -20,10 +20,14 @@ ensure_cuda_pytorch() {
     if [[ -d $CUDA_PYTORCH && -f $stamp && $(<"$stamp") == "$wanted" ]]; then exit; fi
     [[ -e $stamp || ! -e $CUDA_PYTORCH ]] ||
       die "$CUDA_PYTORCH exists and is not ours. Move it, or set TIDEGATE_CACHE to another folder."
+    # pip changes versions in place. Any other change starts afresh.
+    if [[ ! -d $CUDA_PYTORCH || $(cut -d= -f1 "$stamp") != "$(cut -d= -f1 <<<"$wanted")" ]]; then
+      : >"$stamp"
+      rm -rf "$CUDA_PYTORCH"
+      "$CACHE/wheel/bin/python" -I -m venv "$CUDA_PYTORCH" || die "cannot create $CUDA_PYTORCH."
+    fi
     : >"$stamp"
-    rm -rf "$CUDA_PYTORCH"
     echo "dev: installing third_party/pytorch-cuda.txt (about 4 GB) in $CUDA_PYTORCH with pip"
-    "$CACHE/wheel/bin/python" -I -m venv "$CUDA_PYTORCH" || die "cannot create $CUDA_PYTORCH."
     "$CUDA_PYTORCH/bin/python" -I -m pip install --quiet --disable-pip-version-check --no-deps \
       --only-binary=:all: --requirement="$pins" ||
       die "pip could not install $pins. Its own message is above."
