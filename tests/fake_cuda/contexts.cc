@@ -60,6 +60,10 @@ FAKE_CUDA_EXPORT(DeviceTotalMem, 3020, kInit);
 
 CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   RequireDevice(device);
+  if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) {
+    *value = 0;
+    return CUDA_SUCCESS;
+  }
   Require(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
           "the attribute is not in the stand-in");
   *value = options().can_map ? 1 : 0;

@@ -27,6 +27,8 @@ FUNCTIONS = {
     "equal": lambda x: torch.tensor([torch.equal(x, x), torch.equal(x, -x)]),
     "integer_division": lambda x: x.mul(9).long() // x.new_full((4,), 2).long(),
     "inverse": lambda x: x.inverse(),
+    "pivots": lambda x: torch.linalg.ldl_solve(*torch.linalg.ldl_factor(x), x),
+    "ctc_loss": lambda x: functional.ctc_loss(x[:, None], x.new_ones(1, 1).long(), [4], [1]),
     "conjugate": lambda x: torch.complex(x, x).conj().t().contiguous() * 2,
     "factory": lambda x: torch.tril_indices(3, 3, device=x.device),
     "empty": lambda x: x[:0].sum(0),

@@ -157,6 +157,22 @@ def test_a_peers_memory_needs_access():
     assert result.returncode == 0, result.stderr
 
 
+def test_expandable_segments_map_and_unmap():
+    result = run_python(
+        """
+        import emulated_gpu, torch
+        x = torch.ones(8 << 20, device="cuda")
+        assert x[::2].to("cuda:1").sum().item() == 4 << 20
+        del x
+        torch.cuda.empty_cache()
+        calls = emulated_gpu.calls()
+        assert calls["cuMemMap"] == calls["cuMemUnmap"] > 0 == calls["cudaMalloc"]
+        """,
+        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+    )
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_compiled_kernel_or_a_missing_function_fails_loudly(runtime, capfd):
     class Dimensions(ctypes.Structure):
         _fields_ = [(name, ctypes.c_uint) for name in "xyz"]

@@ -84,6 +84,13 @@ bool DependsOnData(const Call& call) {
          call.op.hasTag(at::Tag::data_dependent_output);
 }
 
+// LAPACK counts pivots from 1, and does not check them.
+bool TakesPivots(const Call& call) {
+  return std::ranges::any_of(call.op.schema().arguments(), [](const c10::Argument& argument) {
+    return argument.name().ends_with("pivots");
+  });
+}
+
 std::shared_ptr<const Plan> DryRun(const Call& call, bool ones) {
   const CpuScope scope;
   Tensors tensors;
@@ -120,7 +127,7 @@ std::shared_ptr<const Plan> PlanAhead(const Call& call) {
   }
   std::shared_ptr<const Plan> plan;
   try {
-    plan = DryRun(call, /*ones=*/false);
+    plan = DryRun(call, /*ones=*/TakesPivots(call));
   } catch (const std::exception&) {
     // Zeros are good indices, and bad divisors and probabilities.
     plan = DryRun(call, /*ones=*/true);

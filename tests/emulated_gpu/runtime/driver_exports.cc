@@ -1,6 +1,8 @@
 // The ways in which PyTorch finds the driver's functions: by symbol, and through the runtime.
 
+#include <map>
 #include <string_view>
+#include <utility>
 
 #include "tidegate/tests/emulated_gpu/runtime/entry.h"
 
@@ -10,6 +12,45 @@ namespace {
 CUresult Missing() {
   Unsupported("a driver function that was asked for by cudaGetDriverEntryPointByVersion");
   return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+// The stand-in wants a context and a relaxed capture mode for the functions that map memory,
+// because the library promises both. PyTorch's expandable segments provide neither.
+template <typename Pointer, int kNumber>
+class Lenient;
+
+// The number tells apart two functions of one type.
+template <typename... Arguments, int kNumber>
+class Lenient<CUresult (*)(Arguments...), kNumber> {
+ public:
+  static std::pair<const std::string_view, void*> Entry(std::string_view name) {
+    name_ = name;
+    return {name, reinterpret_cast<void*>(&Call)};
+  }
+
+ private:
+  static CUresult Call(Arguments... arguments) {
+    const auto lock = fake_cuda::Lock(name_);
+    if (const cudaError_t error = Prepare(Needs::kInit); error != cudaSuccess)
+      return static_cast<CUresult>(error);
+    ++Shared<fake_cuda::Driver>().functions.at(name_).calls;
+    return reinterpret_cast<CUresult (*)(Arguments...)>(DriverBody(name_))(arguments...);
+  }
+
+  static inline std::string_view name_;
+};
+
+// Null for any other function.
+void* LookupLenient(std::string_view name) {
+#define EMULATED_LENIENT(name) Lenient<PFN_cu##name##_v10020, __COUNTER__>::Entry("cu" #name)
+  const std::map<std::string_view, void*> functions = {
+      EMULATED_LENIENT(MemAddressFree), EMULATED_LENIENT(MemAddressReserve),
+      EMULATED_LENIENT(MemCreate),      EMULATED_LENIENT(MemMap),
+      EMULATED_LENIENT(MemRelease),     EMULATED_LENIENT(MemSetAccess),
+      EMULATED_LENIENT(MemUnmap),
+  };
+#undef EMULATED_LENIENT
+  return functions.contains(name) ? functions.at(name) : nullptr;
 }
 
 // PyTorch asks for its whole table at once, so a function that is missing fails only if called.
@@ -32,7 +73,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
                                              unsigned int /*version*/, unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* status) {
   return Enter(__func__, Needs::kInit, [&] {
-    *function = Lookup(name);
+    *function = LookupLenient(name);
+    if (*function == nullptr) *function = Lookup(name);
     if (status != nullptr) *status = cudaDriverEntryPointSuccess;
     return cudaSuccess;
   });

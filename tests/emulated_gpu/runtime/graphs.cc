@@ -50,6 +50,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   return Enter(__func__, Needs::kContext, [&] { return GetStatus(stream, status); });
 }
 
+// NOLINTBEGIN(readability-non-const-parameter): the runtime's signature.
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t** dependencies,
@@ -64,6 +65,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
     return cudaSuccess;
   });
 }
+// NOLINTEND(readability-non-const-parameter)
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
   return Enter(__func__, Needs::kContext, [&] {
