@@ -1,11 +1,11 @@
-// Tidegate's pool as PyTorch's pluggable CUDA allocator. These functions are in libtidegate.so, and
-// Python's tidegate.torch.install_allocator() installs them.
+// Tidegate's pool as PyTorch's pluggable CUDA allocator. These functions are in libtidegate.so,
+// for C++ programs. Python's tidegate.torch.install_allocator() replaces more than hooks can.
 //
 // Attach a runtime for each device, and give PyTorch every function below. A hook that is not set
 // does nothing, so without tg_torch_record_stream() memory is reused while a stream still needs it.
 //
 // Only PyTorch, or other C++, may call the hooks. They have no status to return, and PyTorch would
-// put a null result into a tensor, so they throw std::runtime_error: Python's RuntimeError.
+// put a null result into a tensor, so they throw std::runtime_error.
 //
 // An allocation and its free cost what the C interface's do. Thread-safe.
 
