@@ -176,6 +176,8 @@ void GpuPool::EmptyCache() {
   if (!started_ || mempools_.capturing()) return;
   const tg_memory_stats stats = StatsOf(runtime_);
   if (stats.reserved == stats.allocated) return;
+  // The first trim records the events that the second finds complete.
+  Check(tg_pool_trim(runtime_, -1, nullptr));
   mempools_.Release([this] {
     const c10::cuda::CUDAGuard on_device(device_);
     // Another GPU may be capturing.

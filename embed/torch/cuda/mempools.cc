@@ -27,7 +27,7 @@ void Mempools::Add(MempoolId id, bool native) {
   const std::scoped_lock lock(mu_);
   Mempool& pool = pools_[id];
   // One that is revived before it was released keeps its memory.
-  pool.native = native && pool.by_stream.empty();
+  pool.native = native && pool.parts.empty();
   pool.dead = false;
 }
 
@@ -47,14 +47,13 @@ void Mempools::Retire(MempoolId id) {
   const auto known = pools_.find(id);
   if (known == pools_.end()) return;
   known->second.dead = true;
-  if (known->second.by_stream.empty()) pools_.erase(known);
+  if (known->second.parts.empty()) pools_.erase(known);
 }
 
 bool Mempools::HasReleasable() {
   const std::scoped_lock lock(mu_);
-  return std::ranges::any_of(pools_ | std::views::values, [](const Mempool& pool) {
-    return pool.dead && !pool.by_stream.empty();
-  });
+  return std::ranges::any_of(pools_ | std::views::values,
+                             [](const Mempool& pool) { return pool.dead && !pool.parts.empty(); });
 }
 
 void Mempools::Release(const std::function<void()>& synchronize) {
@@ -62,7 +61,7 @@ void Mempools::Release(const std::function<void()>& synchronize) {
   synchronize();
   for (auto& [id, pool] : pools_) {
     if (!pool.dead) continue;
-    std::erase_if(pool.by_stream, [](const auto& entry) {
+    std::erase_if(pool.parts, [](const auto& entry) {
       if (tg_private_pool_close(entry.second) == TG_OK) return true;
       // Some of its tensors are still alive.
       Check(tg_private_pool_release(entry.second));
@@ -70,7 +69,7 @@ void Mempools::Release(const std::function<void()>& synchronize) {
     });
   }
   std::erase_if(pools_, [](const auto& entry) {
-    return entry.first != kExternal && entry.second.dead && entry.second.by_stream.empty();
+    return entry.first != kExternal && entry.second.dead && entry.second.parts.empty();
   });
 }
 
@@ -115,18 +114,19 @@ std::optional<MempoolId> Mempools::Route(TorchStream stream) {
   return stream.external ? std::optional(kExternal) : std::nullopt;
 }
 
-tg_private_pool* Mempools::PrivatePoolOf(MempoolId id, cudaStream_t stream) {
-  std::map<cudaStream_t, tg_private_pool*>& by_stream = pools_[id].by_stream;
-  if (const auto known = by_stream.find(stream); known != by_stream.end()) return known->second;
+tg_private_pool* Mempools::PrivatePoolOf(MempoolId id, PoolKey key) {
+  std::map<PoolKey, tg_private_pool*>& parts = pools_[id].parts;
+  if (const auto known = parts.find(key); known != parts.end()) return known->second;
   tg_private_pool* pool = nullptr;
-  Check(tg_private_pool_open(runtime_, stream, &pool));
-  return by_stream[stream] = pool;
+  Check(tg_private_pool_open(runtime_, key.stream, &pool));
+  return parts[key] = pool;
 }
 
 tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address) {
   const std::scoped_lock lock(mu_);
-  const tg_status status = tg_private_pool_allocate(
-      PrivatePoolOf(id, stream), size, IsCapturing() ? kSecondsToWaitInCapture : -1, address);
+  const tg_status status =
+      tg_private_pool_allocate(PrivatePoolOf(id, {stream, size}), size,
+                               IsCapturing() ? kSecondsToWaitInCapture : -1, address);
   if (status == TG_OK && IsCapturing()) reusable_[*address] = stream;
   return status;
 }
@@ -134,8 +134,8 @@ tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, voi
 void* Mempools::Borrow(cudaStream_t stream, size_t size) {
   const std::scoped_lock lock(mu_);
   for (const Mempool& pool : pools_ | std::views::values) {
-    const auto lender = pool.by_stream.find(stream);
-    if (!pool.use_on_oom || lender == pool.by_stream.end()) continue;
+    const auto lender = pool.parts.find({stream, size});
+    if (!pool.use_on_oom || lender == pool.parts.end()) continue;
     void* address = nullptr;
     if (tg_private_pool_allocate(lender->second, size, 0, &address) == TG_OK) return address;
   }
@@ -145,7 +145,7 @@ void* Mempools::Borrow(cudaStream_t stream, size_t size) {
 void Mempools::AllocateAt(const Block& block) {
   const std::scoped_lock lock(mu_);
   tg_private_pool* const pool =
-      PrivatePoolOf(block.pool, static_cast<cudaStream_t>(block.block.stream));
+      PrivatePoolOf(block.pool, {static_cast<cudaStream_t>(block.block.stream), block.block.size});
   Check(tg_private_pool_allocate_at(pool, block.block.address, block.block.size));
 }
 
@@ -184,9 +184,9 @@ std::vector<Mempools::Block> Mempools::BlocksLocked(std::optional<MempoolId> onl
   std::vector<Block> blocks;
   for (const auto& [id, pool] : pools_) {
     if (id != only.value_or(id)) continue;
-    for (const auto& [stream, private_pool] : pool.by_stream) {
+    for (const auto& [key, private_pool] : pool.parts) {
       for (tg_block block : BlocksOf(private_pool)) {
-        block.stream = stream;
+        block.stream = key.stream;
         blocks.push_back({id, block});
       }
     }

@@ -80,13 +80,23 @@ class Mempools {
   // External streams are kept under the ordinary pool's id.
   static constexpr MempoolId kExternal{0, 0};
 
+  // Small blocks have a private pool apart. Its memory cannot be unmapped while a graph lives, so a
+  // small result in the place of a large temporary would cost all of that place.
+  struct PoolKey {
+    PoolKey(cudaStream_t stream, size_t size) : stream(stream), small(size <= size_t{1} << 20) {}
+    friend auto operator<=>(const PoolKey&, const PoolKey&) = default;
+
+    cudaStream_t stream;
+    bool small;
+  };
+
   struct Mempool {
     bool native = false;
     bool dead = false;
     bool use_on_oom = false;
     // How many allocations the pool had made when the last capture into this ended.
     uint64_t captured_at = 0;
-    std::map<cudaStream_t, tg_private_pool*> by_stream;
+    std::map<PoolKey, tg_private_pool*> parts;
   };
 
   struct RouteEntry {
@@ -97,7 +107,7 @@ class Mempools {
 
   // These REQUIRE mu_.
   bool IsCapturing() const;
-  tg_private_pool* PrivatePoolOf(MempoolId id, cudaStream_t stream);
+  tg_private_pool* PrivatePoolOf(MempoolId id, PoolKey key);
   std::vector<Block> BlocksLocked(std::optional<MempoolId> only);
 
   tg_runtime* const runtime_;

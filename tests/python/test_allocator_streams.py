@@ -1,0 +1,165 @@
+"""The pool with several streams, devices and processes."""
+
+import ctypes
+
+import pytest
+import tidegate.torch
+import torch
+from allocators import MIB, limit_to, new, on_both, use
+from isolation import isolated
+
+pytestmark = pytest.mark.gpu
+
+
+def calls_of(action):
+    import emulated_gpu
+
+    before = emulated_gpu.calls()
+    action()
+    return emulated_gpu.calls() - before
+
+
+@isolated
+def test_a_block_takes_no_call_of_the_driver():
+    use("tidegate")
+    for stream in torch.cuda.default_stream(), torch.cuda.Stream():
+        with torch.cuda.stream(stream):
+            new(MIB)
+            # What remains is PyTorch asking which device is current.
+            assert set(calls_of(lambda: new(MIB))) <= {"cudaGetDevice"}
+
+
+@pytest.mark.parametrize("reader_device", [0, 1])
+@pytest.mark.parametrize("default_reads", [False, True])
+@on_both
+@isolated
+def test_record_stream_holds_the_block_and_adds_no_wait(allocator, default_reads, reader_device):
+    from emulated_gpu import Gate
+
+    use(allocator)
+    owner, reader = torch.cuda.default_stream(0), torch.cuda.Stream(reader_device)
+    if default_reads:
+        owner, reader = torch.cuda.Stream(0), torch.cuda.default_stream(reader_device)
+    with torch.cuda.stream(owner):
+        new(20 * MIB).fill_(0)
+        source = new(20 * MIB).fill_(1)
+        address = source.data_ptr()
+        with Gate(owner):
+            assert "cuStreamWaitEvent" not in calls_of(lambda: source.record_stream(reader))
+            assert reader.query()
+        reader.wait_stream(owner)
+        with Gate(reader):
+            if reader_device == 0:
+                with torch.cuda.stream(reader):
+                    total = source.sum()
+            source = None
+            assert new(20 * MIB).fill_(2).data_ptr() != address
+            assert torch.cuda.memory_stats(0)["active_bytes.all.current"] >= 20 * MIB
+        reader.synchronize()
+        assert reader_device != 0 or total.item() == 20 * MIB
+
+
+@on_both
+@isolated
+def test_the_checker_finds_a_missing_record_stream(allocator):
+    import emulated_gpu
+
+    use(allocator)
+    side, source, copy = torch.cuda.Stream(), new(20 * MIB).fill_(1), new(20 * MIB)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        copy.copy_(source)
+    del source
+    new(20 * MIB).fill_(2)
+    assert emulated_gpu.take_races()
+
+
+@isolated
+def test_streams_take_turns_in_a_budget_that_holds_one_block():
+    tidegate.torch.install_allocator("34MiB")
+    totals = []
+    for value, stream in enumerate([torch.cuda.default_stream(), torch.cuda.Stream()] * 3):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10_000_000)
+            totals.append(new(30 * MIB).fill_(value).max())
+    torch.cuda.synchronize()
+    assert [total.item() for total in totals] == list(range(6))
+
+
+@on_both
+@isolated
+def test_an_external_stream_may_be_destroyed_before_its_tensors(allocator):
+    use(allocator)
+    limit_to(64 * MIB)
+    runtime, handle = ctypes.CDLL("libcudart.so.13"), ctypes.c_void_p()
+    assert runtime.cudaStreamCreateWithPriority(ctypes.byref(handle), 1, 0) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        first = new(20 * MIB).fill_(1).data_ptr()
+        survivor = new(20 * MIB).fill_(2)
+        assert survivor.data_ptr() == first
+        new(20 * MIB).fill_(3)
+    assert runtime.cudaStreamDestroy(handle) == 0
+    new(40 * MIB).fill_(4)
+    assert survivor.max().item() == 2
+    del survivor
+    new(60 * MIB).fill_(5)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@isolated
+def test_peers_reach_the_pool(late):
+    if late:
+        torch.ones(1, device="cuda:0").to("cuda:1").to("cuda:0")
+    use("tidegate")
+    values = torch.arange(12.0, device="cuda:0").view(3, 4)
+    for _ in range(2):
+        # The first is a plain copy, and the second a kernel that writes the other device's memory.
+        there = values.to("cuda:1").t().to("cuda:0", torch.float64).to("cuda:1", torch.int64)
+        assert there.tolist() == values.t().tolist()
+        torch.cuda.empty_cache()
+
+
+def _double(allocator, inbox, outbox):
+    use(allocator)
+    tensor = inbox.get()
+    tensor.mul_(2)
+    torch.cuda.synchronize()
+    del tensor
+    outbox.put("done")
+
+
+@pytest.mark.parametrize("consumer", ["native", "tidegate"])
+@isolated
+def test_another_process_writes_a_shared_tensor(consumer):
+    use("tidegate")
+    context = torch.multiprocessing.get_context("spawn")
+    inbox, outbox = context.Queue(), context.Queue()
+    child = context.Process(target=_double, args=(consumer, inbox, outbox))
+    child.start()
+    whole = torch.arange(1000.0, device="cuda")
+    view = whole[10:]
+    inbox.put(view[:5])
+    assert outbox.get(timeout=300) == "done"
+    child.join()
+    assert child.exitcode == 0 and whole[9:16].tolist() == [9, 20, 22, 24, 26, 28, 15]
+    assert torch.cuda.memory_allocated() == 4096
+    del whole, view
+    torch.cuda.ipc_collect()
+    assert torch.cuda.memory_allocated() == 0
+
+
+@isolated
+def test_a_tensor_that_a_graph_may_use_is_not_moved_for_sharing():
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    use("tidegate")
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter += 1
+    with pytest.raises(tidegate.Error, match="share a clone"):
+        reduce_tensor(counter)
+    reduce_tensor(counter.clone())
+    graph.replay()
+    del graph
+    reduce_tensor(counter)
+    assert counter.item() == 1
