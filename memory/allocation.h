@@ -58,7 +58,8 @@ struct AllocateOptions {
 struct MemoryStats {
   // Allocated and not freed, as requested.
   Bytes live;
-  // Freed, but set aside until work on another stream is ordered or complete.
+  // Freed, but set aside until work on another stream is ordered or complete. It leaves out what a
+  // graph or a PrivatePool keeps for its own reuse.
   Bytes pending;
   // Held from the system. This is what the budget counts.
   Bytes reserved;

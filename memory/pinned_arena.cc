@@ -26,7 +26,7 @@ absl::Status PinnedArena::Free(const Allocation& allocation, const Fence& uses,
   return allocator_->Free(allocation, uses, where);
 }
 
-absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->Shrink(Bytes::Unlimited()); }
+absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->Trim(); }
 
 MemoryStats PinnedArena::stats() const { return allocator_->stats(); }
 void PinnedArena::ResetPeaks() { allocator_->ResetPeaks(); }

@@ -41,7 +41,7 @@ absl::Status Pool::Free(const Allocation& allocation, const Fence& uses,
   return allocator_->Free(allocation, uses, where);
 }
 
-absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Shrink(Bytes::Unlimited()); }
+absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Trim(); }
 
 MemoryStats Pool::stats() const { return allocator_->stats(); }
 void Pool::ResetPeaks() { allocator_->ResetPeaks(); }

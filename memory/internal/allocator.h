@@ -66,6 +66,7 @@ class Allocator final : public Holder {
   absl::Status FreeWithUsers(const Allocation& allocation, Fence uses, std::source_location where);
   absl::Status Free(const Allocation& allocation, const Fence& uses, std::source_location where);
 
+  absl::StatusOr<Bytes> Trim();
   absl::StatusOr<Bytes> Shrink(Bytes wanted) override;
   Bytes Releasable() override;
   void AddUsage(Usage& usage) override;

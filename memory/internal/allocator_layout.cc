@@ -294,6 +294,17 @@ Shortfall Allocator::Measure(const Request& request, Bytes to_map) {
   return shortfall;
 }
 
+absl::StatusOr<Bytes> Allocator::Trim() {
+  TG_RETURN_IF_ERROR(process_.Check());
+  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
+  constexpr absl::Duration kGrace = absl::Milliseconds(1);
+  Fence queued = FreedFence();
+  TG_RETURN_IF_ERROR(Poll(queued));
+  queued.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
+  sync_->HostWait(queued, kGrace).IgnoreError();
+  return Shrink(Bytes::Unlimited());
+}
+
 absl::StatusOr<Bytes> Allocator::Shrink(Bytes wanted) {
   TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock lock(layout_mu_);

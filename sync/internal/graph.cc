@@ -135,9 +135,9 @@ absl::Status Graph::Refresh() {
   if (phase_ != Phase::kReleased) return absl::OkStatus();
   const Fence launches = work_;
   lock.unlock();
-  TG_ASSIGN_OR_RETURN(const bool finished, sync_.Query(launches));
-  if (finished) Finish(absl::OkStatus());
-  return absl::OkStatus();
+  const absl::StatusOr<bool> finished = sync_.Query(launches);
+  if (finished.value_or(false) || absl::IsAborted(finished.status())) Finish(finished.status());
+  return finished.status();
 }
 
 void Graph::Require(const Fence& work) {

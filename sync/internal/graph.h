@@ -37,7 +37,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   absl::Status Wait(const Stream& stream, Point point);
   // The work that the graph's points stand for at present. An error during the capture.
   absl::StatusOr<Fence> Launches();
-  // Completes the points if the graph is released and its launches have finished.
+  // Completes the points if the graph is released and its launches have finished, or fails them.
   absl::Status Refresh();
 
  private:

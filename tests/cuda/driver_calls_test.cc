@@ -109,6 +109,47 @@ TEST_F(DriverCallsTest, AWaitInACaptureThatWasNotAnnouncedIsAnErrorAndOrdersNoth
             CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
 }
 
+// As on a GPU, an event is not complete the moment that it has been recorded.
+class SlowEvents final : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+  absl::Status RecordEvent(EventHandle event, StreamHandle stream) override {
+    queries_to_refuse_ = 3;
+    return ForwardingBackend::RecordEvent(event, stream);
+  }
+  absl::StatusOr<bool> QueryEvent(EventHandle event) override {
+    if (queries_to_refuse_-- > 0) return false;
+    return ForwardingBackend::QueryEvent(event);
+  }
+
+ private:
+  int queries_to_refuse_ = 0;
+};
+
+// Time passes only in waits, so a busy machine cannot end one early.
+class CountingClock final : public Clock {
+ public:
+  absl::Duration Now() override { return now_; }
+  void WaitFor(std::condition_variable& /*signal*/, std::unique_lock<std::mutex>& /*lock*/,
+               absl::Duration duration) override {
+    now_ += duration;
+  }
+
+ private:
+  absl::Duration now_;
+};
+
+TEST(DriverTrimTest, TrimmingGivesBackWhatAnIdleLazyStreamHasFreed) {
+  CountingClock clock;
+  const auto runtime =
+      Must(Runtime::Open(DeviceChoice{std::make_shared<SlowEvents>(Must(OpenFakeCuda()))},
+                         {.sync = {.polling = Polling::kManual, .clock = &clock}}));
+  const Stream stream = Must(runtime->sync().ImportStream({nullptr}, Import::kLazy));
+  ASSERT_OK(runtime->pool().Free(Must(runtime->pool().Allocate(2_MiB, stream))));
+  EXPECT_EQ(Must(runtime->pool().Trim()), 2_MiB);
+}
+
 TEST(DriverStartTest, OpeningARuntimeStartsNoContext) {
   const int before = FakeCuda().CurrentUsage().contexts;
   const auto runtime =

@@ -104,7 +104,13 @@ class CudaRuntimeTest : public testing::Test {
       const Gate gate(backend_, first_.handle());
       Replay(capture, graph);
       capture = GraphCapture();
-      EXPECT_EQ(Must(pool.Trim()), 0_B);
+      ASSERT_OK(pool.Trim());
+      const std::vector<BlockInfo> left = pool.Blocks();
+      for (const std::byte* address : kept) {
+        EXPECT_TRUE(std::ranges::any_of(left, [&](const BlockInfo& block) {
+          return block.address <= address && address < block.address + block.size.count();
+        }));
+      }
       EXPECT_FALSE(Must(sync_.Query(captured)));
     }
     ASSERT_OK(sync_.HostWait(first_));

@@ -162,7 +162,7 @@ TEST_F(CApiTest, GraphKeepsItsMemoryUntilItIsClosed) {
   EXPECT_TG_OK(tg_graph_use(graph, b_));
   EXPECT_TG_OK(tg_pool_free(runtime_, captured, a_));
   EXPECT_TG_OK(tg_synchronize(runtime_, b_, -1));
-  EXPECT_EQ(PoolStats().pending, 256);
+  EXPECT_TG_ERROR(tg_pool_set_budget(runtime_, -1, 1), TG_OUT_OF_MEMORY, "pending");
   EXPECT_TG_OK(tg_graph_close(graph));
   EXPECT_TG_OK(tg_pool_set_budget(runtime_, -1, 1));
   EXPECT_EQ(PoolStats().reserved, 0);

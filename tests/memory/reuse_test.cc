@@ -356,7 +356,7 @@ TEST_P(MemoryTest, MemoryThatACaptureUsedStaysUntilTheGraphIsReleased) {
   Free(newer);
   Finish(a_);
   Limit(3 * kGranule);
-  EXPECT_EQ(pool_.stats().pending, 3 * kGranule);
+  EXPECT_EQ(Must(pool_.Trim()), 0_B);
   EXPECT_ERROR(pool_.Allocate(kGranule, a_), kResourceExhausted, "192 KiB pending");
 
   capture = {};
