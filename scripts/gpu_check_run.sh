@@ -1,210 +1,205 @@
 #!/usr/bin/env bash
-# The `run` of dist/gpu-check/: checks Tidegate's CUDA backend on this machine's GPU.
+# The `run` of dist/gpu-check/: runs the checks in order, within their time limits, and reports.
+# shellcheck disable=SC2016 # A dollar sign in single quotes is one of jq's variables.
 set -uo pipefail
 
+# Each check, its limit in seconds, and what it does. The most valuable come first.
+CHECKS="\
+conformance  40  The backend's test suite
+torch       170  PyTorch on the pool, against the results on its own allocator: statistics,
+                 out of memory, streams, graphs, torch.compile, sharing and a late install
+runtime      30  Graph capture, foreign streams, fork and exit, through the whole library
+peers        60  The pool's time and reserved memory on four traces, beside PyTorch's allocator
+                 with and without expandable segments, RMM and cudaMallocAsync. Needs CUDA 13
+empty        60  The time of torch.empty, beside PyTorch's allocator in those two forms
+model        90  The same for training a Llama and generating, with peak reserved memory
+replay       15  Checks a pattern in every block of a trace that crosses streams
+optimizer    20  Compares the bits of the AdamW and norm kernels with the host's
+stream       30  Streams a generated checkpoint, and compares every CRC with the host's
+thrust       15  Runs a Thrust scan with its memory in the pool
+train        60  Trains ten linear layers, resident and offloaded, and compares their bits. Needs
+                 libcublas.so.13, which may be pip's, 3 GiB on the device and 6 GiB on the host
+offload     150  Compares offloaded transformers models with resident ones, and times one beside
+                 Accelerate. With --stand-in, PyTorch computes on the CPU
+bench        45  The benchmarks that reach the driver; BENCHMARK_FILTER chooses others"
+# With the time to stop a check and write the report, a plain run stays under eight minutes.
+DEADLINE=460
+SECONDS_TO_STOP=5
+CANNOT_RUN=77
+
 usage() {
-  cat <<'END'
-Usage: run [--stand-in] [--sanitizer[=TOOL]] [CHECK...]
+  cat <<END
+Usage: run [--stand-in] [--sanitizer[=TOOL]] [--slower=N] [--deadline=SECONDS] [CHECK...]
 
-Runs the named checks on cuda:0, or all of them. With no GPU it fails.
+Runs the named checks on cuda:0, or all of them in under eight minutes. With no GPU it fails.
+The results and figures go to gpu-check.json, in the folder OUT or else the current one.
 
-  conformance         The backend's test suite
-  runtime             Graph capture, foreign streams, fork and exit, through the whole library
-  stream              Streams a generated checkpoint, and compares every CRC with the host's
-  replay              Checks a pattern in every block of a trace that crosses streams
-  optimizer           Compares the bits of the AdamW and norm kernels with the host's
-  train               Trains ten linear layers, resident and offloaded, and compares their bits.
-                      It needs libcublas.so.13, about 3 GiB of device memory and 6 GiB on the host
-  torch               Makes the pool PyTorch's allocator. It needs a PyTorch for CUDA in python3,
-                      or in the interpreter that PYTHON names
-  offload             Compares offloaded transformers models with resident ones, and times one
-                      beside Accelerate. It needs that PyTorch, transformers and accelerate.
-                      With --stand-in, PyTorch computes on the CPU
-  thrust              Runs a Thrust scan with its memory in the pool
-  bench               The benchmarks; BENCHMARK_FILTER and the like are passed on
-  peers               The pool beside PyTorch's allocator, with and without expandable segments,
-                      RMM's pool and cudaMallocAsync. It needs a driver for CUDA 13. It prints the
-                      aims that are missed and does not fail for them; peers/peers takes options
-  --stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
-  --sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
+CHECK     LIMIT
+$CHECKS
 
-A check that cannot run says why. On a GPU that is a failure only if you named the check.
-The checkpoint, a few hundred MiB, is written under TMPDIR (/var/tmp) and removed.
+--stand-in          Use the bundled stand-ins for the driver and cuBLAS. Nothing runs on a GPU
+--sanitizer[=TOOL]  Run under compute-sanitizer from PATH; TOOL is memcheck by default
+--slower=N          Multiply the limits and the default deadline by N (1, or 20 with --sanitizer)
+--deadline=SECONDS  Report what is left after that as not run ($DEADLINE; none for named checks)
+
+PYTHON names the interpreter that has PyTorch for CUDA (python3). A check that cannot run says why.
+On a GPU that is a failure only if you named the check. Scratch files go under TMPDIR (/var/tmp).
 END
 }
 
+refuse() {
+  echo "run: $1" >&2
+  exit 2
+}
+
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
-where="the GPU"
-wrapper=()
+declare -A limits
+all=()
+while read -r name limit _; do
+  all+=("$name")
+  limits[$name]=$limit
+done < <(grep '^[a-z]' <<<"$CHECKS")
+
 checks=()
-train_sizes=()
+wrapper=()
 stand_in=false
-CANNOT_RUN=77
+slower=
+deadline=
 for argument; do
   case $argument in
-    conformance | runtime | stream | replay | optimizer | train | torch | offload | thrust | bench | \
-      peers)
-      checks+=("$argument")
-      ;;
-    --stand-in)
-      export LD_LIBRARY_PATH=$here/stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-      where="the stand-in driver, not a GPU"
-      stand_in=true
-      train_sizes=(--width 512 --batch 4)
-      ;;
+    --stand-in) stand_in=true ;;
     --sanitizer) wrapper=(compute-sanitizer --error-exitcode 1) ;;
     --sanitizer=*) wrapper=(compute-sanitizer --error-exitcode 1 --tool "${argument#*=}") ;;
+    --slower=* | --deadline=*)
+      [[ ${argument#*=} =~ ^[1-9][0-9]{0,5}$ ]] ||
+        refuse "${argument%%=*} needs a whole number from 1 up, not \"${argument#*=}\""
+      declare "${argument#--}"
+      ;;
     -h | --help) usage && exit ;;
-    *) echo "run: unknown argument \"$argument\"" >&2 && usage >&2 && exit 2 ;;
+    *)
+      [[ -n $argument && -n ${limits[$argument]:-} ]] ||
+        refuse "there is no check or option \"$argument\". --help lists them"
+      checks+=("$argument")
+      ;;
   esac
 done
-named=${#checks[@]}
-((named > 0)) ||
-  checks=(conformance runtime stream replay optimizer train torch offload thrust bench peers)
-if ((${#wrapper[@]} > 0)) && ! command -v compute-sanitizer >/dev/null; then
-  echo "run: --sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH" >&2
-  exit 2
+if ((${#wrapper[@]} > 0)); then
+  command -v compute-sanitizer >/dev/null ||
+    refuse "--sanitizer needs the CUDA Toolkit's compute-sanitizer on PATH"
+  slower=${slower:-20}
 fi
+slower=${slower:-1}
+named=${#checks[@]}
+if ((named == 0)); then
+  checks=("${all[@]}")
+  deadline=${deadline:-$((DEADLINE * slower))}
+fi
+where=cuda:0
+if $stand_in; then where="the stand-in driver, not a GPU"; fi
 
+report=${OUT:-$PWD}/gpu-check.json
+{ mkdir -p "${report%/*}" && : >"$report"; } ||
+  refuse "cannot write $report. Set OUT to another folder"
 scratch=$(mktemp -d "${TMPDIR:-/var/tmp}/tidegate-gpu-check.XXXXXX") || exit
 trap 'rm -rf "$scratch"' EXIT
 
-# Runs a bundled program on the GPU. Its output is shown, and kept in $scratch/output.
-on_gpu() {
-  "${wrapper[@]}" "$here/bin/$1" "${@:2}" | tee "$scratch/output"
+# Changes the report with a jq filter. It is whole after every change, however the run ends.
+update() {
+  "$here/bin/jq" "$@" "$report" >"$report.new" && mv "$report.new" "$report"
 }
 
-# Prints the entries of "tensors", one a line, from a report on standard input.
-checksums() {
-  tr -d ' \n' | grep -o '"tensors":{[^}]\+}' | cut -d '{' -f 2 | tr ',}' '\n' | sort
+# Prints what a quick command says, or nothing if it fails.
+ask() {
+  timeout --signal=KILL 10 "$@" 2>/dev/null || true
 }
 
-run_suite() {
-  on_gpu "$1" || return
-  # A suite that skips everything still exits with 0.
-  grep -q '^\[  PASSED  \] [1-9]' "$scratch/output" && return
-  echo "run: every $1 test was skipped" >&2
-  return 1
+start_report() {
+  local gpus="" packages
+  $stand_in ||
+    gpus=$(ask nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader)
+  packages=$(ask "${PYTHON:-python3}" -c '
+import importlib.metadata, json, platform
+wanted = "torch", "transformers", "accelerate", "triton"
+found = {p.name: p.version for name in wanted for p in importlib.metadata.distributions(name=name)}
+print(json.dumps({"python": platform.python_version(), **found}))')
+  "$here/bin/jq" --null-input --arg on "$where" --arg gpus "$gpus" --arg wrapper "${wrapper[*]}" \
+    --arg tidegate "$(ask "$here/bin/tidegate" --version | cut -d " " -f 2)" \
+    --argjson packages "${packages:-null}" '{
+      $on,
+      gpus: ($gpus | split("\n") | map(split(", ") | {name: .[0], memory: .[1], driver: .[2]})),
+      versions: ({$tidegate} + $packages),
+      sanitizer: ($wrapper != ""),
+      checks: ($ARGS.positional | map({(.): {status: "not run"}}) | add)
+    }' --args "${checks[@]}" >"$report"
 }
 
-check_conformance() {
-  run_suite conformance
+# Reports the check $1, with the status $2, $3 seconds, and what it left in the folder $4.
+add_result() {
+  local figures output=
+  figures=$("$here/bin/jq" --compact-output . "$4/figures" 2>/dev/null)
+  [[ $2 == passed ]] || output=$(tail --lines=20 "$4/log" | tail --bytes=1500)
+  update --arg check "$1" --arg status "$2" --argjson seconds "$3" --arg output "$output" \
+    --argjson figures "${figures:-null}" --argjson total "$SECONDS" '
+    .seconds = $total | .checks[$check] = (
+      {$status, $seconds, $figures, $output} | del(.[] | select(. == null or . == "")) |
+      walk(if type == "number" then . * 1000 | round / 1000 end))'
 }
 
-check_runtime() {
-  TIDEGATE_TEST_DRIVER=libcuda.so.1 run_suite runtime
+# Runs the check $1 for up to $2 seconds in the folder $3, and returns the status of `timeout`.
+run_limited() {
+  local status
+  # timeout makes a process group. It runs in the background so that a signal ends the wait.
+  timeout --kill-after="$SECONDS_TO_STOP" "$2" \
+    "$here/bin/check" "$1" "$3" "$stand_in" "$slower" "${wrapper[@]}" </dev/null &
+  wait $!
+  status=$?
+  # Nothing that the check started may keep the GPU from the next.
+  { kill -KILL -- -$! && wait $!; } 2>/dev/null
+  return "$status"
 }
 
-check_stream() {
-  local budget stream
-  "$here/bin/make_checkpoint" "$scratch" || return
-  budget=$(($(stat --format=%s "$scratch/model.safetensors") / 4))
-  stream=(stream "$scratch" --budget "$budget" --json)
-  "$here/bin/tidegate" "${stream[@]}" --device host | checksums >"$scratch/host" || return
-  if ! on_gpu tidegate "${stream[@]}" --device cuda:0 >/dev/null; then
-    cat "$scratch/output"
-    return 1
-  fi
-  checksums <"$scratch/output" | diff "$scratch/host" - || return
-  echo "All $(grep -c . "$scratch/host") CRCs on cuda:0 equal the host's."
-}
-
-check_replay() {
-  local i
-  {
-    echo id,lower,upper,size,stream,used_on
-    for ((i = 0; i < 1000; ++i)); do
-      echo "$i,$i,$((i + 1 + i % 7)),$((i * 7919 % 1000000)),$((i % 3)),$((i % 4))"
-    done
-  } >"$scratch/streams.csv"
-  on_gpu tidegate replay "$scratch/streams.csv" --verify --budget 8MiB --device cuda:0
-}
-
-check_optimizer() {
-  TIDEGATE_TEST_DRIVER=libcuda.so.1 GTEST_FILTER='*/Cuda' run_suite optimizer
-}
-
-check_train() {
-  on_gpu train_linear "${train_sizes[@]}"
-}
-
-# Runs a bundled script with the bundled package.
-in_python() {
-  local python=${PYTHON:-python3}
-  if ! command -v "$python" >/dev/null; then
-    echo "run: there is no $python. Set PYTHON to an interpreter that has PyTorch." >&2
-    return "$CANNOT_RUN"
-  fi
-  PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} TIDEGATE_LIBRARY=$here/bin/libtidegate.so \
-    TMPDIR=$scratch "${wrapper[@]}" "$python" -B "$here/python/$1" "${@:2}"
-}
-
-check_torch() {
-  in_python torch_check.py "$here/bin/libtidegate.so"
-}
-
-check_offload() {
-  if ! $stand_in; then
-    in_python offload_check.py cuda:0
-    return
-  fi
-  in_python offload_check.py cpu || return
-  echo "run: it passes on the CPU, but PyTorch's CUDA kernels need NVIDIA's own driver" >&2
-  return "$CANNOT_RUN"
-}
-
-check_thrust() {
-  if ! $stand_in; then
-    on_gpu thrust_scan
-    return
-  fi
-  # The program runs until Thrust starts the CUDA runtime, which the stand-in turns away.
-  (ulimit -c 0 && on_gpu thrust_scan) 2>"$scratch/errors" && return
-  if ! grep -q 'misuse in cuGetProcAddress' "$scratch/errors"; then
-    cat "$scratch/errors" >&2
-    return 1
-  fi
-  echo "run: the program starts, but Thrust's kernels need NVIDIA's own driver" >&2
-  return "$CANNOT_RUN"
-}
-
-check_bench() {
-  export TIDEGATE_BENCH_DEVICE=cuda:0 TIDEGATE_BENCH_TRACES=${TIDEGATE_BENCH_TRACES:-$here/peers/traces}
-  # A benchmark that fails leaves the exit status at 0.
-  on_gpu bench && grep -q '^BM_' "$scratch/output" && ! grep -q 'ERROR OCCURRED' "$scratch/output"
-}
-
-check_peers() {
-  if $stand_in; then
-    on_gpu ../peers/peers --stand-in --rounds=1
+run_check() {
+  local folder=$scratch/$1 own_limit=$((limits[$1] * slower)) start=$SECONDS limit status
+  limit=$own_limit
+  if [[ -n $deadline ]] && ((deadline - start < limit)); then limit=$((deadline - start)); fi
+  ((limit > 0)) || return
+  echo "=== $1"
+  mkdir "$folder" && touch "$folder/log"
+  run_limited "$1" "$limit" "$folder"
+  status=$?
+  if ((status == 0)); then
+    status=passed
+  elif $interrupted; then
+    status=interrupted
+  elif ((SECONDS - start >= limit)); then
+    if ((limit == own_limit)); then status="timed out"; else status="cut short"; fi
+  elif ((status == CANNOT_RUN)) && { $stand_in || ((named == 0)); }; then
+    status="could not run"
   else
-    # Each turn starts a CUDA context, which is slow, and the search for a budget takes hundreds.
-    on_gpu ../peers/peers --rounds=3 --rows=traces,live,random,threads,streams,reserved
+    status=failed
   fi
+  echo "=== $1: $status, in $((SECONDS - start)) s"
+  add_result "$1" "$status" $((SECONDS - start)) "$folder"
+  rm -rf "$folder"
 }
 
-# Test suites skip what they cannot open, so first make sure that there is a device.
-printf 'id,lower,upper,size\n0,0,1,256\n' >"$scratch/probe.csv"
-if ! "$here/bin/tidegate" replay "$scratch/probe.csv" --device cuda:0 >/dev/null; then
+interrupted=false
+trap 'interrupted=true' INT TERM HUP
+start_report
+
+if ! run_limited device $((60 * slower)) "$scratch" && ! $interrupted; then
+  update --rawfile log "$scratch/log" '.error = "cannot use cuda:0: " + $log'
   echo "run: cannot use cuda:0. Use a machine with a GPU and its driver, or --stand-in." >&2
   exit 1
 fi
 
-failed=0
-not_run=0
 for check in "${checks[@]}"; do
-  echo "=== $check"
-  "check_$check"
-  status=$?
-  if ((status == 0)); then
-    echo "=== $check passed"
-  elif ((status == CANNOT_RUN)) && { $stand_in || ((named == 0)); }; then
-    echo "=== $check COULD NOT RUN"
-    not_run=$((not_run + 1))
-  else
-    echo "=== $check FAILED"
-    failed=$((failed + 1))
-  fi
+  $interrupted || run_check "$check"
 done
-echo "$((${#checks[@]} - failed - not_run)) passed, $failed failed, $not_run could not run, on $where"
-((failed == 0))
+
+"$here/bin/jq" --raw-output '"", (.checks | to_entries | group_by(.value.status)[] |
+  "\(length) \(.[0].value.status): \(map(.key) | join(", "))")' "$report"
+echo "That was on $where. The results and figures are in $report."
+if $interrupted; then exit 130; fi
+"$here/bin/jq" --exit-status '[.checks[].status] | all(. != "failed" and . != "timed out")' \
+  "$report" >/dev/null

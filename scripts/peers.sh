@@ -73,7 +73,7 @@ gather_stand_in() {
   look_beside "$1"/*
 }
 
-# Leaves in the folder $1 the library, and the wheel's build of the extension for the peer's PyTorch.
+# Leaves in the folder $1 the library, and the wheel's extension for the peer's PyTorch.
 gather_tidegate() {
   local minor release
   minor=$(sed -nE 's/^torch==([0-9]+[.][0-9]+).*/\1/p' "$ROOT/third_party/pytorch-cuda.txt")

@@ -1,21 +1,29 @@
 """Checks tidegate.torch against the resident model on a device: offload_check.py cuda:0|cpu
 
-It needs the tidegate package on the module path. Further arguments go to unittest. The exit status
-is 77 if nothing failed but this machine's Python cannot run all of it.
+It needs the tidegate package on the module path. --json=FILE writes its figures there, and further
+arguments go to unittest. The exit status is 77 if nothing failed but this machine's Python cannot
+run all of it.
 """
 
+import argparse
 import copy
 import importlib.util
+import json
 import os
 import statistics
 import sys
 import tempfile
 import time
 import unittest
+from pathlib import Path
 
 MIB = 1 << 20
 CANNOT_RUN = 77
-DEVICE = sys.argv.pop(1)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("device")
+parser.add_argument("--json", type=Path)
+OPTIONS, sys.argv[1:] = parser.parse_known_args()
+DEVICE = OPTIONS.device
 ON_GPU = DEVICE != "cpu"
 WHERE = DEVICE if ON_GPU else "the CPU, not a GPU"
 
@@ -274,6 +282,22 @@ class OffloadTest(unittest.TestCase):
                 actual = fit(offloaded, tidegate.torch.AdamW)
                 assert_same(actual, fit(resident, torch.optim.AdamW), exact=False)
 
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_adamw_on_a_side_stream_gives_the_bits_of_the_host(self):
+        def steps(device, dtype):
+            torch.manual_seed(0)
+            weight = torch.randn(300, 333, dtype=dtype).to(device).requires_grad_()
+            optimizer = tidegate.torch.AdamW([weight], lr=0.1, max_grad_norm=1)
+            for _ in range(3):
+                weight.grad = torch.randn(300, 333, dtype=dtype).to(device)
+                optimizer.step()
+            return weight.detach().cpu(), optimizer.grad_norm
+
+        for dtype in torch.float32, torch.bfloat16:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                actual = steps(DEVICE, dtype)
+            assert_same(actual, steps("cpu", dtype))
+
     @needs_accelerate
     def test_time_and_memory_beside_accelerate(self):
         import accelerate
@@ -298,11 +322,16 @@ class OffloadTest(unittest.TestCase):
         held = {"resident": size, "tidegate": handle.stats()["peak_device_bytes"], "cpu_offload": 0}
         self.assertLessEqual(held["tidegate"], size // 4)
         print(f"\nForward pass of {size // MIB} MiB over {shape} tokens, on {WHERE}:")
+        figures = {}
         for name, costs in passes.items():
             # The first two passes learn the order and lay the plan out.
             seconds, allocated = zip(*costs[2:], strict=True)
-            peak = f", peak {(held[name] + max(allocated)) / MIB:.0f} MiB" if ON_GPU else ""
-            print(f"  {name:12}{statistics.median(seconds) * 1e3:8.1f} ms{peak}", flush=True)
+            figures[name] = {"forward ms": round(statistics.median(seconds) * 1e3, 1)}
+            if ON_GPU:
+                figures[name]["peak MiB"] = round((held[name] + max(allocated)) / MIB)
+            print(f"  {name:12}{figures[name]}", flush=True)
+        if OPTIONS.json:
+            OPTIONS.json.write_text(json.dumps(figures))
 
 
 class StepOnCpu:
@@ -345,4 +374,4 @@ outcome = unittest.main(verbosity=2, exit=False).result
 if not outcome.wasSuccessful():
     sys.exit(1)
 if outcome.skipped:
-    give_up(f"the rest passed, but {len(outcome.skipped)} checks need accelerate.")
+    give_up(f"the rest passed, but not all ran: {', '.join({why for _, why in outcome.skipped})}.")

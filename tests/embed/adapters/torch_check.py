@@ -1,126 +1,164 @@
-"""Checks the allocator and AdamW in the real PyTorch, on a GPU: torch_check.py PATH/libtidegate.so
+"""Runs each scenario of torch_scenarios.py on Tidegate's pool and on PyTorch's own allocator.
 
-It needs the tidegate package on the module path. The exit status is 77 if this machine's PyTorch
-cannot run it.
+A scenario passes if it ends on both with the same results. One that fails on PyTorch's allocator
+too cannot run on this machine. It needs the tidegate package on the module path. The exit status is
+77 if PyTorch finds no GPU.
 """
 
-import ctypes
+import argparse
+import json
+import multiprocessing
 import os
 import sys
-import unittest
-from typing import NoReturn
+import time
+import traceback
+from pathlib import Path
 
-MIB = 1 << 20
-BUDGET = 512 * MIB
-os.environ["TIDEGATE_LIBRARY"] = sys.argv.pop(1)
-
-
-def cannot_run(why: str) -> NoReturn:
-    print(f"torch_check: {why}", file=sys.stderr)
-    sys.exit(77)
-
+CANNOT_RUN = 77
+# cuBLAS repeats its bits only with this, and reads it when it starts.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 try:
     import torch
 except ImportError as error:
-    cannot_run(f"{sys.executable} cannot import PyTorch ({error}). Set PYTHON to one that can.")
+    print(f"{sys.executable} cannot import PyTorch ({error}). Set PYTHON to one that can.")
+    sys.exit(CANNOT_RUN)
 
-import tidegate.torch  # noqa: E402
-from tidegate import _c  # noqa: E402
-from tidegate.torch import _allocator  # noqa: E402
-
-
-def filled(value: int, size: int = 16 * MIB) -> torch.Tensor:
-    return torch.full((size,), value, dtype=torch.uint8, device="cuda")
+from torch_scenarios import SCENARIOS, Allocator  # noqa: E402
 
 
-class AllocatorTest(unittest.TestCase):
-    def test_tensors_are_in_the_pool_until_the_cache_is_emptied(self) -> None:
-        before = pool.stats()["live_bytes"]
-        tensor = filled(1, 128 * MIB)
-        self.assertEqual(pool.stats()["live_bytes"], before + 128 * MIB)
-        held = pool.stats()["reserved_bytes"]
-        del tensor
-        self.assertEqual(pool.stats()["live_bytes"], before)
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        self.assertLess(pool.stats()["reserved_bytes"], held)
-
-    def test_record_stream_keeps_memory_for_a_slow_reader(self) -> None:
-        side = torch.cuda.Stream()
-        # Growing the pool or loading a kernel may wait for the device, which would hide a fault.
-        filled(0, 256 * MIB)
-        torch.cuda._sleep(1)
-        copy, source = filled(0), filled(1)
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(2_000_000_000)
-            copy.copy_(source)
-        source.record_stream(side)
-        address = source.data_ptr()
-        del source
-        others = [filled(2) for _ in range(4)]
-        self.assertFalse(side.query(), "the reader ended too soon to show anything")
-        self.assertNotIn(address, [other.data_ptr() for other in others])
-        side.synchronize()
-        self.assertTrue(copy.cpu().eq(1).all())
-
-    def test_training_matches_the_processor(self) -> None:
-        def train(device: str) -> torch.Tensor:
-            torch.manual_seed(0)
-            layers = [torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1)]
-            model = torch.nn.Sequential(*layers).double().to(device)
-            inputs = torch.randn(32, 64).double().to(device)
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-            for _ in range(10):
-                optimizer.zero_grad()
-                model(inputs).square().mean().backward()
-                optimizer.step()
-            return model(inputs).detach().cpu()
-
-        torch.testing.assert_close(train("cuda"), train("cpu"))
-
-    def test_passing_the_budget_raises_and_loses_nothing(self) -> None:
-        kept = filled(3)
-        with self.assertRaisesRegex(RuntimeError, "CUDA out of memory"):
-            filled(0, BUDGET)
-        self.assertTrue(kept.cpu().eq(3).all())
-
-    def test_a_graph_is_refused_before_its_capture_begins(self) -> None:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            with self.assertRaisesRegex(RuntimeError, "cannot capture a CUDA graph"):
-                torch.cuda.CUDAGraph().capture_begin()
-            self.assertFalse(torch.cuda.is_current_stream_capturing())
-            self.assertTrue(filled(4).cpu().eq(4).all())
+def serve(connection, on_pool):
+    """Runs the scenarios that it is sent, and answers (error, results) for each."""
+    allocator = Allocator(on_pool)
+    while (name := connection.recv()) is not None:
+        try:
+            scenario = SCENARIOS[name]
+            if not scenario.installs:
+                allocator.install()
+            connection.send((None, scenario.run(allocator)))
+        except Exception:
+            connection.send((traceback.format_exc(), None))
 
 
-class AdamWTest(unittest.TestCase):
-    def test_a_side_stream_gives_the_bits_of_the_host(self) -> None:
-        def train(device: str, dtype: torch.dtype) -> tuple[torch.Tensor, float | None]:
-            torch.manual_seed(0)
-            weight = torch.randn(300, 333, dtype=dtype).to(device).requires_grad_()
-            optimizer = tidegate.torch.AdamW([weight], lr=0.1, max_grad_norm=1)
-            for _ in range(3):
-                weight.grad = torch.randn(300, 333, dtype=dtype).to(device)
-                optimizer.step()
-            return weight.detach().cpu(), optimizer.grad_norm
+class Worker:
+    """One allocator's process. Starting it takes seconds, so it serves until a scenario fails."""
 
-        for dtype in torch.float32, torch.bfloat16:
-            with torch.cuda.stream(torch.cuda.Stream()):
-                result = train("cuda", dtype)
-            torch.testing.assert_close(result, train("cpu", dtype), rtol=0, atol=0)
+    def __init__(self, on_pool):
+        self.on_pool = on_pool
+        self.process = None
+
+    def begin(self, name):
+        if self.process is None:
+            spawn = multiprocessing.get_context("spawn")
+            self.connection, theirs = spawn.Pipe()
+            self.process = spawn.Process(target=serve, args=(theirs, self.on_pool))
+            self.process.start()
+            theirs.close()
+        self.connection.send(name)
+
+    def outcome(self, deadline):
+        try:
+            if self.connection.poll(max(0, deadline - time.monotonic())):
+                error, results = self.connection.recv()
+            else:
+                error, results = "it passed its time limit", None
+        except (EOFError, ConnectionError):
+            self.process.join()
+            error, results = f"its process ended with status {self.process.exitcode}", None
+        # After an error the device, or a capture, may be in any state.
+        if error is not None:
+            self.kill()
+        return error, results
+
+    def end(self, deadline):
+        """Lets the interpreter exit with its tensors alive, and returns the error if that fails."""
+        if self.process is None:
+            return None
+        self.connection.send(None)
+        self.process.join(max(0, deadline - time.monotonic()))
+        status = self.process.exitcode
+        self.kill()
+        if status is None:
+            return "its process hung at exit"
+        return f"its process exited with status {status}" if status != 0 else None
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.join()
+            self.process = None
 
 
-if not torch.cuda.is_available():
-    # This much needs only the driver, so it runs over the stand-in too.
-    pool = _allocator.Pool("cuda:0", BUDGET)
-    assert all(hasattr(_c.library, hook) for hook in _allocator.HOOKS.values())
-    _c.library.tg_torch_alloc.restype = ctypes.c_void_p
-    assert _c.library.tg_torch_alloc(ctypes.c_size_t(MIB), 0, None)
-    assert pool.stats()["live_bytes"] == MIB
-    cannot_run(f"the library loads and allocates, but PyTorch {torch.__version__} finds no GPU.")
+def judge(name, ours, theirs, limit):
+    """Returns the scenario's status, and the reason unless it passed."""
+    scenario = SCENARIOS[name]
+    if reason := scenario.lacks():
+        return "could not run", reason
+    deadline = time.monotonic() + limit
+    for worker in ours, theirs:
+        worker.begin(name)
+    (error, actual), (their_error, expected) = ours.outcome(deadline), theirs.outcome(deadline)
+    if scenario.installs:
+        error = error or ours.end(deadline)
+        theirs.kill()
+    if their_error:
+        return "could not run", f"on PyTorch's own allocator, {their_error}"
+    if error:
+        return "failed", error
+    try:
+        torch.testing.assert_close(
+            actual, expected, rtol=scenario.tolerance, atol=scenario.tolerance
+        )
+    except AssertionError as difference:
+        return "failed", f"{difference}\nThe pool gave {actual}, and PyTorch {expected}"
+    return "passed", None
 
-pool = tidegate.torch.install_allocator(BUDGET)[0]
-# This is freed while the interpreter exits.
-survivor = filled(0)
-unittest.main(verbosity=2)
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    parser.add_argument("--limit", type=float, default=70, help="seconds for each (%(default)s)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(SCENARIOS):
+        parser.error(f"there is no scenario {', '.join(sorted(unknown))}. --help lists them")
+
+    results = {}
+
+    def note(name, status, reason, start):
+        seconds = round(time.monotonic() - start, 1)
+        print(f"{name}: {status} ({seconds} s)" + (f": {reason}" if reason else ""), flush=True)
+        results[name] = {"status": status, "seconds": seconds}
+        if reason:
+            results[name]["reason"] = reason[-600:]
+        # After each scenario, so that a run that is cut short keeps what it found.
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+    shared = Worker(on_pool=True), Worker(on_pool=False)
+    try:
+        for name in arguments.names or SCENARIOS:
+            start = time.monotonic()
+            workers = (Worker(True), Worker(False)) if SCENARIOS[name].installs else shared
+            note(name, *judge(name, *workers, arguments.limit), start)
+        if shared[0].process is not None:
+            start = time.monotonic()
+            error = shared[0].end(start + arguments.limit)
+            note("exit", "failed" if error else "passed", error, start)
+        shared[1].end(time.monotonic() + arguments.limit)
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()
+
+    statuses = {result["status"] for result in results.values()}
+    if "failed" in statuses:
+        sys.exit(1)
+    if not torch.cuda.is_available():
+        print(f"PyTorch {torch.__version__} finds no GPU.")
+    if "passed" not in statuses or not torch.cuda.is_available():
+        sys.exit(CANNOT_RUN)
+
+
+if __name__ == "__main__":
+    main()
