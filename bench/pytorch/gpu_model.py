@@ -80,17 +80,15 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a form that ./dev emulate can run")
     arguments = parser.parse_args()
     size = TINY if arguments.tiny else FULL
-    # The emulated GPU has no expandable segments.
-    allocators = [a for a in contest.ON_GPU if not (arguments.tiny and a.environment)]
-    report = contest.Report(allocators)
+    report = contest.Report(contest.ON_GPU)
     expected: list[float] = []
     with contextlib.ExitStack() as stack:
-        processes = {a.name: stack.enter_context(contest.start(a)) for a in allocators}
+        processes = {a.name: stack.enter_context(contest.start(a)) for a in contest.ON_GPU}
         for warming in [process.submit(warm_up) for process in processes.values()]:
             where = warming.result()
         # Round 0 loads the kernels for these shapes, and is left out.
         for round_number in range(arguments.rounds + 1):
-            for allocator in contest.in_turn(allocators, round_number):
+            for allocator in contest.in_turn(contest.ON_GPU, round_number):
                 figures, losses = processes[allocator.name].submit(turn, size).result()
                 expected = expected or losses
                 # Attention's backward pass adds in no fixed order, so no two runs have equal bits.
