@@ -22,7 +22,7 @@ void CudaAllocator::Install(std::span<tg_runtime* const> runtimes) {
   if (native.initialized()) allocator->TakeOver();
   installed_ = allocator.release();
   caching::allocator.store(installed());
-  c10::SetAllocator(c10::kCUDA, installed());
+  c10::SetAllocator(c10::kCUDA, installed(), /*priority=*/1);  // As PyTorch 2.16's own has.
 }
 
 CudaAllocator::CudaAllocator(std::span<tg_runtime* const> runtimes, caching::CUDAAllocator& native)
