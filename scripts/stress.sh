@@ -5,6 +5,8 @@
 source "$ROOT/scripts/mistakes.sh"
 # shellcheck source=scripts/sanitize.sh
 source "$ROOT/scripts/sanitize.sh"
+# shellcheck source=scripts/stress_pytorch.sh
+source "$ROOT/scripts/stress_pytorch.sh"
 
 stress_random() {
   local programs=${TIDEGATE_STRESS_PROGRAMS:-1000000} share first
@@ -44,12 +46,16 @@ stress_fuzz() {
   return "$failed"
 }
 
+stress_pytorch() {
+  check_pytorch_releases
+}
+
 stress() {
   local part name failed=0
-  (($# > 0)) || set -- random threads mistakes fuzz
+  (($# > 0)) || set -- random threads mistakes fuzz pytorch
   for part; do
     [[ $(type -t "stress_$part") == function ]] ||
-      die "there is no part \"$part\". Use random, threads, mistakes or fuzz."
+      die "there is no part \"$part\". Use random, threads, mistakes, fuzz or pytorch."
   done
   for name in "${!TIDEGATE_STRESS_@}"; do
     [[ ${!name} =~ ^[1-9][0-9]{0,8}$ ]] || die "$name must be a count above 0, not \"${!name}\""

@@ -55,6 +55,7 @@ void* LookupLenient(std::string_view name) {
 
 // PyTorch asks for its whole table at once, so a function that is missing fails only if called.
 void* Lookup(std::string_view name) {
+  if (name.starts_with("cuLogs")) return nullptr;  // PyTorch 2.16 calls these unless they are null.
   const auto& functions = Shared<fake_cuda::Driver>().functions;
   const auto found = functions.find(name);
   return found == functions.end() ? reinterpret_cast<void*>(&Missing) : found->second.address;

@@ -58,8 +58,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
   return Enter(__func__, Needs::kContext, [&] {
     const CUresult result = GetStatus(stream, status);
     if (result != CUDA_SUCCESS || *status == cudaStreamCaptureStatusNone) return ToError(result);
-    if (graph != nullptr || dependencies != nullptr || edges != nullptr || count != nullptr) {
-      return Unsupported("asking for a graph during its capture");
+    if (graph != nullptr) *graph = nullptr;  // PyTorch 2.16 asks even if it has no use for it.
+    if (dependencies != nullptr || edges != nullptr || count != nullptr) {
+      return Unsupported("asking for a capture's dependencies");
     }
     if (id != nullptr) *id = fake_cuda::CaptureId(*fake_cuda::FindStream(stream));
     return cudaSuccess;
