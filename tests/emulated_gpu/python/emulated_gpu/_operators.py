@@ -13,6 +13,7 @@ _KEPT = {
     "_local_scalar_dense",
     "_resize_output_",
     "_use_cudnn_ctc_loss",
+    "_use_miopen_ctc_loss",
     "empty",
     "empty_strided",
     "is_set_to",
