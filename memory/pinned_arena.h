@@ -62,6 +62,7 @@ class PinnedArena {
 
  private:
   friend class HostBuffer;
+  friend class PointerTable;
 
   std::shared_ptr<internal::Allocator> allocator_;
 };

@@ -84,6 +84,7 @@ class Pool {
 
  private:
   friend class Blob;
+  friend class PointerTable;
   friend class PrivatePool;
 
   explicit Pool(std::shared_ptr<internal::Allocator> allocator);

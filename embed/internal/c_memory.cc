@@ -43,19 +43,6 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 
 }  // namespace
 
-[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Keep(
-    const absl::StatusOr<Allocation>& allocation, Pool& pool, uint64_t home) {
-  if (!allocation.ok()) [[unlikely]]
-    return allocation.status();
-  if (allocation->data() == nullptr) return nullptr;
-  const std::scoped_lock lock(lock_);
-  Held& held = held_.Add(allocation->data());
-  held.allocation = *allocation;
-  held.pool = &pool;
-  held.home = home;
-  return allocation->data();
-}
-
 [[gnu::noinline]] absl::Status EmbeddedRuntime::IdentifyAsRecent(tg_stream native, Recent& recent) {
   const uint64_t version = version_;
   TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
@@ -73,101 +60,82 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   return &recent.known;
 }
 
-// After a fork the pool refuses, before Keep() could take the lock.
 [[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
     Bytes size, std::optional<tg_stream> native) {
-  if (!native) return Keep(runtime_->pool().AllocateSync(size), runtime_->pool(), 0);
-  TG_ASSIGN_OR_RETURN(const Known* const recent, IdentifyQuickly(*native));
+  RawPool* pool = &raw_pool_;
+  const Stream* stream = nullptr;
+  if (native) {
+    TG_ASSIGN_OR_RETURN(const Known* const on, IdentifyQuickly(*native));
+    pool = on->pool;
+    stream = &on->stream;
+  }
+  if (void* const address = pool->table().TryAllocate(size, stream)) [[likely]]
+    return address;
   // A copy, since an evictor that calls back in would change it in the middle of the call.
-  const Known on = *recent;
-  return Keep(on.pool->Allocate(size, on.stream), *on.pool, on.serial);
+  return pool->Allocate(size, stream != nullptr ? std::optional(*stream) : std::nullopt);
 }
 
 [[gnu::always_inline]] inline absl::Status EmbeddedRuntime::Free(const void* address,
                                                                  std::optional<tg_stream> native) {
   if (address == nullptr) return absl::OkStatus();
-  TG_RETURN_IF_ERROR(process_.Check());
-  // By identity: the handle that it was allocated on may be another stream's by now.
-  uint64_t stream = 0;
+  RawPool* pool = &raw_pool_;
+  const Stream* stream = nullptr;
   if (native) {
     TG_ASSIGN_OR_RETURN(const Known* const on, IdentifyQuickly(*native));
-    stream = on->serial;
+    pool = on->pool;
+    stream = &on->stream;
   }
-  std::unique_lock lock(lock_);
-  Held* held = held_.Find(address);
-  if (held != nullptr && native && stream != held->home) [[unlikely]] {
-    lock.unlock();
-    TG_ASSIGN_OR_RETURN(const Stream other, Resolve(*native));
-    TG_RETURN_IF_ERROR(RecordStream(address, other));
-    lock.lock();
-    held = held_.Find(address);
-  }
-  if (held == nullptr || held->pool == nullptr) [[unlikely]]
-    return NotHeld(address, false);
-  // First, because another thread may be given the address as soon as it is free.
-  const Held freed = *held;
-  held_.Remove(address);
-  lock.unlock();
-  if (freed.home == kPrivate) [[unlikely]]
-    return FreePrivate(freed.allocation);
-  return freed.pool->Free(freed.allocation);
+  if (pool->table().TryFree(address, stream)) [[likely]]
+    return absl::OkStatus();
+  return FreeSlowly(address, stream != nullptr ? std::optional(*stream) : std::nullopt);
 }
 
-absl::StatusOr<void*> EmbeddedRuntime::KeepPrivate(const absl::StatusOr<Allocation>& allocation,
-                                                   std::shared_ptr<PrivatePool> owner) {
-  if (allocation.ok() && allocation->data() != nullptr) {
-    const std::scoped_lock lock(lock_);
-    private_owners_[allocation->data()] = std::move(owner);
-  }
-  return Keep(allocation, runtime_->pool(), kPrivate);
-}
-
-[[gnu::noinline]] absl::Status EmbeddedRuntime::FreePrivate(const Allocation& allocation) {
-  std::unique_lock lock(lock_);
-  const auto owner = private_owners_.extract(allocation.data());
-  lock.unlock();
-  return owner.mapped()->Free(allocation);
-}
-
-[[gnu::noinline]] absl::StatusOr<EmbeddedRuntime::Held> EmbeddedRuntime::Find(const void* address,
-                                                                              bool in_arena) {
+[[gnu::noinline]] absl::Status EmbeddedRuntime::FreeSlowly(const void* address,
+                                                           std::optional<Stream> stream) {
   TG_RETURN_IF_ERROR(process_.Check());
-  const std::scoped_lock lock(lock_);
-  const Held* const held = held_.Find(address);
-  if (held == nullptr || (held->pool == nullptr) != in_arena) return NotHeld(address, in_arena);
-  return *held;
+  for (RawPool* pool : RawPools()) {
+    if (std::optional<absl::Status> freed = pool->Free(address, stream)) return *std::move(freed);
+  }
+  return NotHeld(address, false);
+}
+
+absl::StatusOr<EmbeddedRuntime::Found> EmbeddedRuntime::Find(const void* address) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  for (RawPool* pool : RawPools()) {
+    if (const auto allocation = pool->table().Find(address))
+      return Found{&pool->pool(), *allocation};
+  }
+  return NotHeld(address, false);
 }
 
 absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
   if (address == nullptr) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
+  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
   TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
-  return held.pool->Use(held.allocation, stream);
+  return found.pool->Use(found.allocation, stream);
 }
 
-[[gnu::noinline]] absl::Status EmbeddedRuntime::RecordStream(const void* address,
-                                                             const Stream& stream) {
+absl::Status EmbeddedRuntime::RecordStream(const void* address, const Stream& stream) {
   if (address == nullptr) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
-  return held.pool->RecordStream(held.allocation, stream);
+  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
+  return found.pool->RecordStream(found.allocation, stream);
 }
 
 absl::StatusOr<Allocation> EmbeddedRuntime::AllocationAt(const void* address) {
-  TG_ASSIGN_OR_RETURN(const Held held, Find(address, false));
-  return held.allocation;
+  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
+  return found.allocation;
 }
 
 absl::StatusOr<void*> EmbeddedRuntime::AllocateOnHost(Bytes size, Bytes alignment) {
   TG_ASSIGN_OR_RETURN(const Allocation allocation, runtime_->arena().Allocate(size, alignment));
-  if (allocation.data() == nullptr) return nullptr;
-  const std::scoped_lock lock(lock_);
-  held_.Add(allocation.data()) = {allocation};
+  arena_table_.Add(allocation);
   return allocation.data();
 }
 
 absl::Status EmbeddedRuntime::UseOnHost(const void* address, tg_stream native) {
   if (address == nullptr) return absl::OkStatus();
-  TG_RETURN_IF_ERROR(Find(address, true).status());
+  TG_RETURN_IF_ERROR(process_.Check());
+  if (!arena_table_.Find(address)) return NotHeld(address, true);
   TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
   const std::scoped_lock lock(lock_);
   std::vector<Stream>& users = host_users_[address];
@@ -183,18 +151,16 @@ absl::Status EmbeddedRuntime::FreeOnHost(const void* address, Fence uses) {
   for (const Point point : uses) {
     if (sync().StateOf(point) == PointState::kNeverIssued) return sync().Query(point).status();
   }
+  const std::optional<Allocation> allocation = arena_table_.Remove(address);
+  if (!allocation) return NotHeld(address, true);
   std::unique_lock lock(lock_);
-  Held* const held = held_.Find(address);
-  if (held == nullptr || held->pool != nullptr) return NotHeld(address, true);
-  const Allocation allocation = held->allocation;
-  held_.Remove(address);
   std::vector<Stream> users;
   if (!host_users_.empty()) {
     if (auto node = host_users_.extract(address)) users = std::move(node.mapped());
   }
   lock.unlock();
   for (const Stream& user : users) uses.Add(sync().Mark(user));
-  return runtime_->arena().Free(allocation, uses);
+  return runtime_->arena().Free(*allocation, uses);
 }
 
 }  // namespace tidegate::internal

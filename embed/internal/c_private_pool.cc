@@ -45,15 +45,17 @@ tg_status tg_private_pool_allocate(tg_private_pool* pool, uint64_t size, double 
                                    void** address) {
   return Guard(address, OnPrivatePool(pool, [=](PrivatePoolHandle& p) -> absl::StatusOr<void*> {
                  TG_ASSIGN_OR_RETURN(const absl::Duration duration, TimeoutOf(timeout));
-                 return p.runtime->KeepPrivate(p.pool->Allocate(Bytes(size), {.timeout = duration}),
-                                               p.pool);
+                 return p.runtime->raw_pool().KeepPrivate(
+                     p.pool->Allocate(Bytes(size), {.timeout = duration}), p.pool);
                }));
 }
 
 tg_status tg_private_pool_allocate_at(tg_private_pool* pool, void* address, uint64_t size) {
   return Guard(OnPrivatePool(pool, [=](PrivatePoolHandle& p) {
     auto* const bytes = static_cast<std::byte*>(address);
-    return p.runtime->KeepPrivate(p.pool->AllocateAt(bytes, Bytes(size)), p.pool).status();
+    return p.runtime->raw_pool()
+        .KeepPrivate(p.pool->AllocateAt(bytes, Bytes(size)), p.pool)
+        .status();
   }));
 }
 

@@ -17,14 +17,16 @@ std::atomic<uint64_t> versions = 0;
 EmbeddedRuntime::EmbeddedRuntime(std::unique_ptr<Runtime> runtime, Import foreign_streams)
     : runtime_(std::move(runtime)),
       foreign_streams_(foreign_streams),
-      version_(++versions),
-      pools_(runtime_->backend().device_count()) {}
+      raw_pool_(runtime_->pool()),
+      arena_table_(runtime_->arena()),
+      version_(++versions) {}
 
 absl::StatusOr<int> EmbeddedRuntime::DeviceOf(int32_t device) const {
   if (device == -1) return runtime_->device();
-  if (device >= 0 && std::cmp_less(device, pools_.size())) return device;
+  const int count = runtime_->backend().device_count();
+  if (device >= 0 && device < count) return device;
   return absl::InvalidArgumentError(
-      absl::StrCat("there is no device ", device, ": the backend has ", pools_.size()));
+      absl::StrCat("there is no device ", device, ": the backend has ", count));
 }
 
 absl::StatusOr<Pool> EmbeddedRuntime::PoolOf(int32_t device) {
@@ -68,11 +70,20 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(tg_stream nativ
   const Stream& stream = known.stream;
   TG_ASSIGN_OR_RETURN(Pool pool, runtime_->pool(stream.device()));
   const std::scoped_lock lock(lock_);
-  std::unique_ptr<Pool>& lasting = pools_[stream.device()];
-  if (lasting == nullptr) lasting = std::make_unique<Pool>(std::move(pool));
-  known.pool = lasting.get();
-  known.serial = ++versions;
+  known.pool = &raw_pool_;
+  if (stream.device() != runtime_->device()) {
+    std::unique_ptr<RawPool>& other = other_pools_[stream.device()];
+    if (other == nullptr) other = std::make_unique<RawPool>(std::move(pool));
+    known.pool = other.get();
+  }
   return streams_[native] = known;
+}
+
+absl::InlinedVector<RawPool*, 8> EmbeddedRuntime::RawPools() {
+  absl::InlinedVector<RawPool*, 8> pools = {&raw_pool_};
+  const std::scoped_lock lock(lock_);
+  for (const auto& [device, pool] : other_pools_) pools.push_back(pool.get());
+  return pools;
 }
 
 absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Identify(tg_stream native) {

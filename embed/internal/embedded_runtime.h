@@ -14,15 +14,15 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/base/internal/spin_lock.h"
-#include "tidegate/embed/internal/address_book.h"
 #include "tidegate/embed/internal/boundary.h"
 #include "tidegate/embed/internal/dependents.h"
 #include "tidegate/embed/internal/handle_table.h"
-#include "tidegate/memory/private_pool.h"
+#include "tidegate/embed/internal/raw_pool.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate::internal {
@@ -51,9 +51,8 @@ class EmbeddedRuntime {
   absl::Status Free(const void* address, std::optional<tg_stream> native);
   absl::Status RecordStream(const void* address, const Stream& stream);
   absl::StatusOr<Allocation> AllocationAt(const void* address);
-  // Makes Free() give the allocation back to `owner`, which it keeps until then.
-  absl::StatusOr<void*> KeepPrivate(const absl::StatusOr<Allocation>& allocation,
-                                    std::shared_ptr<PrivatePool> owner);
+  // That of the runtime's own device.
+  RawPool& raw_pool() { return raw_pool_; }
 
   absl::StatusOr<void*> AllocateOnHost(Bytes size, Bytes alignment);
   absl::Status UseOnHost(const void* address, tg_stream native);
@@ -63,23 +62,17 @@ class EmbeddedRuntime {
   // A stream that the caller has named.
   struct Known {
     Stream stream;
-    Pool* pool = nullptr;
+    RawPool* pool = nullptr;
     // Its owner will say before the handle comes to mean another stream.
     bool lazy = false;
     // It is lazy or eager by its nature, whatever the caller asks for.
     bool mode_is_fixed = false;
-    // Tells it from other streams that have had its handle.
-    uint64_t serial = 0;
   };
 
-  struct alignas(64) Held {
+  struct Found {
+    Pool* pool;
     Allocation allocation;
-    // Null for the arena.
-    Pool* pool = nullptr;
-    // The serial of the stream that it was allocated on, or 0, or kPrivate.
-    uint64_t home = 0;
   };
-  static constexpr uint64_t kPrivate = ~uint64_t{0};
 
   // The lazy stream that a thread named last, which it finds again without the lock.
   struct Recent {
@@ -91,17 +84,19 @@ class EmbeddedRuntime {
   // Valid until the calling thread's next call.
   absl::StatusOr<const Known*> IdentifyQuickly(tg_stream native);
   absl::Status IdentifyAsRecent(tg_stream native, Recent& recent);
-  absl::StatusOr<void*> Keep(const absl::StatusOr<Allocation>& allocation, Pool& pool,
-                             uint64_t home);
   absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
   absl::StatusOr<Known> Identify(tg_stream native);
   absl::StatusOr<Known> Remember(tg_stream native, Known known);
-  absl::Status FreePrivate(const Allocation& allocation);
-  absl::StatusOr<Held> Find(const void* address, bool in_arena);
+  // The runtime's own comes first.
+  absl::InlinedVector<RawPool*, 8> RawPools();
+  absl::StatusOr<Found> Find(const void* address);
+  absl::Status FreeSlowly(const void* address, std::optional<Stream> stream);
 
   const ProcessStamp process_;
   const std::unique_ptr<Runtime> runtime_;
   const Import foreign_streams_;
+  RawPool raw_pool_;
+  PointerTable arena_table_;
 
   // Changes when a stream is retired, and is never another runtime's.
   std::atomic<uint64_t> version_;
@@ -109,13 +104,10 @@ class EmbeddedRuntime {
   SpinLock lock_;
   // All guarded by lock_.
   absl::flat_hash_map<tg_stream, Known> streams_;
-  AddressBook<Held> held_;
-  // By device. The pools are never moved.
-  std::vector<std::unique_ptr<Pool>> pools_;
+  // Those of other devices, by device. They are never moved.
+  absl::flat_hash_map<int, std::unique_ptr<RawPool>> other_pools_;
   // The streams that use the arena's allocations.
   absl::flat_hash_map<const void*, std::vector<Stream>> host_users_;
-  // Where the allocations whose home is kPrivate are from.
-  absl::flat_hash_map<const void*, std::shared_ptr<PrivatePool>> private_owners_;
 };
 
 // What a tg_runtime stands for.

@@ -207,6 +207,19 @@ absl::Status Allocator::ReserveForHost(Bytes size) {
   return Serve(request);
 }
 
+std::optional<Allocation> Allocator::Recall(Block* block, const void* data) const {
+  if (block == nullptr) return std::nullopt;
+  Allocation allocation;
+  // An arena's allocation may be aligned to some way into its block.
+  allocation.data_ = block->address + (static_cast<const std::byte*>(data) - block->address);
+  allocation.size_ = block->requested;
+  allocation.birth_ = block->birth;
+  allocation.owner_ = this;
+  allocation.block_ = block;
+  allocation.serial_ = block->serial;
+  return allocation;
+}
+
 absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) {
   TG_RETURN_IF_ERROR(sync_->Wait(stream, allocation.birth_));
   if (allocation.block_ == nullptr) return absl::OkStatus();

@@ -82,6 +82,23 @@ class Allocator final : public Holder {
   const Backing& backing() const { return *backing_; }
   const ProcessStamp& process() const { return process_; }
 
+  // --- The fast paths, which a PointerTable joins with its own bookkeeping under one lock
+
+  bool MayBeQuick() const { return !annotating_ && process_.valid(); }
+  SpinLock& lock() { return lock_; }
+  // These two REQUIRE MayBeQuick() and lock(), and do nothing if they return false. A null stream
+  // is the host.
+  bool AllocateQuickly(Bytes size, const Stream* stream, std::string_view label,
+                       Allocation& allocation);
+  bool FreeQuickly(Block* block, Bytes requested);
+  // Keeps an allocation in its block's record, and makes it again from that. REQUIRES: lock().
+  static Block* Remember(const Allocation& allocation) {
+    allocation.block_->requested = allocation.size_;
+    allocation.block_->birth = allocation.birth_;
+    return allocation.block_;
+  }
+  std::optional<Allocation> Recall(Block* block, const void* data) const;
+
  private:
   // One trip through the slow path.
   struct Request {
@@ -194,40 +211,59 @@ class Allocator final : public Holder {
   return heap_.Find(*lane, size);
 }
 
+[[gnu::always_inline]] inline bool Allocator::AllocateQuickly(Bytes size, const Stream* stream,
+                                                              std::string_view label,
+                                                              Allocation& allocation) {
+  if (size == Bytes() || size > kLargestRequest) [[unlikely]]
+    return false;
+  // Only a stream of this service and device has a lane, and only a usable one marks freely.
+  Block* const free = FindReady(
+      Aligned(size), stream != nullptr ? heap_.FindLane(*stream) : heap_.FindLane(LaneId()));
+  if (free == nullptr) [[unlikely]]
+    return false;
+  Point open;
+  if (stream != nullptr) {
+    if (stream->tenancy_.state != nullptr) open = stream->tenancy_.MarkIfFree();
+    if (open == Point()) [[unlikely]]
+      return false;
+  }
+  const bool others_used_it = free->shared && !sync_->IsComplete(free->others);
+  allocation.size_ = size;
+  HandOut(free, Aligned(size), label, allocation);
+  if (others_used_it) allocation.birth_ = open;
+  return true;
+}
+
+[[gnu::always_inline]] inline bool Allocator::FreeQuickly(Block* block, Bytes requested) {
+  if (block->shared || block->lane->is_private()) [[unlikely]]
+    return false;
+  // The host's lane has no stream, and no work to wait for.
+  const Tenancy& home = block->lane->stream.tenancy_;
+  const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
+  if (own == Point() && home.state != nullptr) [[unlikely]]
+    return false;
+  tally_.Remove(requested, block->size);
+  heap_.ReleaseUnshared(block, own);
+  return true;
+}
+
 [[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::Allocate(
     Bytes size, const Stream& stream, const AllocateOptions& options) {
-  if (size != Bytes() && size <= kLargestRequest && !annotating_ && process_.valid()) [[likely]] {
+  if (MayBeQuick()) [[likely]] {
     const std::scoped_lock lock(lock_);
-    // Only a stream of this service and device has a lane, and only a usable one marks freely.
-    if (Block* free = FindReady(Aligned(size), heap_.FindLane(stream))) [[likely]] {
-      if (const Point open = stream.tenancy_.MarkIfFree(); open != Point()) [[likely]] {
-        Allocation allocation;
-        allocation.size_ = size;
-        const bool others_used_it = free->shared && !sync_->IsComplete(free->others);
-        HandOut(free, Aligned(size), options.label, allocation);
-        if (others_used_it) allocation.birth_ = open;
-        return allocation;
-      }
-    }
+    Allocation allocation;
+    if (AllocateQuickly(size, &stream, options.label, allocation)) [[likely]]
+      return allocation;
   }
   return AllocateSlowly(size, stream, options);
 }
 
 [[gnu::always_inline]] inline absl::Status Allocator::Free(const Allocation& allocation,
                                                            std::source_location where) {
-  if (!annotating_ && process_.valid()) [[likely]] {
+  if (MayBeQuick()) [[likely]] {
     const std::scoped_lock lock(lock_);
-    if (IsLive(allocation) && !allocation.block_->shared && !allocation.block_->lane->is_private())
-        [[likely]] {
-      // The host's lane has no stream, and no work to wait for.
-      const Tenancy& home = allocation.block_->lane->stream.tenancy_;
-      const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
-      if (own != Point() || home.state == nullptr) [[likely]] {
-        tally_.Remove(allocation.size_, allocation.block_->size);
-        heap_.ReleaseUnshared(allocation.block_, own);
-        return absl::OkStatus();
-      }
-    }
+    if (IsLive(allocation) && FreeQuickly(allocation.block_, allocation.size_)) [[likely]]
+      return absl::OkStatus();
   }
   return FreeWithUsers(allocation, {}, where);
 }

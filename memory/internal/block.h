@@ -64,6 +64,9 @@ struct alignas(64) Block {
   uint64_t serial = 0;
   // Live only.
   std::string_view label;
+  // Live, and in a PointerTable: what its Allocation has beyond the above.
+  Bytes requested;
+  Point birth;
 
   // A live block has only the points of graphs that captured it.
   Fence others;

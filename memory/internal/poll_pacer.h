@@ -1,7 +1,7 @@
 // Decides when a pool asks the driver about the blocks that it has set aside. Thread-compatible.
 //
-// Asking late holds memory, and asking takes about three calls. So it is due for each further 1% of
-// the pool, but in the long run no more than once for every eight blocks.
+// Asking late holds memory, and asking takes about seven calls. So it is due for each further 1% of
+// the pool, but in the long run no more than once for every sixteen blocks.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POLL_PACER_H_
 #define TIDEGATE_MEMORY_INTERNAL_POLL_PACER_H_
@@ -36,7 +36,7 @@ class PollPacer {
   }
 
  private:
-  static constexpr uint32_t kBlocksPerPoll = 8;
+  static constexpr uint32_t kBlocksPerPoll = 16;
   static constexpr uint32_t kMostCredit = 8 * kBlocksPerPoll;
 
   bool CanAfford() const { return credit_ >= kBlocksPerPoll; }

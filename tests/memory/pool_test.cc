@@ -194,5 +194,10 @@ TEST_P(MemoryTest, RandomRequestsUnderATightBudgetEndWithAnAnswer) {
   for (const Allocation& allocation : held) Free(allocation);
 }
 
+TEST_P(MemoryTest, AnUnsetStreamIsRefusedEvenWhereTheHostHasFreeMemory) {
+  Free(Must(pool_.AllocateSync(1_KiB)));
+  EXPECT_FALSE(pool_.Allocate(1_KiB, Stream()).ok());
+}
+
 }  // namespace
 }  // namespace tidegate::test

@@ -2,8 +2,8 @@
 // external streams. Thread-safe.
 //
 // PyTorch names neither the streams that join a capture nor those that launch a graph, and an
-// external stream may be gone at any time. So each stream of each mempool gets a private pool,
-// which touches no stream. As under PyTorch's own allocator, what it frees serves that stream again
+// external stream may be gone at any time. So each stream of each mempool gets private pools,
+// which touch no stream. As under PyTorch's own allocator, what it frees serves that stream again
 // at once, and others only after the mempool is dead and the device has been synchronised.
 //
 // PyTorch's allocator is told of every mempool too, and counts its references.

@@ -1,0 +1,40 @@
+#include "tidegate/embed/internal/raw_pool.h"
+
+#include "tidegate/base/status.h"
+
+namespace tidegate::internal {
+
+absl::StatusOr<void*> RawPool::Allocate(Bytes size, std::optional<Stream> stream) {
+  TG_ASSIGN_OR_RETURN(const Allocation allocation,
+                      stream ? pool_.Allocate(size, *stream) : pool_.AllocateSync(size));
+  table_.Add(allocation);
+  return allocation.data();
+}
+
+absl::StatusOr<void*> RawPool::KeepPrivate(const absl::StatusOr<Allocation>& allocation,
+                                           std::shared_ptr<PrivatePool> owner) {
+  TG_RETURN_IF_ERROR(allocation.status());
+  if (allocation->data() == nullptr) return nullptr;
+  const std::scoped_lock lock(mu_);
+  private_owners_[allocation->data()] = std::move(owner);
+  table_.Add(*allocation);
+  return allocation->data();
+}
+
+std::optional<absl::Status> RawPool::Free(const void* address, std::optional<Stream> stream) {
+  // First, because another thread may be given the address as soon as it is free.
+  const std::optional<Allocation> allocation = table_.Remove(address);
+  if (!allocation) return std::nullopt;
+  if (stream) {
+    if (absl::Status recorded = pool_.RecordStream(*allocation, *stream); !recorded.ok()) {
+      table_.Add(*allocation);
+      return recorded;
+    }
+  }
+  std::unique_lock lock(mu_);
+  const auto owner = private_owners_.extract(address);
+  lock.unlock();
+  return owner ? owner.mapped()->Free(*allocation) : pool_.Free(*allocation);
+}
+
+}  // namespace tidegate::internal
