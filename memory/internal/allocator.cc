@@ -230,7 +230,10 @@ absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) 
 }
 
 absl::Status Allocator::RecordStream(const Allocation& allocation, const Stream& stream) {
-  TG_RETURN_IF_ERROR(sync_->Check(stream));
+  TG_RETURN_IF_ERROR(process_.Check());
+  // A failed stream is recorded too: its mark never completes, so the block is never reused.
+  if (absl::Status usable = sync_->Check(stream); !usable.ok() && !absl::IsAborted(usable))
+    return usable;
   if (allocation.block_ == nullptr) return absl::OkStatus();
   const Point graph_point = sync_->IsCapturing(stream) ? sync_->Mark(stream) : Point();
   const std::scoped_lock lock(lock_);
