@@ -139,8 +139,7 @@ enum {
   // destroyed once all memory that was allocated or used on it has been freed.
   TG_IMPORT_EAGER = 0,
   // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. Whatever is
-  // asked, CUDA's
-  // default stream (the null or legacy handle) is lazy, and a per-thread stream is eager.
+  // asked, CUDA's default stream (the null or legacy handle) is lazy, and a per-thread one eager.
   TG_IMPORT_LAZY = 1
 };
 

@@ -293,7 +293,10 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   if (!IsLive(allocation)) return NotLive();
   Point own;
   for (const Point point : fence) {
-    if (point.stream() == block->lane->slot()) {
+    // A graph may have taken over the slot of an older block, which it must not reuse.
+    const bool is_input =
+        point != allocation.birth_ && sync_->StateOf(point) == PointState::kInGraph;
+    if (point.stream() == block->lane->slot() && !is_input) {
       own = point;
     } else {
       block->others.Add(point);

@@ -196,7 +196,8 @@ class Allocator final : public Holder {
   // All guarded by lock_.
   Tally tally_;  // What is reserved changes under layout_mu_ too.
   Heap heap_;
-  Bytes looked_in_vain_at_;  // What was reserved then.
+  // How much was reserved when a search of the other lanes last found nothing.
+  Bytes looked_in_vain_at_;
 
   std::mutex layout_mu_;
   // Unset until the first request. Written under both locks.

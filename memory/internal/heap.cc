@@ -13,6 +13,8 @@ Lane& Heap::OpenLane(const LaneId& id) {
   if (lanes_[slot] == nullptr) {
     lanes_[slot] = std::make_unique<Lane>();
     ++lane_count_;
+  } else if (id.is_private()) {
+    GiveToHost(*lanes_[slot]);
   }
   Lane& lane = *lanes_[slot];
   static_cast<LaneId&>(lane) = id;
@@ -30,6 +32,19 @@ Lane& Heap::OpenLane(const LaneId& id) {
     Release(block);
   }
   return lane;
+}
+
+void Heap::GiveToHost(const Lane& lane) {
+  Lane& host = OpenLane(LaneId());
+  for (Block& block : records_) {
+    if (block.lane != &lane || block.state == State::kUnused) continue;
+    const State state = block.state;
+    if (state == State::kFree || state == State::kAside) Detach(&block);
+    block.lane = &host;
+    block.own = {};
+    if (state == State::kFree) Release(&block);
+    if (state == State::kAside) Attach(&block);
+  }
 }
 
 Block* Heap::NewRecord() { return &records_.emplace_back(); }

@@ -74,7 +74,8 @@ class Heap {
     Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
     return lane != nullptr && static_cast<const LaneId&>(*lane) == id ? lane : nullptr;
   }
-  // A lane inherits the memory of its slot's earlier tenants.
+  // A stream's lane inherits the memory of its slot's earlier tenants. A private lane starts empty,
+  // since it keeps from everyone else all that merges with what it frees.
   Lane& OpenLane(const LaneId& id);
   size_t lane_count() const { return lane_count_; }
 
@@ -276,6 +277,8 @@ class Heap {
     block->next_free = std::exchange(spare_, block);
   }
 
+  // Moves all of the lane's blocks to the host's. REQUIRES: its slot's work is complete.
+  void GiveToHost(const Lane& lane);
   bool SetAsideIfUnordered(Block* block);
   Block* NewRange(std::span<std::byte> range);
   void AddHole(Block* block);

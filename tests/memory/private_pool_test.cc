@@ -136,7 +136,34 @@ TEST_P(MemoryTest, APrivatePoolGoesBackToAnEarlierState) {
   ASSERT_OK(apart.Free(again));
 }
 
-// The private lane gets the slot, and so the lane, of the stream that the old block is from.
+// In these, the private lane gets the slot of a stream that has retired.
+
+TEST_P(MemoryTest, AGraphDoesNotReuseAnInputFromARetiredStream) {
+  const Allocation input = Allocate(kGranule, a_);
+  Finish(a_);
+  ASSERT_OK(sync_->Retire(a_));
+  GraphCapture capture = Must(GraphCapture::Begin(sync_, {&b_, 1}));
+  ASSERT_EQ(sync_->Mark(b_).stream(), a_.id());
+  ASSERT_OK(pool_.Free(input, Fence(sync_->Mark(b_))));
+  const Allocation temporary = Allocate(kGranule, b_);
+  EXPECT_NE(temporary.data(), input.data());
+  Free(temporary);
+}
+
+TEST_P(MemoryTest, APrivatePoolKeepsNoMoreOfARetiredStreamsMemoryThanItUsed) {
+  if (pool_.Range().value().empty()) GTEST_SKIP() << "a segment is given back only as a whole";
+  const Allocation live = Allocate(4 * kGranule, a_);
+  Free(Allocate(4 * kGranule, a_));
+  Finish(a_);
+  ASSERT_OK(sync_->Retire(a_));
+  PrivatePool apart(pool_, b_.handle());
+  const Allocation small = Must(apart.Allocate(1_KiB));
+  ASSERT_EQ(small.birth().stream(), a_.id());
+  ASSERT_OK(apart.Free(small));
+  Free(live);
+  EXPECT_EQ(Must(pool_.Trim()), 7 * kGranule);
+}
+
 TEST_P(MemoryTest, FreeingARetiredStreamsBlockDoesNotLetGoOfPrivateMemory) {
   const Allocation old = Allocate(1_KiB, a_);
   Finish(a_);

@@ -77,6 +77,46 @@ def test_graphs_that_share_a_pool_share_their_temporaries(allocator):
 
 @on_both
 @isolated
+def test_memory_is_freed_again_after_a_capture_has_failed(allocator):
+    use(allocator)
+    x, stream = torch.zeros(1, device="cuda"), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError):
+        capture(x.item)
+    torch.cuda.set_stream(stream)
+    before = torch.cuda.memory_allocated()
+    limit_to(64 * MIB)
+    for _ in range(10):
+        new(20 * MIB)
+    assert torch.cuda.memory_allocated() == before
+
+
+@on_both
+@isolated
+def test_a_use_on_a_branch_is_remembered_when_a_mempool_is_entered_again(allocator):
+    use(allocator)
+    pool, side = torch.cuda.MemPool(), torch.cuda.Stream()
+
+    def enter_twice():
+        main = torch.cuda.current_stream()
+        with torch.cuda.use_mem_pool(pool):
+            crossing = torch.ones(COUNT, device="cuda")
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            result = crossing + 1
+        crossing.record_stream(side)
+        with torch.cuda.use_mem_pool(pool):
+            del crossing
+            torch.zeros(COUNT, device="cuda")
+        main.wait_stream(side)
+        return result
+
+    graph, result = capture(enter_twice)
+    graph.replay()
+    assert result.eq(2).all()
+
+
+@on_both
+@isolated
 def test_branches_of_a_graph_never_get_each_others_memory(allocator):
     use(allocator)
     inputs, side = [torch.ones(COUNT, device="cuda")], torch.cuda.Stream()

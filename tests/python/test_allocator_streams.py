@@ -1,6 +1,8 @@
 """The pool with several streams, devices and processes."""
 
 import ctypes
+import threading
+import time
 
 import pytest
 import tidegate.torch
@@ -146,6 +148,49 @@ def test_another_process_writes_a_shared_tensor(consumer):
     del whole, view
     torch.cuda.ipc_collect()
     assert torch.cuda.memory_allocated() == 0
+
+
+@isolated
+def test_a_queue_moves_a_tensor_before_its_thread_gets_to_it():
+    use("tidegate")
+    queue, layer = torch.multiprocessing.get_context("spawn").Queue(), torch.nn.Linear(4, 4).cuda()
+    queue._start_thread = lambda: None
+    before = layer.weight.data_ptr()
+    queue.put({"model": layer})
+    assert layer.weight.data_ptr() != before
+
+
+@isolated
+def test_pytorchs_allocator_gets_what_the_pool_has_cached():
+    use("tidegate")
+    new(torch.cuda.mem_get_info()[0] - 8 * MIB)
+    torch.cuda.memory.caching_allocator_enable(False)
+    assert new(64 * MIB).fill_(1).sum() == 64 * MIB
+
+
+@isolated
+def test_a_free_during_empty_cache_is_not_covered_by_its_wait():
+    import emulated_gpu
+
+    use("tidegate")
+    runtime, handle = ctypes.CDLL("libcudart.so.13"), ctypes.c_void_p()
+    assert runtime.cudaStreamCreateWithPriority(ctypes.byref(handle), 1, 0) == 0
+    external = torch.cuda.ExternalStream(handle.value)
+    with torch.cuda.stream(external):
+        tensors = [new(20 * MIB), new(20 * MIB)]
+    tensors.pop()
+    waits = emulated_gpu.calls()["cudaDeviceSynchronize"]
+    first = emulated_gpu.Gate()
+    emptying = threading.Thread(target=torch.cuda.empty_cache)
+    emptying.start()
+    while emulated_gpu.calls()["cudaDeviceSynchronize"] == waits:
+        time.sleep(0.001)
+    with torch.cuda.stream(external):
+        tensors[0].fill_(1)
+    threading.Timer(0.2, first.open).start()
+    tensors.clear()
+    emptying.join()
+    assert torch.cuda.memory_reserved() >= 20 * MIB
 
 
 @isolated

@@ -80,11 +80,27 @@ inline void* CudaAllocator::AllocateInPool(c10::DeviceIndex device, size_t size,
   return served ? pool->Allocate(size, stream) : nullptr;
 }
 
+template <typename Allocate>
+auto CudaAllocator::MakingRoom(Allocate allocate) const {
+  try {
+    return allocate();
+  } catch (const c10::OutOfMemoryError&) {
+    GpuPool* const pool = PoolOf(CurrentDevice());
+    if (pool == nullptr) throw;
+    pool->EmptyCache();
+    return allocate();
+  }
+}
+
+c10::DataPtr CudaAllocator::AllocateNatively(size_t size) const {
+  return MakingRoom([&] { return native_.allocate(size); });
+}
+
 c10::DataPtr CudaAllocator::allocate(size_t size) {
   const c10::DeviceIndex device = CurrentDevice();
   void* const address = AllocateInPool(device, size, TorchStream::Current(device));
   if (address == nullptr && size > 0) [[unlikely]]
-    return native_.allocate(size);
+    return AllocateNatively(size);
   return {address, address, Free, c10::Device(c10::kCUDA, device)};
 }
 
@@ -94,7 +110,8 @@ void* CudaAllocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
   const TorchStream current = TorchStream::Current(device);
   void* const address = AllocateInPool(
       device, size, stream == current.handle ? current : TorchStream{stream, stream != nullptr});
-  return address != nullptr ? address : native_.raw_alloc_with_stream(size, stream);
+  if (address != nullptr) return address;
+  return MakingRoom([&] { return native_.raw_alloc_with_stream(size, stream); });
 }
 
 void CudaAllocator::Free(void* address) {

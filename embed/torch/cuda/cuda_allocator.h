@@ -26,7 +26,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   // Null before Install(). It is never destroyed, since tensors are freed until the process ends.
   static CudaAllocator* installed() { return installed_.load(std::memory_order_acquire); }
 
-  caching::CUDAAllocator& native() const { return native_; }
+  // From PyTorch's own allocator, on the current stream.
+  c10::DataPtr AllocateNatively(size_t size) const;
   // Null if the memory is not from a pool.
   GpuPool* OwnerOf(const void* address) const;
 
@@ -141,6 +142,11 @@ class CudaAllocator final : public caching::CUDAAllocator {
 #if TG_TORCH_VERSION >= 214
   bool supportsUserMetadata() override { return native_.supportsUserMetadata(); }
 #endif
+#if TG_TORCH_VERSION >= 216
+  bool isCaptureContext(c10::DeviceIndex device) override {
+    return native_.isCaptureContext(device);
+  }
+#endif
 
  private:
   CudaAllocator(std::span<tg_runtime* const> runtimes, caching::CUDAAllocator& native);
@@ -154,6 +160,9 @@ class CudaAllocator final : public caching::CUDAAllocator {
   GpuPool* PoolOf(c10::DeviceIndex device, MempoolId id) const;
   // Null if the request is for PyTorch's allocator.
   void* AllocateInPool(c10::DeviceIndex device, size_t size, TorchStream stream);
+  // Calls PyTorch's allocator, and again after the pool has made room if the GPU was full.
+  template <typename Allocate>
+  auto MakingRoom(Allocate allocate) const;
   // Decides who serves a mempool, if it is new. Call it before PyTorch's allocator is told of it.
   void Meet(c10::DeviceIndex device, MempoolId id, bool has_custom_allocator);
   // Takes over from an allocator that PyTorch has already used.

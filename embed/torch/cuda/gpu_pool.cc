@@ -1,6 +1,7 @@
 #include "tidegate/torch/cuda/gpu_pool.h"
 
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <utility>
@@ -14,12 +15,6 @@ namespace {
 constexpr uint64_t kAlignment = 512;
 
 int64_t Rounded(uint64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
-
-bool IsBeingCaptured(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (stream != nullptr) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
-  return status != cudaStreamCaptureStatusNone;
-}
 
 // Among these is the one that frees tensors which other processes have stopped using.
 void RunFreeMemoryCallbacks() {
@@ -45,7 +40,11 @@ GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllo
 
 void GpuPool::UpdatePlain() {
   const std::scoped_lock lock(mu_);
-  plain_ = started_ && !history_.active() && !mempools_.has_routes();
+  plain_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active();
+}
+
+void GpuPool::FollowCaptures() {
+  if (mempools_.DropEndedCaptures()) UpdatePlain();
 }
 
 void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
@@ -56,6 +55,7 @@ void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
     }
     UpdatePlain();
   }
+  FollowCaptures();
   const std::optional<MempoolId> route = mempools_.Route(stream);
   if (route && !mempools_.IsOurs(*route)) return nullptr;
 
@@ -112,6 +112,7 @@ bool GpuPool::FreeSlowly(void* address) {
     return status != TG_INVALID_ARGUMENT;
   // First, since another thread may be given the address as soon as it is free.
   history_.NoteFree(address, info.size);
+  FollowCaptures();
   if (!mempools_.DeferFree(address)) tg_pool_free_sync(runtime_, address);
   ReportToProfiler(address, -Rounded(info.size));
   return true;
@@ -141,19 +142,21 @@ void GpuPool::RecordStream(void* address, c10::cuda::CUDAStream stream) {
 void GpuPool::BeginRoute(MempoolId id, Mempools::Filter filter) {
   // A graph's filter passes only capturing streams, and is set just before its capture begins.
   // A MemPool's passes the calling thread.
+  FollowCaptures();
   const TorchStream stream = TorchStream::Current(device_);
   const bool about_to_capture = !filter(stream.handle);
-  if (about_to_capture && !stream.external && started_) {
+  if (about_to_capture && !stream.external && started_ && !IsBeingCaptured(stream.handle)) {
     // No event can be recorded on the stream from here on, so this one covers its earlier frees.
     tg_point sealed = 0;
     Check(tg_record(runtime_, stream.handle, &sealed));
   }
-  mempools_.Begin(id, std::move(filter), about_to_capture || IsBeingCaptured(stream.handle));
+  mempools_.Begin(id, std::move(filter), stream.handle, about_to_capture);
   UpdatePlain();
 }
 
 void GpuPool::EndRoute(MempoolId id) {
   mempools_.End(id);
+  mempools_.DropEndedCaptures();
   UpdatePlain();
 }
 
@@ -173,21 +176,39 @@ void GpuPool::AddObserver(caching::OutOfMemoryObserver observer) {
 }
 
 void GpuPool::EmptyCache() {
+  FollowCaptures();
   if (!started_ || mempools_.capturing()) return;
   const tg_memory_stats stats = StatsOf(runtime_);
   if (stats.reserved == stats.allocated) return;
   // The first trim records the events that the second finds complete.
   Check(tg_pool_trim(runtime_, -1, nullptr));
+  ReleaseMempools();
+  Check(tg_pool_trim(runtime_, -1, nullptr));
+  history_.NoteMappings();
+  const std::scoped_lock lock(mu_);
+  ApplyBudget();
+}
+
+void GpuPool::ReleaseMempools() {
+  // The wait does not cover work that other threads queue meanwhile, so their frees must come
+  // after the release. On the slow path they wait for it.
+  ++releasing_;
+  const auto resume = c10::make_scope_exit([this] {
+    --releasing_;
+    UpdatePlain();
+  });
+  UpdatePlain();
   mempools_.Release([this] {
     const c10::cuda::CUDAGuard on_device(device_);
     // Another GPU may be capturing.
     const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     C10_CUDA_CHECK(cudaDeviceSynchronize());
   });
-  Check(tg_pool_trim(runtime_, -1, nullptr));
-  history_.NoteMappings();
-  const std::scoped_lock lock(mu_);
-  ApplyBudget();
+}
+
+bool GpuPool::MayBeInGraph(const void* address) {
+  FollowCaptures();
+  return mempools_.MayBeInGraph(AllocationAt(runtime_, address).number);
 }
 
 double GpuPool::memory_fraction() const {

@@ -56,6 +56,8 @@ class GpuPool {
   }
 
   bool Owns(const void* address) const;
+  // Whether a graph that still exists may have the address of this live block.
+  bool MayBeInGraph(const void* address);
   void RecordStream(void* address, c10::cuda::CUDAStream stream);
 
   void BeginRoute(MempoolId id, Mempools::Filter filter);
@@ -80,6 +82,8 @@ class GpuPool {
            (range_.Contains(address) || range_.size == 0);
   }
   void UpdatePlain();
+  void FollowCaptures();
+  void ReleaseMempools();
 
   void* AllocateSlowly(size_t size, TorchStream stream);
   // Null if it does not fit. tg_last_error() then says why.
@@ -94,8 +98,10 @@ class GpuPool {
   const c10::DeviceIndex device_;
   tg_runtime* const runtime_;
   caching::CUDAAllocator& native_;
-  // Whether the fast paths apply: the pool has started, and there is no route and no history.
+  // Whether the fast paths apply: the pool has started, and there is no route, capture, history
+  // or release under way.
   std::atomic<bool> plain_ = false;
+  std::atomic<int> releasing_ = 0;
   std::atomic<bool> started_ = false;
   AddressRange range_;  // Written once, before started_.
   uint64_t device_memory_ = 0;

@@ -1,7 +1,5 @@
 #include "tidegate/torch/cuda/mempools.h"
 
-#include <c10/cuda/CUDAException.h>
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -73,10 +71,13 @@ void Mempools::Release(const std::function<void()>& synchronize) {
   });
 }
 
-void Mempools::Begin(MempoolId id, Filter filter, bool is_capture) {
+void Mempools::Begin(MempoolId id, Filter filter, cudaStream_t stream, bool about_to_capture) {
   const std::scoped_lock lock(mu_);
-  routes_.push_back({id, std::move(filter), is_capture});
-  if (!IsCapturing()) return;
+  routes_.push_back({id, std::move(filter)});
+  if (!about_to_capture && !IsBeingCaptured(stream)) return;
+  pools_[id].captured = true;
+  if (std::ranges::find(captures_, id, &Capture::id) != captures_.end()) return;
+  captures_.push_back({id, stream, std::this_thread::get_id()});
   for (const auto& [pool, block] : BlocksLocked(id)) {
     if (block.state == TG_BLOCK_LIVE)
       reusable_.try_emplace(block.address, static_cast<cudaStream_t>(block.stream));
@@ -85,26 +86,36 @@ void Mempools::Begin(MempoolId id, Filter filter, bool is_capture) {
 
 void Mempools::End(MempoolId id) {
   const std::scoped_lock lock(mu_);
-  const auto route = std::ranges::find(routes_, id, &RouteEntry::id);
-  if (route == routes_.end()) return;
-  if (route->is_capture) pools_[id].captured_at = StatsOf(runtime_).allocations;
-  routes_.erase(route);
-  if (IsCapturing()) return;
-  reusable_.clear();
-  for (void* address : std::exchange(deferred_frees_, {})) tg_pool_free_sync(runtime_, address);
+  if (const auto route = std::ranges::find(routes_, id, &RouteEntry::id); route != routes_.end())
+    routes_.erase(route);
+  if (const auto pool = pools_.find(id); pool != pools_.end() && pool->second.captured)
+    pool->second.captured_at = StatsOf(runtime_).allocations;
 }
 
-bool Mempools::has_routes() {
+bool Mempools::DropEndedCaptures() {
   const std::scoped_lock lock(mu_);
-  return !routes_.empty();
+  for (Capture& capture : captures_) {
+    if (capture.starter == std::this_thread::get_id() || IsBeingCaptured(capture.stream))
+      capture.starter.reset();
+  }
+  const size_t ended = std::erase_if(captures_, [](const Capture& capture) {
+    return !capture.starter && !IsBeingCaptured(capture.stream);
+  });
+  if (ended == 0 || IsCapturing()) return false;
+  reusable_.clear();
+  for (void* address : std::exchange(deferred_frees_, {})) tg_pool_free_sync(runtime_, address);
+  return true;
+}
+
+bool Mempools::active() {
+  const std::scoped_lock lock(mu_);
+  return !routes_.empty() || IsCapturing();
 }
 
 bool Mempools::capturing() {
   const std::scoped_lock lock(mu_);
   return IsCapturing();
 }
-
-bool Mempools::IsCapturing() const { return std::ranges::any_of(routes_, &RouteEntry::is_capture); }
 
 std::optional<MempoolId> Mempools::Route(TorchStream stream) {
   const std::scoped_lock lock(mu_);
@@ -151,10 +162,7 @@ void Mempools::AllocateAt(const Block& block) {
 
 bool Mempools::NoteUseInCapture(void* address, cudaStream_t stream) {
   const std::scoped_lock lock(mu_);
-  if (!IsCapturing() || stream == nullptr) return false;
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
-  if (status == cudaStreamCaptureStatusNone) return false;
+  if (!IsCapturing() || !IsBeingCaptured(stream)) return false;
   const auto known = reusable_.find(address);
   if (known != reusable_.end() && known->second != stream) reusable_.erase(known);
   return true;

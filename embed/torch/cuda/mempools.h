@@ -16,6 +16,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -53,9 +54,14 @@ class Mempools {
   // --- Routes. From Begin() to End(), what is asked for on a stream that passes the filter is the
   // mempool's.
 
-  void Begin(MempoolId id, Filter filter, bool is_capture);
+  // `stream` is the calling thread's, which is being captured, or about to be, or neither.
+  void Begin(MempoolId id, Filter filter, cudaStream_t stream, bool about_to_capture);
   void End(MempoolId id);
-  bool has_routes();
+  // A capture lasts as long as its stream says, because PyTorch ends a route early for a
+  // conditional node, and never if the capture fails. Returns whether the last has now ended.
+  bool DropEndedCaptures();
+  // Whether there is a route or a capture.
+  bool active();
   bool capturing();
   // Unset for the ordinary pool.
   std::optional<MempoolId> Route(TorchStream stream);
@@ -94,6 +100,7 @@ class Mempools {
     bool native = false;
     bool dead = false;
     bool use_on_oom = false;
+    bool captured = false;
     // How many allocations the pool had made when the last capture into this ended.
     uint64_t captured_at = 0;
     std::map<PoolKey, tg_private_pool*> parts;
@@ -102,11 +109,17 @@ class Mempools {
   struct RouteEntry {
     MempoolId id;
     Filter filter;
-    bool is_capture = false;
+  };
+
+  struct Capture {
+    MempoolId id;
+    cudaStream_t stream;
+    // The thread that is about to begin it, until it has been seen to have begun.
+    std::optional<std::thread::id> starter;
   };
 
   // These REQUIRE mu_.
-  bool IsCapturing() const;
+  bool IsCapturing() const { return !captures_.empty(); }
   tg_private_pool* PrivatePoolOf(MempoolId id, PoolKey key);
   std::vector<Block> BlocksLocked(std::optional<MempoolId> only);
 
@@ -116,6 +129,7 @@ class Mempools {
   // All guarded by mu_.
   std::map<MempoolId, Mempool> pools_ = {{kExternal, {.dead = true}}};
   std::vector<RouteEntry> routes_;
+  std::vector<Capture> captures_;
   // The live blocks that a capture may reuse once they are freed, with the one stream that uses
   // each. Any other block may be read by a concurrent branch of the graph, or by its next launch.
   std::unordered_map<void*, cudaStream_t> reusable_;

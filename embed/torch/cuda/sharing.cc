@@ -7,7 +7,6 @@
 #include <c10/core/StorageImpl.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include "tidegate/torch/cuda/blocks.h"
 #include "tidegate/torch/cuda/cuda_allocator.h"
 #include "tidegate/torch/extension.h"
 
@@ -21,18 +20,12 @@ void MakeShareable(c10::StorageImpl& storage) {
   TORCH_CHECK(storage.data_ptr().get_deleter() == allocator->raw_deleter(),
               "this tensor does not own its memory, so it cannot be shared. Share a clone() of it");
   TORCH_CHECK(
-      !pool->mempools().MayBeInGraph(AllocationAt(pool->runtime(), storage.data()).number),
+      !pool->MayBeInGraph(storage.data()),
       "sharing a tensor moves it, and a CUDA graph that was captured after this one was "
       "allocated may have its address. Share it before the capture, or share a clone() of it");
 
   const c10::cuda::CUDAGuard on_device(pool->device());
-  c10::DataPtr moved;
-  try {
-    moved = allocator->native().allocate(storage.nbytes());
-  } catch (const c10::OutOfMemoryError&) {
-    pool->EmptyCache();
-    moved = allocator->native().allocate(storage.nbytes());
-  }
+  c10::DataPtr moved = allocator->AllocateNatively(storage.nbytes());
   // Work on any stream may use the old address before the copy, and the new one after it.
   C10_CUDA_CHECK(cudaDeviceSynchronize());
   C10_CUDA_CHECK(cudaMemcpyAsync(moved.get(), storage.data(), storage.nbytes(),

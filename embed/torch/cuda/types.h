@@ -38,6 +38,14 @@ struct TorchStream {
   bool external = false;
 };
 
+// Also true of a capture that has been invalidated, until it is ended.
+inline bool IsBeingCaptured(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (stream != nullptr && cudaStreamIsCapturing(stream, &status) != cudaSuccess)
+    cudaGetLastError();  // Frees ask too, and may not throw.
+  return status != cudaStreamCaptureStatusNone;
+}
+
 }  // namespace tidegate::pytorch
 
 #endif  // TIDEGATE_EMBED_TORCH_CUDA_TYPES_H_

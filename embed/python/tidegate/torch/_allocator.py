@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -12,7 +12,7 @@ from tidegate import _abi, _c
 from tidegate._errors import Error
 from tidegate._runtime import Runtime, runtime_of
 from tidegate._tracer import Traced, open_tracer
-from tidegate.torch import _extension
+from tidegate.torch import _extension, _sharing
 
 #: The number of a GPU, or the CPU.
 Device = int | Literal["cpu"]
@@ -37,7 +37,7 @@ class Pool(Traced):
         _c.api.tg_pool_reset_peaks(self._runtime, -1)
 
     def trim(self) -> None:
-        """Gives back to the system what is free and no longer in use. It does not wait."""
+        """Gives back to the system what is free, and whose work ends within a millisecond."""
         _c.api.tg_pool_trim(self._runtime, -1, None)
 
 
@@ -47,17 +47,13 @@ _installed: dict[int, dict[Device, Pool]] = {}
 _installing = threading.Lock()
 
 
-def _call(kind: _extension.Kind, name: str, *arguments: object) -> None:
-    function = _extension.load(kind)[name]
-    function.restype = ctypes.c_char_p
-    if (message := function(*arguments)) is not None:
-        raise Error(message.decode(errors="backslashreplace"))
+def _renew_lock() -> None:
+    """The thread that held it at the fork is not in the child."""
+    global _installing
+    _installing = threading.Lock()
 
 
-def _share_cuda(storage: torch.UntypedStorage) -> Any:
-    """Stands in for the method by which torch.multiprocessing exports a storage."""
-    _call("cuda", "tg_pytorch_make_shareable", _c.Pointer(storage._cdata))
-    return super(torch.UntypedStorage, storage)._share_cuda_()
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _install_on_gpus(runtimes: Mapping[Device, Runtime]) -> None:
@@ -65,14 +61,14 @@ def _install_on_gpus(runtimes: Mapping[Device, Runtime]) -> None:
     for device, runtime in runtimes.items():
         if device != "cpu":
             handles[device] = runtime._as_parameter_
-    _call("cuda", "tg_pytorch_install_cuda", handles, len(handles))
-    torch.UntypedStorage._share_cuda_ = _share_cuda  # type: ignore[method-assign, assignment]
+    _extension.call("cuda", "tg_pytorch_install_cuda", handles, len(handles))
+    _sharing.install()
 
 
 def _parse(device: object) -> Device:
     is_index = isinstance(device, int) and not isinstance(device, bool)
     try:
-        parsed = torch.device(f"cuda:{device}" if is_index else device)  # type: ignore[arg-type]
+        parsed = torch.device(f"cuda:{device}" if is_index else device)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
         parsed = None
     if parsed is None or parsed.type not in ("cpu", "cuda"):
@@ -129,7 +125,7 @@ def install_allocator(
         kinds = {_kind_of(device) for device in chosen}
         if repeated := kinds & {_kind_of(device) for device in installed}:
             raise Error(f"the allocator is already installed for {min(repeated).upper()}")
-        # What can fail comes first, so that a failure installs nothing.
+        # What is likely to fail comes before anything is installed.
         for kind in kinds:
             _extension.load(kind)
         runtimes = {d: runtime_of("host" if d == "cpu" else f"cuda:{d}", tracer) for d in chosen}
@@ -140,7 +136,7 @@ def install_allocator(
             _install_on_gpus(runtimes)
             installed.update((device, pool) for device, pool in pools.items() if device != "cpu")
         if "cpu" in kinds:
-            _call("cpu", "tg_pytorch_install_cpu", runtimes["cpu"])
+            _extension.call("cpu", "tg_pytorch_install_cpu", runtimes["cpu"])
             installed["cpu"] = pools["cpu"]
     return pools
 

@@ -95,3 +95,11 @@ def locate(kind: Kind) -> Path:
 def load(kind: Kind) -> ctypes.CDLL:
     """The extension, with every symbol resolved. It stays loaded."""
     return ctypes.CDLL(str(locate(kind)))
+
+
+def call(kind: Kind, name: str, *arguments: object) -> None:
+    """Calls a function of extension.h, and raises the message that it returns if it fails."""
+    function = load(kind)[name]
+    function.restype = ctypes.c_char_p
+    if (message := function(*arguments)) is not None:
+        raise Error(message.decode(errors="backslashreplace"))

@@ -1,0 +1,72 @@
+"""Moves a GPU tensor out of the pool before another process maps it."""
+
+import contextlib
+import functools
+import os
+import pickle
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.pool import Pool, ThreadPool
+from multiprocessing.queues import JoinableQueue, Queue
+from typing import Any
+
+import torch
+
+from tidegate import _c
+from tidegate.torch import _extension
+
+# These pickle their arguments later, on another thread. A move there would race with the caller's
+# next write to the tensor.
+_SENDERS: dict[type, list[str]] = {
+    Queue: ["put"],
+    JoinableQueue: ["put"],
+    Pool: ["apply_async", "map_async", "starmap_async", "imap", "imap_unordered"],
+    ProcessPoolExecutor: ["submit"],
+}
+
+
+def _move(storage: torch.UntypedStorage) -> None:
+    _extension.call("cuda", "tg_pytorch_make_shareable", _c.Pointer(storage._cdata))
+
+
+def _share_cuda(storage: torch.UntypedStorage) -> Any:
+    """Stands in for the method by which torch.multiprocessing exports a storage."""
+    _move(storage)
+    return super(torch.UntypedStorage, storage)._share_cuda_()  # type: ignore[no-untyped-call]
+
+
+def _storages_in(message: object) -> list[torch.UntypedStorage]:
+    """Finds those on GPUs by pickling the message to nowhere."""
+    found = []
+
+    class Finder(pickle.Pickler):
+        def reducer_override(self, part: object) -> Any:
+            if not isinstance(part, torch.Tensor):
+                return NotImplemented
+            if part.is_cuda and part.layout is torch.strided:
+                found.append(part.untyped_storage())
+            return int, ()
+
+    # What cannot be pickled is reported when it is sent.
+    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
+        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(message)
+    return found
+
+
+def _moving_first(send: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(send)
+    def move_and_send(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        if started and not isinstance(self, ThreadPool):
+            for storage in _storages_in((args, kwargs)):
+                _move(storage)
+        return send(self, *args, **kwargs)
+
+    return move_and_send
+
+
+def install() -> None:
+    torch.UntypedStorage._share_cuda_ = _share_cuda  # type: ignore[method-assign, assignment]
+    for sender, names in _SENDERS.items():
+        for name in names:
+            setattr(sender, name, _moving_first(getattr(sender, name)))
