@@ -54,7 +54,7 @@ class CpuAllocator final : public c10::Allocator {
   void* FromPool(size_t size) {
     void* data = nullptr;
     const tg_status status = tg_pool_allocate_sync(runtime_, size, &data);
-    if (status == TG_OK) [[likely]] {
+    if (status == TG_OK) {
       c10::profiledCPUMemoryReporter().New(data, size);
     } else if (status == TG_OUT_OF_MEMORY) {
       c10::profiledCPUMemoryReporter().OutOfMemory(size);

@@ -15,8 +15,8 @@ void CudaAllocator::Install(std::span<tg_runtime* const> runtimes) {
   caching::CUDAAllocator& native = *caching::get();
   TORCH_CHECK(native.name() == "native", "PyTorch's CUDA allocator is already \"", native.name(),
               "\". Only its default allocator can be replaced");
-  const int visible = c10::cuda::device_count();
-  TORCH_CHECK(std::ssize(runtimes) == visible, "PyTorch sees ", visible, " GPUs, but there are ",
+  const size_t visible = static_cast<uint8_t>(c10::cuda::device_count());
+  TORCH_CHECK(runtimes.size() == visible, "PyTorch sees ", visible, " GPUs, but there are ",
               runtimes.size(), " places for runtimes");
   std::unique_ptr<CudaAllocator> allocator(new CudaAllocator(runtimes, native));
   if (native.initialized()) allocator->TakeOver();
@@ -45,7 +45,7 @@ void CudaAllocator::TakeOver() {
     if (fraction < pool->memory_fraction()) pool->SetMemoryFraction(fraction);
     // PyTorch enables peer access once for each pair, and may have done so. Where the hardware
     // refuses this, it refused PyTorch too.
-    for (c10::DeviceIndex peer = 0; peer < std::ssize(by_device_); ++peer) {
+    for (int peer = 0; peer < std::ssize(by_device_); ++peer) {
       if (c10::cuda::hasPrimaryContext(peer)) tg_pool_enable_peer_access(pool->runtime(), -1, peer);
     }
   }
