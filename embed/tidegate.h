@@ -168,6 +168,9 @@ typedef struct tg_runtime_options {
   uint64_t alignment;
   // The unit in which the pools grow and shrink, if that is to be larger than the granule.
   uint64_t pool_granule;
+  // Not 0 keeps blocks of up to an eighth of that unit together, so that a few small survivors do
+  // not each keep one mapped. It takes up to two more units for each stream.
+  int64_t separate_small_blocks;
 } tg_runtime_options;
 
 typedef struct tg_memory_stats {

@@ -16,6 +16,10 @@ struct PoolOptions {
   // The unit in which the pool grows and shrinks, if that is to be larger than the backend's own: a
   // power of two.
   std::optional<Bytes> granule;
+  // Keeps blocks of up to an eighth of a granule together, so that a few small survivors do not
+  // each keep a granule mapped. That takes up to two more granules for each stream, so it is for
+  // programs whose lifetimes are unknown, and not for a budget that is planned to the granule.
+  bool separate_small_blocks = false;
 };
 
 }  // namespace tidegate

@@ -52,6 +52,10 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 
 [[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::Known*>
 EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
+  if (native == nullptr) {
+    if (const Known* const known = null_stream_.load(std::memory_order_acquire)) [[likely]]
+      return known;
+  }
   static constinit thread_local Recent recent;
   if (recent.version != version_.load(std::memory_order_relaxed) || recent.native != native)
       [[unlikely]] {

@@ -36,6 +36,7 @@ absl::StatusOr<RuntimeOptions> OptionsOf(const tg_runtime_options& given) {
                             .check = given.check != 0};
   if (given.granule != 0) options.granule = Bytes(given.granule);
   if (given.alignment != 0) options.pool.alignment = Bytes(given.alignment);
+  options.pool.separate_small_blocks = given.separate_small_blocks != 0;
   if (given.pool_granule != 0) options.pool.granule = Bytes(given.pool_granule);
   if (given.polling == TG_POLLING_LOW_LATENCY) options.sync.polling = Polling::kLowLatency;
   if (given.polling == TG_POLLING_MANUAL) options.sync.polling = Polling::kManual;

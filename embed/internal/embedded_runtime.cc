@@ -76,6 +76,7 @@ absl::StatusOr<EmbeddedRuntime::Known> EmbeddedRuntime::Remember(tg_stream nativ
     if (other == nullptr) other = std::make_unique<RawPool>(std::move(pool));
     known.pool = other.get();
   }
+  if (native == nullptr) null_stream_ = known.lazy ? &null_streams_.emplace_front(known) : nullptr;
   return streams_[native] = known;
 }
 
@@ -123,6 +124,7 @@ absl::Status EmbeddedRuntime::Retire(tg_stream native) {
   lock.lock();
   // The default stream has two handles.
   absl::erase_if(streams_, [&](const auto& entry) { return entry.second.stream == known.stream; });
+  if (!streams_.contains(nullptr)) null_stream_ = nullptr;
   version_ = ++versions;
   lock.unlock();
   const absl::Status retired = sync().Retire(known.stream);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <forward_list>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -101,8 +102,13 @@ class EmbeddedRuntime {
   // Changes when a stream is retired, and is never another runtime's.
   std::atomic<uint64_t> version_;
 
+  // The null stream while it is known and lazy, which saves most calls a thread-local lookup.
+  std::atomic<const Known*> null_stream_ = nullptr;
+
   SpinLock lock_;
   // All guarded by lock_.
+  // All that null_stream_ has pointed at, since another thread may still be reading it.
+  std::forward_list<Known> null_streams_;
   absl::flat_hash_map<tg_stream, Known> streams_;
   // Those of other devices, by device. They are never moved.
   absl::flat_hash_map<int, std::unique_ptr<RawPool>> other_pools_;

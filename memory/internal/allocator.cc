@@ -155,7 +155,7 @@ absl::Status Allocator::Place(Bytes size, const LaneId& lane, const AllocateOpti
   size = Aligned(size);
   {
     const std::scoped_lock lock(lock_);
-    if (Block* free = FindReady(size, heap_.FindLane(lane))) {
+    if (Block* free = FindReady(size, heap_.FindLane(LaneFor(size, lane)))) {
       HandOutTo(lane, free, size, options.label, allocation);
       return absl::OkStatus();
     }

@@ -180,6 +180,10 @@ class Allocator final : public Holder {
   absl::Status ReserveOnce();
   // These REQUIRE either lock.
   bool in_segments() const { return !range_ || range_->empty(); }
+  LaneId LaneFor(Bytes size, LaneId lane) const {
+    lane.small = !lane.is_private() && size <= small_size_;
+    return lane;
+  }
   Survey survey() const { return {heap_, *sync_, backing_->traits().granule, in_segments()}; }
 
   const std::shared_ptr<SyncManager> sync_;
@@ -195,6 +199,8 @@ class Allocator final : public Holder {
   SpinLock lock_;
   // All guarded by lock_.
   Tally tally_;  // What is reserved changes under layout_mu_ too.
+  // The largest block of a small lane, or 0. It is set with range_.
+  Bytes small_size_;
   Heap heap_;
   // How much was reserved when a search of the other lanes last found nothing.
   Bytes looked_in_vain_at_;
@@ -218,8 +224,10 @@ class Allocator final : public Holder {
   if (size == Bytes() || size > kLargestRequest) [[unlikely]]
     return false;
   // Only a stream of this service and device has a lane, and only a usable one marks freely.
-  Block* const free = FindReady(
-      Aligned(size), stream != nullptr ? heap_.FindLane(*stream) : heap_.FindLane(LaneId()));
+  const bool small = size <= small_size_;
+  Block* const free =
+      FindReady(Aligned(size), stream != nullptr ? heap_.FindLane(*stream, small)
+                                                 : heap_.FindLane({.small = small}));
   if (free == nullptr) [[unlikely]]
     return false;
   Point open;

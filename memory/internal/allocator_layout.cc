@@ -47,7 +47,9 @@ absl::Status Allocator::ReserveOnce() {
   TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, backing_->Reserve());
   const std::scoped_lock lock(lock_);
   range_ = range;
-  if (!range.empty()) heap_.AddRange(range);
+  if (range.empty()) return absl::OkStatus();
+  heap_.AddRange(range);
+  small_size_ = backing_->traits().small_size;
   return absl::OkStatus();
 }
 
@@ -60,6 +62,7 @@ absl::StatusOr<std::span<std::byte>> Allocator::Range() {
 
 absl::StatusOr<std::optional<Shortfall>> Allocator::Attempt(Request& request) {
   TG_RETURN_IF_ERROR(ReserveOnce());
+  request.lane = LaneFor(request.size, request.lane);
   const Stream& stream = request.lane.stream;
   // Whoever filled the device may have given way since the last attempt.
   request.ceiling = backing_->traits().capacity;
@@ -122,7 +125,7 @@ absl::StatusOr<bool> Allocator::TryIndex(Request& request) {
   // Before growing, find out whether another stream is done with a block that would do.
   Fence candidates;
   heap_.ForEachCandidate(request.size, [&](const Block* block) {
-    if (block->lane != &lane) candidates.Add(block->fence());
+    if (block->lane->slot() != lane.slot()) candidates.Add(block->fence());
   });
   lock.unlock();
   TG_RETURN_IF_ERROR(Poll(candidates));
@@ -133,14 +136,18 @@ absl::StatusOr<bool> Allocator::TryPlace(Request& request, bool cheaply,
                                          std::optional<Placement>& best) {
   const Bytes headroom = Headroom(request);
   std::unique_lock lock(lock_);
-  best = cheaply ? survey().PlaceCheaply(request.size, request.lane, headroom)
+  // While there is room, a small lane takes enough for its next blocks too.
+  const Bytes ample = request.lane.small ? backing_->traits().granule / 2 : request.size;
+  best = cheaply ? survey().PlaceCheaply(ample, request.lane, headroom)
                  : survey().PlaceAnywhere(request.size, request.lane, headroom);
-  if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(request.size)) {
+  if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(ample)) {
     const Lane* const own = heap_.FindLane(request.lane);
     lock.unlock();
-    TG_RETURN_IF_ERROR(Poll(FreedFence(own)));
+    Fence freed = FreedFence(own);
+    freed.RemoveIf([&](Point point) { return point.stream() == request.lane.slot(); });
+    TG_RETURN_IF_ERROR(Poll(freed));
     lock.lock();
-    best = survey().PlaceAcrossLanes(request.size, request.lane, headroom);
+    best = survey().PlaceAcrossLanes(ample, request.lane, headroom);
     if (!best || best->to_map > Bytes()) looked_in_vain_at_ = tally_.reserved();
   }
   if (!best || best->to_map > headroom) return false;

@@ -163,7 +163,8 @@ absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, in
                    .host_accessible = info.host_accessible,
                    .alignment = options.alignment,
                    .granule = granule,
-                   .capacity = info.memory};
+                   .capacity = info.memory,
+                   .small_size = options.separate_small_blocks ? granule / 8 : Bytes()};
   return std::make_unique<DeviceBacking>(backend, device, std::move(traits),
                                          info.can_map ? std::optional(info.granule) : std::nullopt);
 }

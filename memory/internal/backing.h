@@ -33,6 +33,8 @@ class Backing {
     // Every mapping or segment is a multiple of it.
     Bytes granule;
     Bytes capacity;
+    // Blocks up to this size are kept apart from the others, if it maps on demand.
+    Bytes small_size;
   };
 
   // Maps on demand if the device can and an address range is to be had; otherwise, segments.

@@ -8,15 +8,15 @@ using State = Block::State;
 
 Lane& Heap::OpenLane(const LaneId& id) {
   if (Lane* lane = FindLane(id)) return *lane;
-  const auto slot = static_cast<size_t>(id.slot());
-  if (slot >= lanes_.size()) lanes_.resize(slot + 1);
-  if (lanes_[slot] == nullptr) {
-    lanes_[slot] = std::make_unique<Lane>();
+  const size_t number = id.number();
+  if (number >= lanes_.size()) lanes_.resize(number + 1);
+  if (lanes_[number] == nullptr) {
+    lanes_[number] = std::make_unique<Lane>();
     ++lane_count_;
   } else if (id.is_private()) {
-    GiveToHost(*lanes_[slot]);
+    GiveToHost(*lanes_[number]);
   }
-  Lane& lane = *lanes_[slot];
+  Lane& lane = *lanes_[number];
   static_cast<LaneId&>(lane) = id;
   lane.first_serial = taken_ + 1;
 

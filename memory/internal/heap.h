@@ -11,6 +11,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <memory_resource>
 #include <span>
 #include <utility>
 #include <vector>
@@ -30,6 +31,11 @@ namespace tidegate::internal {
 struct LaneId {
   StreamId slot() const { return is_private() ? graph.stream() : stream.id(); }
   bool is_private() const { return graph != Point(); }
+  // Its place in a table of all lanes.
+  size_t number() const { return NumberOf(slot(), small); }
+  static size_t NumberOf(StreamId slot, bool small) {
+    return (2 * static_cast<size_t>(slot)) + (small ? 1 : 0);
+  }
   friend bool operator==(const LaneId&, const LaneId&) = default;
 
   // Unset for the host and for a PrivatePool, on which only complete work is ordered.
@@ -37,9 +43,11 @@ struct LaneId {
   // For a private lane, the point of its graph or PrivatePool. That is the `own` point of all that
   // is freed into the lane, which keeps everyone else from taking or unmapping it.
   Point graph;
+  // A stream or the host may have a second lane, for its small blocks.
+  bool small = false;
 };
 
-// The freed memory of one slot.
+// Freed memory of one slot.
 struct Lane : LaneId {
   // Live blocks with a lower serial were allocated by the slot's earlier tenants.
   uint64_t first_serial = 0;
@@ -64,14 +72,12 @@ class Heap {
   Heap& operator=(const Heap&) = delete;
 
   // Null if the stream has not allocated yet.
-  Lane* FindLane(const Stream& stream) const {
-    const auto slot = static_cast<size_t>(stream.id());
-    Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
+  Lane* FindLane(const Stream& stream, bool small) const {
+    Lane* lane = LaneAt(LaneId::NumberOf(stream.id(), small));
     return lane != nullptr && lane->stream == stream ? lane : nullptr;
   }
   Lane* FindLane(const LaneId& id) const {
-    const auto slot = static_cast<size_t>(id.slot());
-    Lane* lane = slot < lanes_.size() ? lanes_[slot].get() : nullptr;
+    Lane* lane = LaneAt(id.number());
     return lane != nullptr && static_cast<const LaneId&>(*lane) == id ? lane : nullptr;
   }
   // A stream's lane inherits the memory of its slot's earlier tenants. A private lane starts empty,
@@ -189,6 +195,10 @@ class Heap {
   absl::Status CheckInvariants(Bytes mapped) const;
 
  private:
+  Lane* LaneAt(size_t number) const {
+    return number < lanes_.size() ? lanes_[number].get() : nullptr;
+  }
+
   // The free block next to the unmapped tail is kept out of the index and used last. Growth then
   // packs as well as one block reserved in advance would.
   [[gnu::always_inline]] void Link(Block* block) {
@@ -291,7 +301,7 @@ class Heap {
   Block* FuseInto(const Claim& claim, Lane& lane);
 
   const SyncManager& sync_;
-  std::vector<std::unique_ptr<Lane>> lanes_;  // By slot.
+  std::vector<std::unique_ptr<Lane>> lanes_;  // By number.
   size_t lane_count_ = 0;
   uint64_t taken_ = 0;
   Block* spare_ = nullptr;
@@ -310,7 +320,9 @@ class Heap {
   Listener on_reclaim_;
 
   // Records are never freed, so a stale Allocation can always be checked.
-  std::deque<Block> records_;
+  // They come in large pieces, so that they do not pin the pages of the process's own heap.
+  std::pmr::monotonic_buffer_resource record_memory_{std::pmr::new_delete_resource()};
+  std::pmr::deque<Block> records_{&record_memory_};
   // The neighbour at both ends of every range and segment.
   Block edge_;
 };

@@ -153,6 +153,7 @@ std::string Ledger::Explain(const std::string& what) {
   largest.reserve(usage.live_by_label.size());
   for (const auto& [label, size] : usage.live_by_label) largest.emplace_back(size, label);
   std::ranges::sort(largest, std::greater());
+  if (largest.size() == 1 && largest[0].second.empty()) largest.clear();
   constexpr size_t kMostNamed = 5;
   for (size_t i = 0; i < std::min(largest.size(), kMostNamed); ++i) {
     const auto& [size, label] = largest[i];

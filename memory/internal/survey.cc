@@ -47,6 +47,13 @@ Survey::Readiness Survey::ReadinessOf(const Block* block, const LaneId& lane) co
   return readiness;
 }
 
+bool Survey::IsCheap(const Block* block, const LaneId& lane) const {
+  const Readiness readiness = ReadinessOf(block, lane);
+  if (readiness > Readiness::kOrdered) return false;
+  // What a small lane has taken for its next blocks is less than two granules.
+  return IsHole(block) || lane.small || !block->lane->small || block->size >= 2 * granule_;
+}
+
 std::vector<Survey::Run> Survey::RunsAround(const std::vector<Block*>& seeds, Filter filter) {
   std::vector<Run> runs;
   // Work completes meanwhile, so `filter` may change its answer. No block is in two runs even so.
@@ -80,13 +87,13 @@ std::optional<Placement> Survey::PlaceCheaply(Bytes size, const LaneId& lane,
   const auto add = [&seeds](Block* block) { seeds.push_back(block); };
   heap_.ForEachHole(add);
   heap_.ForEachCandidate(size, add);
-  const auto ready = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kOrdered; };
+  const auto ready = [&](const Block* b) { return IsCheap(b, lane); };
   return BestIn(RunsAround(seeds, ready), size, lane, headroom);
 }
 
 std::optional<Placement> Survey::PlaceAcrossLanes(Bytes size, const LaneId& lane,
                                                   Bytes headroom) const {
-  const auto ready = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kOrdered; };
+  const auto ready = [&](const Block* b) { return IsCheap(b, lane); };
   // The stream's own index has been tried, and its blocks have merged already.
   return BestIn(AllRuns(ready, size, heap_.FindLane(lane)), size, lane, headroom);
 }

@@ -76,6 +76,8 @@ class Survey {
   using Filter = absl::FunctionRef<bool(const Block*)>;
 
   Readiness ReadinessOf(const Block* block, const LaneId& lane) const;
+  // Whether taking it needs no wait, and puts no large block among small ones.
+  bool IsCheap(const Block* block, const LaneId& lane) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
   // It may leave out those that are shorter than `least`, or are one block in the index of

@@ -199,5 +199,24 @@ TEST_P(MemoryTest, AnUnsetStreamIsRefusedEvenWhereTheHostHasFreeMemory) {
   EXPECT_FALSE(pool_.Allocate(1_KiB, Stream()).ok());
 }
 
+TEST_P(MappingTest, SmallBlocksThatAreKeptApartPinOneGranule) {
+  pool_ = Must(Pool::Create(sync_, budget_, 0, {.separate_small_blocks = true}));
+  std::vector<Allocation> small;
+  std::vector<Allocation> large;
+  for (int i = 0; i < 20; ++i) {
+    small.push_back(Allocate(4_B, a_));
+    large.push_back(Allocate(kGranule + 1_KiB, a_));
+  }
+  for (const Allocation& allocation : large) Free(allocation);
+  Finish(a_);
+  ASSERT_OK(pool_.Trim());
+  EXPECT_EQ(pool_.stats().reserved, kGranule);
+
+  // With no room to grow, a large block gets what the small ones have left.
+  Limit(kGranule);
+  Free(Allocate(kGranule - 10_KiB, a_));
+  for (const Allocation& allocation : small) Free(allocation);
+}
+
 }  // namespace
 }  // namespace tidegate::test

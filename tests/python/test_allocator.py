@@ -17,6 +17,7 @@ from tidegate.torch import install_allocator
     [
         ({"budget": "much"}, "budget"),
         ({"budget": 0}, "nothing fits"),
+        ({"budget": "1MiB"}, "nothing fits"),
         ({"devices": "cuda:0"}, "must list"),
         ({"devices": []}, "must list"),
         ({"devices": ["meta"]}, "has 'meta'"),
@@ -92,8 +93,9 @@ def test_every_gpu_is_served_and_none_starts_before_it_is_used():
 @pytest.mark.gpu
 @isolated
 def test_a_gpu_that_is_left_out_keeps_pytorchs_allocator():
-    with pytest.raises(ValueError, match="finds 2 CUDA devices"):
-        install_allocator(devices=[2])
+    for missing in 2, 256, "cuda:256":
+        with pytest.raises(ValueError, match="finds 2 CUDA devices"):
+            install_allocator(devices=[missing])
     pools = install_allocator("4MiB", devices=["cuda:1"])
     large = torch.ones(4 * MIB, device="cuda:0")
     assert list(pools) == [1] and torch.cuda.memory_allocated(0) == large.nbytes

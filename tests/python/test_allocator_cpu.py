@@ -45,6 +45,27 @@ def test_passing_the_budget_raises_pytorchs_error_and_loses_nothing():
 
 
 @isolated
+def test_small_survivors_do_not_keep_the_memory_of_large_neighbours():
+    pool = install("64MiB")
+    pairs = [(torch.empty(2 * MIB, dtype=torch.uint8), torch.empty(1)) for _ in range(30)]
+    pairs = [small for _, small in pairs]
+    pool.trim()
+    assert pool.stats()["reserved_bytes"] == 2 * MIB
+    torch.empty(60 * MIB, dtype=torch.uint8)
+
+
+@isolated
+def test_a_forked_child_inherits_no_free_memory():
+    pool = install()
+    torch.ones(8 * MIB)
+    assert pool.stats()["reserved_bytes"] == 32 * MIB
+    child = multiprocessing.get_context("fork").Process()
+    child.start()
+    child.join()
+    assert pool.stats()["reserved_bytes"] <= 2 * MIB
+
+
+@isolated
 def test_a_numpy_view_keeps_its_memory():
     pool = install()
     view = torch.arange(MIB).numpy()

@@ -177,3 +177,15 @@ def test_raw_memory_and_switching_the_cache_off(allocator):
     torch.cuda.empty_cache()
     torch.cuda.caching_allocator_enable(False)
     assert torch.ones(5, device="cuda").sum().item() == 5 and torch.cuda.memory_reserved() == 0
+
+
+@on_both
+@isolated
+def test_small_survivors_do_not_keep_the_memory_of_large_neighbours(allocator):
+    use(allocator)
+    limit_to(128 * MIB)
+    pairs = [(new(size * MIB // 4), new(4)) for size in [8, 9, 11] * 12]
+    pairs = [small for _, small in pairs]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 2 * MIB
+    new(120 * MIB)

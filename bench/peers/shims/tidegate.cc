@@ -22,6 +22,7 @@ void Install() {
     options.device = device.c_str();
     options.foreign_streams = TG_IMPORT_LAZY;
     options.alignment = 512;
+    options.separate_small_blocks = 1;
     if (tg_runtime_open(&options, &runtimes[i]) != TG_OK) Fail(tg_last_error());
   }
   if (const char* error = tg_pytorch_install_cuda(runtimes.data(), runtimes.size())) Fail(error);

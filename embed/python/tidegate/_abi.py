@@ -203,6 +203,7 @@ class tg_runtime_options(SizedStruct):
         ("tracer", ctypes.c_void_p),
         ("alignment", ctypes.c_uint64),
         ("pool_granule", ctypes.c_uint64),
+        ("separate_small_blocks", ctypes.c_int64),
     ]
 
 

@@ -9,8 +9,8 @@ from tidegate._c import api
 
 # On the host the granule is a page, so that an offloader can serve a small model. The runtime's own
 # pool grows by huge pages all the same. PyTorch's CUDA allocator aligns to 512 bytes.
-_HOST_OPTIONS = {"granule": 4 << 10, "pool_granule": 2 << 20}
-_CUDA_OPTIONS = {"alignment": 512}
+_HOST_OPTIONS = {"granule": 4 << 10, "pool_granule": 2 << 20, "separate_small_blocks": 1}
+_CUDA_OPTIONS = {"alignment": 512, "separate_small_blocks": 1}
 
 
 class Runtime(_c.Handle):

@@ -28,6 +28,7 @@ void CudaAllocator::Install(std::span<tg_runtime* const> runtimes) {
 CudaAllocator::CudaAllocator(std::span<tg_runtime* const> runtimes, caching::CUDAAllocator& native)
     : native_(native), by_device_(runtimes.size()), caching_(native.isEnabled()) {
   for (size_t device = 0; device < runtimes.size(); ++device) {
+    devices_.emplace_back(c10::kCUDA, device);
     if (runtimes[device] == nullptr) continue;
     by_device_[device] = std::make_unique<GpuPool>(device, runtimes[device], native);
     pools_.push_back(by_device_[device].get());
@@ -84,7 +85,7 @@ template <typename Allocate>
 auto CudaAllocator::MakingRoom(Allocate allocate) const {
   try {
     return allocate();
-  } catch (const c10::OutOfMemoryError&) {
+  } catch (const c10::Error&) {  // With caching off, a full GPU is an ordinary CUDA error.
     GpuPool* const pool = PoolOf(CurrentDevice());
     if (pool == nullptr) throw;
     pool->EmptyCache();
@@ -101,7 +102,7 @@ c10::DataPtr CudaAllocator::allocate(size_t size) {
   void* const address = AllocateInPool(device, size, TorchStream::Current(device));
   if (address == nullptr && size > 0) [[unlikely]]
     return AllocateNatively(size);
-  return {address, address, Free, c10::Device(c10::kCUDA, device)};
+  return {address, address, Free, devices_[device]};
 }
 
 void* CudaAllocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {

@@ -174,6 +174,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   std::vector<std::unique_ptr<GpuPool>> by_device_;
   // Those of them that are not null.
   std::vector<GpuPool*> pools_;
+  // Copying one is a single store. Making it is two, which stalls the caller's load of it.
+  std::vector<c10::Device> devices_;
   // While caching is switched off, for a debugger's sake, PyTorch's allocator serves everything.
   std::atomic<bool> caching_;
 };

@@ -70,6 +70,7 @@ struct Program {
   SimOptions sim;
   // Shared by all devices' pools.
   Bytes budget;
+  bool separates_small_blocks = false;
   bool evicts = false;
   // Ends by dropping everything while work is in flight, instead of polling until all is released.
   bool ends_abruptly = false;

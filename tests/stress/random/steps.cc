@@ -159,7 +159,8 @@ absl::Status Interpreter::Poll(const Step& step) {
 absl::StatusOr<Pool> Interpreter::PoolOf(const Stream& stream) {
   std::optional<Pool>& pool = pools_[stream.device()];
   if (!pool) {
-    TG_ASSIGN_OR_RETURN(pool, Pool::Create(sync_, budget_, stream.device()));
+    const PoolOptions options = {.separate_small_blocks = program_.separates_small_blocks};
+    TG_ASSIGN_OR_RETURN(pool, Pool::Create(sync_, budget_, stream.device(), options));
   }
   return *pool;
 }

@@ -1,6 +1,7 @@
 """Makes the pool PyTorch's allocator, on GPUs and on the CPU."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from tidegate.torch import _extension, _sharing
 #: The number of a GPU, or the CPU.
 Device = int | Literal["cpu"]
 
+_GRANULE = 2 << 20
 _STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
 
 
@@ -56,6 +58,12 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def _trim_before_fork(owner: int) -> None:
+    """A child would otherwise keep a copy of each free page that its parent uses again."""
+    if os.getpid() == owner:
+        _installed[owner]["cpu"].trim()
+
+
 def _install_on_gpus(runtimes: Mapping[Device, Runtime]) -> None:
     handles = (_c.Pointer * torch.cuda.device_count())()
     for device, runtime in runtimes.items():
@@ -67,13 +75,15 @@ def _install_on_gpus(runtimes: Mapping[Device, Runtime]) -> None:
 
 def _parse(device: object) -> Device:
     is_index = isinstance(device, int) and not isinstance(device, bool)
+    name = f"cuda:{device}" if is_index else device
     try:
-        parsed = torch.device(f"cuda:{device}" if is_index else device)  # type: ignore[call-overload]
+        parsed = torch.device(name)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
         parsed = None
     if parsed is None or parsed.type not in ("cpu", "cuda"):
         raise ValueError(f'devices has {device!r}, but takes only "cpu", "cuda:N" and numbers')
-    return "cpu" if parsed.type == "cpu" else parsed.index or 0
+    # A torch.device keeps only the low byte of its index.
+    return "cpu" if parsed.type == "cpu" else int(str(name).partition(":")[2] or 0)
 
 
 def _choose(devices: Sequence[int | str | torch.device] | None) -> list[Device]:
@@ -91,7 +101,7 @@ def _choose(devices: Sequence[int | str | torch.device] | None) -> list[Device]:
         )
     count = torch.cuda.device_count()
     for device in chosen:
-        if device != "cpu" and device >= count:
+        if device != "cpu" and not 0 <= device < count:
             raise ValueError(f"devices has cuda:{device}, but PyTorch finds {count} CUDA devices")
     return chosen or list(range(count))
 
@@ -116,8 +126,11 @@ def install_allocator(
         tidegate.Error: There is no GPU, or that kind of device has its allocator already.
     """
     limit = 0 if budget is None else _c.size("budget", budget)
-    if budget is not None and limit == 0:
-        raise ValueError("budget is 0, in which nothing fits. For no limit, give None.")
+    if budget is not None and limit < _GRANULE:
+        raise ValueError(
+            f"budget is {limit} bytes, in which nothing fits: a pool grows by 2 MiB at a time. "
+            "For no limit, give None."
+        )
     tracer = open_tracer(trace)
     chosen = _choose(devices)
     with _installing:
@@ -138,6 +151,7 @@ def install_allocator(
         if "cpu" in kinds:
             _extension.call("cpu", "tg_pytorch_install_cpu", runtimes["cpu"])
             installed["cpu"] = pools["cpu"]
+            os.register_at_fork(before=functools.partial(_trim_before_fork, os.getpid()))
     return pools
 
 

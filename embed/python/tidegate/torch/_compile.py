@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _FLAGS = (
-    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-pthread"),
+    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-shared", "-pthread"),
     *("-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wl,--no-as-needed"),
 )
 # By kind. The CUDA runtime is found through libc10_cuda.so, so it may be CUDA 12's or 13's.
