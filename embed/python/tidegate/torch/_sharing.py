@@ -56,7 +56,7 @@ def _storages_in(message: object) -> list[torch.UntypedStorage]:
 def _moving_first(send: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(send)
     def move_and_send(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        started = torch.cuda.is_initialized()
         if started and not isinstance(self, ThreadPool):
             for storage in _storages_in((args, kwargs)):
                 _move(storage)
