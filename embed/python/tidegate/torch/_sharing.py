@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.pool import Pool, ThreadPool
 from multiprocessing.queues import JoinableQueue, Queue
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -35,22 +35,27 @@ def _share_cuda(storage: torch.UntypedStorage) -> Any:
     return super(torch.UntypedStorage, storage)._share_cuda_()  # type: ignore[no-untyped-call]
 
 
+class _StorageFinder(pickle.Pickler):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.found: list[torch.UntypedStorage] = []
+
+    def reducer_override(self, part: object) -> Any:
+        if not isinstance(part, torch.Tensor):
+            return NotImplemented
+        if part.is_cuda and part.layout is torch.strided:
+            self.found.append(part.untyped_storage())
+        return int, ()
+
+
 def _storages_in(message: object) -> list[torch.UntypedStorage]:
     """Finds those on GPUs by pickling the message to nowhere."""
-    found = []
-
-    class Finder(pickle.Pickler):
-        def reducer_override(self, part: object) -> Any:
-            if not isinstance(part, torch.Tensor):
-                return NotImplemented
-            if part.is_cuda and part.layout is torch.strided:
-                found.append(part.untyped_storage())
-            return int, ()
-
-    # What cannot be pickled is reported when it is sent.
-    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
-        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(message)
-    return found
+    with open(os.devnull, "wb") as nowhere:
+        finder = _StorageFinder(nowhere)
+        # What cannot be pickled is reported when it is sent.
+        with contextlib.suppress(Exception):
+            finder.dump(message)
+    return finder.found
 
 
 def _moving_first(send: Callable[..., Any]) -> Callable[..., Any]:
