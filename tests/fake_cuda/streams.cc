@@ -131,10 +131,11 @@ std::shared_ptr<Stream> UseUncaptured(CUstream handle) {
 
 CUresult StreamCreate(CUstream* handle, unsigned int flags) {
   Require(flags == CU_STREAM_DEFAULT || flags == CU_STREAM_NON_BLOCKING, "bad flags");
-  // The lowest free handle, so that a destroyed stream's is reused at once.
+  // The lowest free handle, so that a destroyed stream's is reused at once. It is aligned as a
+  // pointer is, since PyTorch takes an odd one for a stream of its own.
   auto& created = Shared<Streams>().created;
   uintptr_t number = 0x1000;
-  while (created.contains(ToHandle<CUstream>(number))) ++number;
+  while (created.contains(ToHandle<CUstream>(number))) number += 16;
   *handle = ToHandle<CUstream>(number);
   created[*handle] = Start(flags == CU_STREAM_DEFAULT ? Kind::kBlocking : Kind::kNonBlocking,
                            "stream " + std::to_string(number));
