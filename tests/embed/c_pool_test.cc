@@ -18,11 +18,6 @@ class CPoolTest : public CApiTest {
     EXPECT_TG_OK(tg_pool_allocate(runtime_, size, stream, &address));
     return address;
   }
-  tg_memory_stats PoolStats() {
-    tg_memory_stats stats = {.struct_size = sizeof(stats)};
-    EXPECT_TG_OK(tg_pool_stats(runtime_, -1, &stats));
-    return stats;
-  }
   uint64_t WaitsIssued() {
     tg_sync_stats stats = {.struct_size = sizeof(stats)};
     EXPECT_TG_OK(tg_runtime_stats(runtime_, &stats));
