@@ -23,6 +23,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/device/annotation.h"
 #include "tidegate/device/handles.h"
@@ -94,6 +95,16 @@ class Backend {
   virtual absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) {
     const absl::Status recorded = RecordEvent(via, from);
     return recorded.ok() ? WaitEvent(to, via) : recorded;
+  }
+
+  // An event that also notes the time at which its stream reaches it. It costs more than a plain
+  // one, and is recorded, queried and destroyed in the same way. A backend need not have them.
+  virtual absl::StatusOr<EventHandle> CreateTimedEvent(int /*device*/) {
+    return absl::UnimplementedError("this backend has no timed events");
+  }
+  // REQUIRES: both are timed events of one device, recorded and complete.
+  virtual absl::StatusOr<absl::Duration> ElapsedTime(EventHandle /*from*/, EventHandle /*to*/) {
+    return absl::UnimplementedError("this backend has no timed events");
   }
 
   // --- Memory. Running out is kResourceExhausted. Whatever gives memory back REQUIRES that all

@@ -53,6 +53,9 @@ struct AllocateOptions {
   // How long to wait for pending frees when the budget is full. Zero never waits.
   absl::Duration timeout = kDefaultMemoryTimeout;
   std::source_location where = std::source_location::current();
+  // Takes only memory that is to spare, as a prefetch should. The request does not wait, evict or
+  // overtake one that waits, and its kResourceExhausted has no message, so failing is cheap.
+  bool opportunistic = false;
 };
 
 struct MemoryStats {

@@ -4,12 +4,13 @@
 #include <utility>
 
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/ledger.h"
+#include "tidegate/memory/internal/budget_state.h"
 
 namespace tidegate {
 
 Budget::Budget(Bytes limit, Clock& clock)
-    : ledger_(std::make_shared<internal::Ledger>(std::min(limit, Bytes::Unlimited()), clock)) {}
+    : ledger_(std::make_shared<internal::BudgetState>(std::min(limit, Bytes::Unlimited()), clock)) {
+}
 
 Bytes Budget::limit() const { return ledger_->process().valid() ? ledger_->limit() : Bytes(); }
 Bytes Budget::used() const { return ledger_->process().valid() ? ledger_->used() : Bytes(); }

@@ -20,7 +20,7 @@ namespace tidegate {
 
 namespace internal {
 class Allocator;
-class Ledger;
+class BudgetState;
 }  // namespace internal
 
 // How long a request waits for pending frees unless it says otherwise.
@@ -53,7 +53,7 @@ class Budget {
  private:
   friend class internal::Allocator;
 
-  std::shared_ptr<internal::Ledger> ledger_;
+  std::shared_ptr<internal::BudgetState> ledger_;
 };
 
 }  // namespace tidegate

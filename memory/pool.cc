@@ -41,6 +41,10 @@ absl::Status Pool::Free(const Allocation& allocation, const Fence& uses,
   return allocator_->Free(allocation, uses, where);
 }
 
+absl::StatusOr<Fence> Pool::UsesOf(const Allocation& allocation) {
+  return allocator_->UsesOf(allocation);
+}
+
 absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Trim(); }
 
 MemoryStats Pool::stats() const { return allocator_->stats(); }

@@ -52,6 +52,10 @@ class Pool {
   // covers the stream, but it is not made to wait, and gets no peer access.
   absl::Status RecordStream(const Allocation& allocation, const Stream& stream);
 
+  // The work that Free() would cover if it were called now, for a caller that takes over tracking.
+  // kInvalidArgument unless the allocation is a live one of this pool.
+  absl::StatusOr<Fence> UsesOf(const Allocation& allocation);
+
   // Covers all work submitted so far to its own stream and to those given to either call. It marks
   // those streams, so an eager one must still exist or have been retired.
   absl::Status Free(const Allocation& allocation,

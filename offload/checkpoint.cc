@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
-#include "tidegate/offload/internal/safetensors.h"
+#include "tidegate/io/file.h"
+#include "tidegate/offload/internal/checkpoint/safetensors.h"
 
 namespace tidegate {
 namespace {

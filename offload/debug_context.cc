@@ -1,6 +1,6 @@
 #include "tidegate/offload/debug_context.h"
 
-#include "tidegate/offload/internal/module_access.h"
+#include "tidegate/offload/internal/module/module_access.h"
 
 namespace tidegate {
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/file.h"
 
 namespace tidegate {
 

@@ -13,18 +13,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/io/file_info.h"
 
 namespace tidegate {
-
-// One version of one file.
-struct FileInfo {
-  std::string path;
-  Bytes size;
-  uint64_t inode = 0;
-  int64_t modified_ns = 0;
-
-  friend bool operator==(const FileInfo&, const FileInfo&) = default;
-};
 
 struct FileRange {
   // In the file as it is now. kNotFound or kInvalidArgument, naming the path, unless that is a

@@ -5,7 +5,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/shelves.h"
+#include "tidegate/offload/internal/host/shelves.h"
 
 namespace tidegate {
 namespace {

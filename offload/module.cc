@@ -1,9 +1,9 @@
 #include "tidegate/offload/module.h"
 
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/binding.h"
-#include "tidegate/offload/internal/module_access.h"
-#include "tidegate/offload/internal/parameter_state.h"
+#include "tidegate/offload/internal/module/binding.h"
+#include "tidegate/offload/internal/module/module_access.h"
+#include "tidegate/offload/internal/module/parameter_state.h"
 
 namespace tidegate {
 

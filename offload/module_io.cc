@@ -9,8 +9,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/offload/internal/binding.h"
-#include "tidegate/offload/internal/sources.h"
+#include "tidegate/offload/internal/module/binding.h"
+#include "tidegate/offload/internal/module/sources.h"
 
 namespace tidegate {
 namespace {

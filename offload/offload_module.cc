@@ -7,9 +7,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/offload/internal/binding.h"
-#include "tidegate/offload/internal/module_access.h"
-#include "tidegate/offload/internal/sources.h"
+#include "tidegate/offload/internal/module/binding.h"
+#include "tidegate/offload/internal/module/module_access.h"
+#include "tidegate/offload/internal/module/sources.h"
 
 namespace tidegate {
 namespace {

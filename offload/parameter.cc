@@ -5,8 +5,8 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/binding.h"
-#include "tidegate/offload/internal/parameter_state.h"
+#include "tidegate/offload/internal/module/binding.h"
+#include "tidegate/offload/internal/module/parameter_state.h"
 
 namespace tidegate {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/plan/pass.h"
 
 namespace tidegate {
 namespace {
@@ -168,6 +168,16 @@ absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
     }
   }
   return plan;
+}
+
+absl::Status BudgetTooSmall(Bytes budget, Bytes smallest, std::string_view cause,
+                            std::string_view advice) {
+  // Sizes are printed rounded, so two that are close would read as one.
+  const bool alike = absl::StrCat(budget) == absl::StrCat(smallest);
+  return absl::ResourceExhaustedError(
+      absl::StrCat("budget ", alike ? absl::StrCat(budget.count(), " B") : absl::StrCat(budget),
+                   " is too small: ", cause, ". The smallest budget that works is ", smallest, " (",
+                   smallest.count(), " bytes).", advice.empty() ? "" : " ", advice));
 }
 
 }  // namespace tidegate

@@ -10,8 +10,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 
@@ -56,6 +58,11 @@ struct PlanRequest {
   Bytes budget = Bytes::Unlimited();
   // The device's unit of mapping, a power of two.
   Bytes granule = 2_MiB;
+  // Units that are in use now and then, outside the order. None is kept resident, but they count in
+  // `resident_budget`, and in `moved_per_pass` if the budget is less than that.
+  std::vector<UnitId> occasional;
+  // By StorageId: what is resident now. Of equally good plans, the planner picks one that keeps it.
+  std::vector<bool> incumbent;
 };
 
 struct Plan {
@@ -84,6 +91,11 @@ Bytes Footprint(Bytes size, Bytes granule);
 
 // Refuses only numbers that name nothing. Compare `smallest_budget` with the budget.
 absl::StatusOr<Plan> MakePlan(const PlanRequest& request);
+
+// The one wording of "too small", as kResourceExhausted: "budget 64 MiB is too small: CAUSE. The
+// smallest budget that works is 72 MiB (75497472 bytes)." and then `advice`, if there is any.
+absl::Status BudgetTooSmall(Bytes budget, Bytes smallest, std::string_view cause,
+                            std::string_view advice = {});
 
 }  // namespace tidegate
 

@@ -7,9 +7,9 @@
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/safetensors.h"
+#include "tidegate/io/atomic_file.h"
+#include "tidegate/offload/internal/checkpoint/safetensors.h"
 
 namespace tidegate::safetensors {
 namespace {
@@ -85,7 +85,7 @@ absl::Status WriteFile(const std::string& path, std::span<const Entry> entries,
                        const Metadata& metadata) {
   TG_ASSIGN_OR_RETURN(const std::vector<Placed> layout, LayOut(entries));
   TG_ASSIGN_OR_RETURN(const std::string header, MakeHeader(entries, layout, metadata));
-  internal::Replacement file(path);
+  internal::AtomicFile file(path);
   TG_RETURN_IF_ERROR(file.Open());
   TG_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(header))));
   for (const Placed& placed : layout) {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/file.h"
 
 namespace tidegate {
 

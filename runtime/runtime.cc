@@ -65,7 +65,7 @@ absl::StatusOr<Pool> Runtime::pool(int device) {
   if (device == pool_.device()) return pool_;
   TG_RETURN_IF_ERROR(
       sync_->HostWait(Fence()));  // It fails after a fork, when the lock may be held.
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   for (const Pool& pool : other_pools_) {
     if (pool.device() == device) return pool;
   }
@@ -87,7 +87,7 @@ absl::StatusOr<HostBuffer> Runtime::NewHostBuffer(Bytes size, std::string label)
 
 absl::StatusOr<TensorContext> Runtime::tensors(int device) {
   TG_ASSIGN_OR_RETURN(Pool owner, pool(device));
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   for (const TensorContext& context : tensors_) {
     if (context.device() == device) return context;
   }

@@ -7,17 +7,19 @@
 #ifndef TIDEGATE_RUNTIME_RUNTIME_H_
 #define TIDEGATE_RUNTIME_RUNTIME_H_
 
+#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <source_location>
 #include <string>
 #include <string_view>
+#include <typeindex>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/device/check/checker.h"
@@ -96,6 +98,20 @@ class Runtime {
   absl::StatusOr<Tensor> Upload(HostTensor value, const Stream& stream, std::string label = {},
                                 std::source_location where = std::source_location::current());
 
+  // The one T that this runtime's clients share, such as the arbiter of its offloaders. `make`
+  // creates it unless someone still holds one, and must not call the runtime's other locking
+  // methods. The runtime itself does not keep it alive.
+  template <typename T, typename Make>
+  absl::StatusOr<std::shared_ptr<T>> Shared(Make make) {
+    TG_RETURN_IF_ERROR(sync_->HostWait(Fence()));  // Fails after a fork, when mu_ may be held.
+    const internal::MutexLock lock(mu_);
+    std::weak_ptr<void>& slot = shared_[typeid(T)];
+    if (std::shared_ptr<void> existing = slot.lock()) return std::static_pointer_cast<T>(existing);
+    TG_ASSIGN_OR_RETURN(std::shared_ptr<T> made, absl::StatusOr<std::shared_ptr<T>>(make()));
+    slot = made;
+    return made;
+  }
+
  private:
   Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
           std::shared_ptr<SyncManager> sync, Pool pool, const RuntimeOptions& options);
@@ -112,9 +128,10 @@ class Runtime {
   Pool pool_;
   PinnedArena arena_;
 
-  std::mutex mu_;
-  std::vector<Pool> other_pools_;       // Guarded by mu_.
-  std::vector<TensorContext> tensors_;  // Guarded by mu_.
+  internal::Mutex mu_;
+  std::vector<Pool> other_pools_ ABSL_GUARDED_BY(mu_);
+  std::vector<TensorContext> tensors_ ABSL_GUARDED_BY(mu_);
+  std::map<std::type_index, std::weak_ptr<void>> shared_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate

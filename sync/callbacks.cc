@@ -106,7 +106,7 @@ absl::Status SyncManager::ReleaseWhenComplete(const Fence& fence, Release releas
 
 absl::Status SyncManager::ReleaseWhenOrdered(const Fence& fence, const Stream& stream,
                                              Release release) {
-  Timeline* const waiting = service_->Find(stream.tenancy_);
+  Timeline* const waiting = service_->Find(stream.slot_ref_);
   absl::Status status = CheckRequest(*service_, fence, release != nullptr);
   if (waiting == nullptr) status.Update(internal::NeverIssued(internal::kInvalidPoint));
   if (!status.ok()) return Refuse(std::move(release), std::move(status));
@@ -118,7 +118,7 @@ absl::Status SyncManager::ReleaseWhenOrdered(const Fence& fence, const Stream& s
   // Each point arrives by whichever comes first: a wait on `stream`, or its completion.
   const auto join = std::make_shared<Join>(missing, RunOrLeak(*service_, std::move(release)));
   for (const Point point : missing) {
-    const internal::OrderedJoins::Entry entry = {stream.tenancy_.generation, point, join};
+    const internal::OrderedJoins::Entry entry = {stream.slot_ref_.generation, point, join};
     waiting->ordered_joins().Add(entry);
     WhenComplete(*service_, IsOrdered(point, stream) ? Point() : point,
                  [waiting, entry](const absl::Status& arrival) {

@@ -7,7 +7,7 @@
 #define TIDEGATE_SYNC_STREAM_H_
 
 #include "tidegate/device/handles.h"
-#include "tidegate/sync/internal/tenancy.h"
+#include "tidegate/sync/internal/slot_ref.h"
 #include "tidegate/sync/point.h"
 
 namespace tidegate {
@@ -30,14 +30,14 @@ class Stream {
   StreamHandle handle() const { return handle_; }
   StreamId id() const { return id_; }
 
-  friend bool operator==(const Stream& a, const Stream& b) { return a.tenancy_ == b.tenancy_; }
+  friend bool operator==(const Stream& a, const Stream& b) { return a.slot_ref_ == b.slot_ref_; }
 
  private:
   friend class SyncManager;
   friend class internal::Allocator;
   friend class internal::Service;
 
-  internal::Tenancy tenancy_;
+  internal::SlotRef slot_ref_;
   StreamHandle handle_;
   StreamId id_{};
 };
@@ -52,7 +52,7 @@ class HostTimeline {
   friend class SyncManager;
   friend class internal::Service;
 
-  internal::Tenancy tenancy_;
+  internal::SlotRef slot_ref_;
 };
 
 }  // namespace tidegate

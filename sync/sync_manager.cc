@@ -27,7 +27,7 @@ bool Follows(Service& service, const Timeline& timeline, Point point) {
 }
 
 absl::Status IssueWait(SyncManager& sync, Service& service, const Stream& stream, Point point) {
-  const internal::Tenancy& tenancy = Service::TenancyOf(stream);
+  const internal::SlotRef& tenancy = Service::TenancyOf(stream);
   TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(tenancy));
   Timeline* const source = service.table().FindIssuer(point);
   if (source == nullptr) return internal::NeverIssued(point);
@@ -134,38 +134,40 @@ absl::StatusOr<Stream> SyncManager::ImportStream(StreamHandle handle, Import mod
   return service_->ImportStream(handle, mode, name);
 }
 
-absl::Status SyncManager::Retire(const Stream& stream) { return service_->Retire(stream.tenancy_); }
+absl::Status SyncManager::Retire(const Stream& stream) {
+  return service_->Retire(stream.slot_ref_);
+}
 
 absl::Status SyncManager::Check(const Stream& stream) const {
-  const Timeline* timeline = service_->Find(stream.tenancy_);
-  if (timeline != nullptr && timeline->Usable(stream.tenancy_.generation)) [[likely]] {
+  const Timeline* timeline = service_->Find(stream.slot_ref_);
+  if (timeline != nullptr && timeline->Usable(stream.slot_ref_.generation)) [[likely]] {
     return absl::OkStatus();
   }
-  return service_->Resolve(stream.tenancy_).status();
+  return service_->Resolve(stream.slot_ref_).status();
 }
 
 bool SyncManager::IsCapturing(const Stream& stream) const {
-  const Timeline* timeline = service_->Find(stream.tenancy_);
+  const Timeline* timeline = service_->Find(stream.slot_ref_);
   return timeline != nullptr && timeline->capturing() &&
-         timeline->generation() == stream.tenancy_.generation;
+         timeline->generation() == stream.slot_ref_.generation;
 }
 
 Point SyncManager::MarkSlowly(const Stream& stream) {
-  Timeline* timeline = service_->Find(stream.tenancy_);
+  Timeline* timeline = service_->Find(stream.slot_ref_);
   return timeline == nullptr || !service_->process().valid()
              ? internal::kInvalidPoint
-             : timeline->MarkSlowly(stream.tenancy_.generation);
+             : timeline->MarkSlowly(stream.slot_ref_.generation);
 }
 
 absl::StatusOr<Point> SyncManager::Record(const Stream& stream) {
-  TG_ASSIGN_OR_RETURN(Timeline* const timeline, service_->Resolve(stream.tenancy_));
-  return timeline->Record(stream.tenancy_.generation);
+  TG_ASSIGN_OR_RETURN(Timeline* const timeline, service_->Resolve(stream.slot_ref_));
+  return timeline->Record(stream.slot_ref_.generation);
 }
 
 absl::Status SyncManager::WaitSlowly(const Stream& stream, Point point) {
-  Timeline* timeline = service_->Find(stream.tenancy_);
+  Timeline* timeline = service_->Find(stream.slot_ref_);
   if (timeline != nullptr && Follows(*service_, *timeline, point) &&
-      timeline->Usable(stream.tenancy_.generation)) [[likely]] {
+      timeline->Usable(stream.slot_ref_.generation)) [[likely]] {
     timeline->CountSkippedWait();
     return absl::OkStatus();
   }
@@ -194,10 +196,10 @@ bool SyncManager::IsComplete(const Fence& fence) const {
 }
 
 bool SyncManager::IsOrdered(Point point, const Stream& stream) const {
-  const Timeline* timeline = service_->Find(stream.tenancy_);
+  const Timeline* timeline = service_->Find(stream.slot_ref_);
   // The generation is read last: the frontier may be that of the slot's next tenant.
   return (timeline != nullptr && Follows(*service_, *timeline, point) &&
-          timeline->Usable(stream.tenancy_.generation)) ||
+          timeline->Usable(stream.slot_ref_.generation)) ||
          IsComplete(point);
 }
 
@@ -222,7 +224,7 @@ absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
   if (IsComplete(fence)) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const Fence work, WithoutGraphs(*service_, fence));
   // The caller polls for itself, so a slow callback on the poller cannot hold it up.
-  internal::Patience patience(*options().clock, service_->table().bell(), timeout);
+  internal::Backoff patience(*options().clock, service_->table().bell(), timeout);
   while (true) {
     TG_ASSIGN_OR_RETURN(const bool complete, Query(work));
     if (complete) return absl::OkStatus();
@@ -256,8 +258,8 @@ absl::StatusOr<HostTimeline> SyncManager::NewHostTimeline(std::string_view name)
 }
 
 absl::StatusOr<Point> SyncManager::Issue(const HostTimeline& timeline) {
-  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.tenancy_));
-  return resolved->Issue(timeline.tenancy_.generation);
+  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.slot_ref_));
+  return resolved->Issue(timeline.slot_ref_.generation);
 }
 
 absl::Status SyncManager::Complete(Point point) {
@@ -272,13 +274,13 @@ absl::Status SyncManager::Complete(Point point) {
 }
 
 absl::Status SyncManager::Fail(const HostTimeline& timeline, const absl::Status& cause) {
-  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.tenancy_));
+  TG_ASSIGN_OR_RETURN(Timeline* const resolved, service_->Resolve(timeline.slot_ref_));
   resolved->Fail(cause);
   return absl::OkStatus();
 }
 
 absl::Status SyncManager::Retire(const HostTimeline& timeline) {
-  return service_->Retire(timeline.tenancy_);
+  return service_->Retire(timeline.slot_ref_);
 }
 
 }  // namespace tidegate

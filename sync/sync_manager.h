@@ -81,8 +81,8 @@ class SyncManager {
   // lock and makes no driver call. The event that later stands for it may cover later work too.
   // A retired stream gives its last point.
   Point Mark(const Stream& stream) {
-    if (stream.tenancy_.service == serial_) [[likely]] {
-      if (const Point open = stream.tenancy_.MarkIfFree(); open != Point()) [[likely]]
+    if (stream.slot_ref_.service == serial_) [[likely]] {
+      if (const Point open = stream.slot_ref_.MarkIfFree(); open != Point()) [[likely]]
         return open;
     }
     return MarkSlowly(stream);
@@ -95,7 +95,7 @@ class SyncManager {
   // that is already so. A device cannot wait for a host timeline, so for such a point the caller
   // does.
   absl::Status Wait(const Stream& stream, Point point) {
-    if (stream.tenancy_.service == serial_ && stream.tenancy_.SkipWait(point))
+    if (stream.slot_ref_.service == serial_ && stream.slot_ref_.SkipWait(point))
       return absl::OkStatus();
     return WaitSlowly(stream, point);
   }

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
 #include "tidegate/base/warning.h"
+#include "tidegate/io/atomic_file.h"
 #include "tidegate/tools/terminal.h"
 
 namespace tidegate::tools {
@@ -55,7 +55,7 @@ absl::Status CheckWritable(const File& file, const Arguments& arguments) {
   if (IsSame(fs::path(path).parent_path(), arguments.output) &&
       !fs::exists(arguments.output, error))
     return absl::OkStatus();
-  const absl::Status opened = internal::Replacement(path).Open();
+  const absl::Status opened = internal::AtomicFile(path).Open();
   return opened.ok() ? opened : Refuse(file, path, opened.message());
 }
 

@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/file.h"
 #include "tidegate/offload/offloader.h"
 #include "tidegate/tools/checkpoint_plan.h"
 #include "tidegate/tools/kernels/kernels.h"

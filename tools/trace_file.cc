@@ -16,8 +16,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
+#include "tidegate/io/atomic_file.h"
 #include "tidegate/tools/csv.h"
 #include "tidegate/tools/snapshot/pickle.h"
 #include "tidegate/tools/trace.h"
@@ -73,7 +73,7 @@ absl::StatusOr<std::string> ReadAll(const std::string& path) {
 }
 
 absl::Status WriteAll(const std::string& path, const std::string& bytes) {
-  internal::Replacement file(path);
+  internal::AtomicFile file(path);
   TG_RETURN_IF_ERROR(file.Open());
   TG_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(bytes))));
   return file.Commit();

@@ -5,20 +5,20 @@
 
 namespace tidegate::internal {
 
-void Bell::Ring() {
+void Notifier::Ring() {
   const std::scoped_lock lock(mu_);
   ++rings_;
   rung_.notify_all();
 }
 
-Patience::Patience(Clock& clock, Bell& bell, absl::Duration timeout)
+Backoff::Backoff(Clock& clock, Notifier& bell, absl::Duration timeout)
     : clock_(clock),
       bell_(bell),
       start_(clock.Now()),
       timeout_(timeout),
       rings_seen_(bell.rings_) {}
 
-bool Patience::Pause(bool bell_will_ring) {
+bool Backoff::Pause(bool bell_will_ring) {
   const absl::Duration waited = clock_.Now() - start_;
   if (waited >= timeout_) return false;
   // The shortest sleep lasts about 100 µs, which is longer than much work takes.

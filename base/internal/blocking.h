@@ -29,12 +29,12 @@ class CallbackScope {
 };
 
 // Cuts short the pauses of those who wait for something. Thread-safe.
-class Bell {
+class Notifier {
  public:
   void Ring();
 
  private:
-  friend class Patience;
+  friend class Backoff;
 
   std::mutex mu_;
   std::condition_variable rung_;
@@ -43,11 +43,11 @@ class Bell {
 
 // Paces a loop that polls. Pauses grow with the time waited, so they add a small share to it.
 //
-//   Patience patience(clock, bell, timeout);
+//   Backoff patience(clock, bell, timeout);
 //   while (!Done()) if (!patience.Pause()) return TooLate();
-class Patience {
+class Backoff {
  public:
-  Patience(Clock& clock, Bell& bell, absl::Duration timeout);
+  Backoff(Clock& clock, Notifier& bell, absl::Duration timeout);
 
   // Returns false once the timeout has passed. It does not miss a ring since the last call.
   // `bell_will_ring` says that polling is pointless, so the pause can be long.
@@ -55,7 +55,7 @@ class Patience {
 
  private:
   Clock& clock_;
-  Bell& bell_;
+  Notifier& bell_;
   const absl::Duration start_;
   const absl::Duration timeout_;
   uint64_t rings_seen_;

@@ -7,12 +7,12 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/trace/internal/chrome_json.h"
 #include "tidegate/device/trace/internal/recording.h"
 #include "tidegate/device/trace/internal/snapshot.h"
 #include "tidegate/device/trace/internal/tracing_backend.h"
+#include "tidegate/io/atomic_file.h"
 
 namespace tidegate {
 namespace {
@@ -27,7 +27,7 @@ absl::Status Write(const Recording& recording, const TraceOptions& options, cons
     return absl::InvalidArgumentError(absl::StrCat(internal::Quote(path), " is not a file's name"));
   }
   TG_ASSIGN_OR_RETURN(const History history, recording.Read());
-  internal::Replacement file(path);
+  internal::AtomicFile file(path);
   absl::Status status = file.Open();
   if (status.ok()) {
     status = format(history, [&](std::string_view text) {

@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/remains.h"
+#include "tidegate/memory/internal/deferred_unmap.h"
 
 namespace tidegate::internal {
 namespace {
@@ -86,7 +86,7 @@ Allocator::~Allocator() {
     while (has_memory(last->next)) last = last->next;
     held.emplace_back(first->address, last->end());
   });
-  Remains::Leave(sync_, budget_.ledger_, std::move(backing_), std::move(held), fence);
+  DeferredUnmap::Leave(sync_, budget_.ledger_, std::move(backing_), std::move(held), fence);
 }
 
 absl::StatusOr<Allocation> Allocator::AllocateSlowly(Bytes size, const Stream& stream,
@@ -250,10 +250,10 @@ absl::Status Allocator::RecordStream(const Allocation& allocation, const Stream&
   return absl::OkStatus();
 }
 
-absl::Status Allocator::FreeWithUsers(const Allocation& allocation, Fence uses,
-                                      std::source_location where) {
+absl::StatusOr<Fence> Allocator::UsesOf(const Allocation& allocation) {
   const Block* const block = allocation.block_;
-  if (block == nullptr) return absl::OkStatus();
+  Fence uses;
+  if (block == nullptr) return uses;
   TG_RETURN_IF_ERROR(process_.Check());
   absl::InlinedVector<Stream, 3> users;
   {
@@ -267,6 +267,13 @@ absl::Status Allocator::FreeWithUsers(const Allocation& allocation, Fence uses,
   }
   // Outside the lock, because an eager stream's mark is a driver call.
   for (const Stream& user : users) uses.Add(sync_->Mark(user));
+  return uses;
+}
+
+absl::Status Allocator::FreeWithUsers(const Allocation& allocation, Fence uses,
+                                      std::source_location where) {
+  TG_ASSIGN_OR_RETURN(const Fence known, UsesOf(allocation));
+  uses.Add(known);
   return Free(allocation, uses, where);
 }
 

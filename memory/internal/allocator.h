@@ -26,15 +26,15 @@
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/budget.h"
 #include "tidegate/memory/internal/backing.h"
+#include "tidegate/memory/internal/budget_state.h"
 #include "tidegate/memory/internal/heap.h"
-#include "tidegate/memory/internal/ledger.h"
-#include "tidegate/memory/internal/survey.h"
+#include "tidegate/memory/internal/placement_search.h"
 #include "tidegate/memory/internal/tally.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
 
-class Allocator final : public Holder {
+class Allocator final : public BudgetClient {
  public:
   // Leaves room to round any request up.
   static constexpr Bytes kLargestRequest = FreeIndex::kSizeLimit / 4;
@@ -62,6 +62,8 @@ class Allocator final : public Holder {
   absl::Status Use(const Allocation& allocation, const Stream& stream);
   absl::Status RecordStream(const Allocation& allocation, const Stream& stream);
   absl::Status Free(const Allocation& allocation, std::source_location where);
+  // All work so far on the streams that it is known to be used on.
+  absl::StatusOr<Fence> UsesOf(const Allocation& allocation);
   // Covers `uses`, and all work so far on the streams that the block is known to be used on.
   absl::Status FreeWithUsers(const Allocation& allocation, Fence uses, std::source_location where);
   absl::Status Free(const Allocation& allocation, const Fence& uses, std::source_location where);
@@ -184,11 +186,13 @@ class Allocator final : public Holder {
     lane.small = !lane.is_private() && size <= small_size_;
     return lane;
   }
-  Survey survey() const { return {heap_, *sync_, backing_->traits().granule, in_segments()}; }
+  PlacementSearch survey() const {
+    return {heap_, *sync_, backing_->traits().granule, in_segments()};
+  }
 
   const std::shared_ptr<SyncManager> sync_;
   const Budget budget_;
-  Ledger& ledger_;
+  BudgetState& ledger_;
   std::unique_ptr<Backing> backing_;
   const uint64_t mask_;
   const int device_;
@@ -232,7 +236,7 @@ class Allocator final : public Holder {
     return false;
   Point open;
   if (stream != nullptr) {
-    if (stream->tenancy_.state != nullptr) open = stream->tenancy_.MarkIfFree();
+    if (stream->slot_ref_.state != nullptr) open = stream->slot_ref_.MarkIfFree();
     if (open == Point()) [[unlikely]]
       return false;
   }
@@ -247,7 +251,7 @@ class Allocator final : public Holder {
   if (block->shared || block->lane->is_private()) [[unlikely]]
     return false;
   // The host's lane has no stream, and no work to wait for.
-  const Tenancy& home = block->lane->stream.tenancy_;
+  const SlotRef& home = block->lane->stream.slot_ref_;
   const Point own = home.state != nullptr ? home.MarkIfFree() : Point();
   if (own == Point() && home.state != nullptr) [[unlikely]]
     return false;

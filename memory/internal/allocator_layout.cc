@@ -18,6 +18,15 @@ Bytes Excess(Bytes amount, Bytes allowed) { return amount - std::min(amount, all
 
 absl::Status Allocator::Serve(Request& request) {
   const Backing::Traits& traits = backing_->traits();
+  const auto attempt = [&] {
+    const std::scoped_lock lock(layout_mu_);
+    return Attempt(request);
+  };
+  if (request.options.opportunistic) {
+    if (ledger_.has_waiters()) return absl::ResourceExhaustedError("");
+    TG_ASSIGN_OR_RETURN(const std::optional<Shortfall> shortfall, attempt());
+    return shortfall ? absl::ResourceExhaustedError("") : absl::OkStatus();
+  }
   const auto describe = [&] {
     const std::string_view label = request.options.label;
     const Bytes device_limit = std::max(request.ceiling, traits.granule);
@@ -35,10 +44,6 @@ absl::Status Allocator::Serve(Request& request) {
     }
     return absl::ResourceExhaustedError(ledger_.Explain(what));
   }
-  const auto attempt = [&] {
-    const std::scoped_lock lock(layout_mu_);
-    return Attempt(request);
-  };
   return ledger_.Serve({attempt, describe, this, request.options.timeout});
 }
 
@@ -285,7 +290,7 @@ Bytes Allocator::Headroom(const Request& request) const {
 
 Shortfall Allocator::Measure(const Request& request, Bytes to_map) {
   std::unique_lock lock(lock_);
-  const Outlook outlook = survey().LookAhead(request.size, request.lane);
+  const ReclaimEstimate outlook = survey().LookAhead(request.size, request.lane);
   lock.unlock();
   const Bytes whole = RoundUp(request.size, backing_->traits().granule);
   const Bytes room = std::min(ledger_.headroom() + outlook.releasable,

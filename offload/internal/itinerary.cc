@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/plan/pass.h"
 
 namespace tidegate::internal {
 namespace {

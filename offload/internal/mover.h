@@ -22,9 +22,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tidegate/offload/internal/io_queue.h"
-#include "tidegate/offload/internal/staging.h"
-#include "tidegate/offload/internal/tiers.h"
+#include "tidegate/io/io_queue.h"
+#include "tidegate/offload/internal/host/home_allocator.h"
+#include "tidegate/offload/internal/host/staging.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {

@@ -40,8 +40,8 @@ void Copies::Forget() {
   loading = storing = nullptr;
 }
 
-Residence::Residence(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
-                     const Stream& in, const Stream& out)
+Residence::Residence(Runtime& runtime, Pool pool, std::shared_ptr<HomeAllocator> homes,
+                     const OffloadOptions& options, const Stream& in, const Stream& out)
     : sync_(runtime.shared_sync()),
       pool_(std::move(pool)),
       host_accessible_(runtime.device_info().host_accessible),
@@ -49,10 +49,9 @@ Residence::Residence(Runtime& runtime, Pool pool, PinnedArena arena, const Offlo
       cache_files_(options.cache_files),
       in_(in),
       out_(out),
-      tiers_(sync_, arena, options, host_accessible_),
-      staging_(std::move(arena), tiers_.staging()),
-      loader_(*sync_, runtime.device(), staging_, Mover::Direction::kFromHome),
-      storer_(*sync_, runtime.device(), staging_, Mover::Direction::kToHome) {}
+      homes_(std::move(homes)),
+      loader_(*sync_, runtime.device(), homes_->staging(), Mover::Direction::kFromHome),
+      storer_(*sync_, runtime.device(), homes_->staging(), Mover::Direction::kToHome) {}
 
 Residence::~Residence() {
   sync_->Retire(in_).IgnoreError();
@@ -144,7 +143,7 @@ void Residence::Reap(Copies& copies) {
 
 absl::Status Residence::MakeHomeWritable(Copies& copies) {
   if (copies.home.writable) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(Home home, tiers_.NewHome(copies.size));
+  TG_ASSIGN_OR_RETURN(Home home, homes_->NewHome(copies.size));
   std::shared_ptr<const void> owner = std::exchange(copies.home, std::move(home)).owner;
   // A load may still have to read the old home. If the release is refused, the owner is leaked.
   if (owner != nullptr && !sync_->IsComplete(copies.loaded))
@@ -190,7 +189,7 @@ absl::Status Residence::Drop(Copies& copies) {
   Reap(copies);
   if (cache_files_ && copies.home.checkpoint != nullptr && copies.on_device &&
       copies.loading == nullptr) {
-    if (std::optional<Home> home = tiers_.NewHomeInMemory(copies.size)) {
+    if (std::optional<Home> home = homes_->NewHomeInMemory(copies.size)) {
       copies.home = *std::move(home);
       copies.at_home = false;
     }
@@ -261,8 +260,7 @@ void Residence::Annotate(const Copies& copies, bool written, const std::optional
 
 OffloadStats Residence::stats() const {
   OffloadStats stats = stats_;
-  tiers_.AddTo(stats);
-  stats.pinned += staging_.allocated();
+  homes_->AddTo(stats);
   return stats;
 }
 

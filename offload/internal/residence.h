@@ -15,9 +15,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/offload/internal/host/home_allocator.h"
+#include "tidegate/offload/internal/host/staging.h"
 #include "tidegate/offload/internal/mover.h"
-#include "tidegate/offload/internal/staging.h"
-#include "tidegate/offload/internal/tiers.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate::internal {
@@ -58,8 +58,8 @@ struct Copies {
 
 class Residence {
  public:
-  Residence(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
-            const Stream& in, const Stream& out);
+  Residence(Runtime& runtime, Pool pool, std::shared_ptr<HomeAllocator> homes,
+            const OffloadOptions& options, const Stream& in, const Stream& out);
   Residence(const Residence&) = delete;
   Residence& operator=(const Residence&) = delete;
   // REQUIRES: every storage was dropped, and all work on the homes is complete.
@@ -97,6 +97,7 @@ class Residence {
   void Annotate(const Copies& copies, bool written, const std::optional<Stream>& stream,
                 std::source_location where = std::source_location::current()) const;
 
+  HomeAllocator& homes() { return *homes_; }
   Bytes on_device() const { return stats_.on_device; }
   OffloadStats stats() const;
 
@@ -120,8 +121,7 @@ class Residence {
   bool unsealed_loads_ = false;
   OffloadStats stats_;
 
-  Tiers tiers_;
-  Staging staging_;
+  const std::shared_ptr<HomeAllocator> homes_;
   Mover loader_;
   Mover storer_;
 };

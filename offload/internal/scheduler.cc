@@ -10,8 +10,8 @@
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/offload/internal/judge.h"
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/plan/pass.h"
+#include "tidegate/offload/internal/plan/stall_analysis.h"
 
 namespace tidegate::internal {
 namespace {
@@ -38,12 +38,12 @@ DeviceInfo WithGranule(DeviceInfo info, Bytes granule) {
 absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
                                                              const OffloadOptions& options) {
   Pool pool = runtime.pool();
-  PinnedArena arena = runtime.arena();
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<HomeAllocator> homes,
+                      HomeAllocator::Create(runtime, options));
   if (options.budget) {
     const Budget budget(*options.budget, *runtime.sync().options().clock);
     TG_ASSIGN_OR_RETURN(
         pool, Pool::Create(runtime.shared_sync(), budget, runtime.device(), options.pool));
-    arena = PinnedArena(runtime.shared_sync(), arena.budget());
   }
   TG_ASSIGN_OR_RETURN(const Stream in, runtime.NewStream("load"));
   const absl::StatusOr<Stream> out = runtime.NewStream("write back");
@@ -52,7 +52,7 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
     return out.status();
   }
   std::shared_ptr<Scheduler> scheduler(
-      std::make_unique<Scheduler>(runtime, std::move(pool), std::move(arena), options, in, *out)
+      std::make_unique<Scheduler>(runtime, std::move(pool), std::move(homes), options, in, *out)
           .release(),
       [](Scheduler* last) { Destroy(std::unique_ptr<Scheduler>(last)); });
   scheduler->evictor_ =
@@ -60,8 +60,8 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Create(Runtime& runtime,
   return scheduler;
 }
 
-Scheduler::Scheduler(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
-                     const Stream& in, const Stream& out)
+Scheduler::Scheduler(Runtime& runtime, Pool pool, std::shared_ptr<HomeAllocator> homes,
+                     const OffloadOptions& options, const Stream& in, const Stream& out)
     : sync_(runtime.shared_sync()),
       pool_(std::move(pool)),
       budget_(pool_.budget()),
@@ -69,7 +69,7 @@ Scheduler::Scheduler(Runtime& runtime, Pool pool, PinnedArena arena, const Offlo
       reserved_(options.reserved),
       request_{.granule = device_.granule},
       meter_(*sync_),
-      residence_(runtime, pool_, std::move(arena), options, in, out) {}
+      residence_(runtime, pool_, std::move(homes), options, in, out) {}
 
 void Scheduler::Destroy(std::unique_ptr<Scheduler> scheduler) {
   if (!scheduler->process_.valid()) {
@@ -240,7 +240,7 @@ absl::Status Scheduler::FlushOne(StorageId id) {
   // The work at home waits for this, but compute is idle only if the device has none left.
   const bool idle = meter_.in_pass() && !sync_->IsComplete(storage->stored) &&
                     sync_->Query(last_work_).value_or(false);
-  const WaitMeter::Wait wait = idle ? meter_.BeginWait(std::nullopt) : nullptr;
+  const StallTimer::Wait wait = idle ? meter_.BeginWait(std::nullopt) : nullptr;
   TG_RETURN_IF_ERROR(residence_.AwaitStore(*storage));
   if (idle) meter_.EndWait(std::nullopt, wait);
   return sync_->HostWait(storage->loaded);
@@ -296,7 +296,7 @@ absl::StatusOr<OffloadStats> Scheduler::Stats() {
 }
 
 absl::StatusOr<Verdict> Scheduler::Judge(std::optional<Bytes> others) {
-  const WaitMeter::Totals totals = meter_.totals();
+  const StallTimer::Totals totals = meter_.totals();
   return MakeVerdict(
       request_, totals.first, totals.steady,
       others.value_or(RoundUp(std::max(reserved_, planned_others_), device_.granule)),

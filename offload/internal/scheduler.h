@@ -34,7 +34,7 @@
 #include "tidegate/base/internal/process.h"
 #include "tidegate/offload/internal/itinerary.h"
 #include "tidegate/offload/internal/residence.h"
-#include "tidegate/offload/internal/wait_meter.h"
+#include "tidegate/offload/internal/timing/stall_timer.h"
 #include "tidegate/offload/lease.h"
 #include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/plan.h"
@@ -46,8 +46,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   static absl::StatusOr<std::shared_ptr<Scheduler>> Create(Runtime& runtime,
                                                            const OffloadOptions& options);
 
-  Scheduler(Runtime& runtime, Pool pool, PinnedArena arena, const OffloadOptions& options,
-            const Stream& in, const Stream& out);
+  Scheduler(Runtime& runtime, Pool pool, std::shared_ptr<HomeAllocator> homes,
+            const OffloadOptions& options, const Stream& in, const Stream& out);
 
   template <typename Method, typename... Arguments>
   std::invoke_result_t<Method, Scheduler&, Arguments...> Do(Method method,
@@ -138,14 +138,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::Status CheckTerms(const LeaseTerms& terms);
   void Count(const LeaseTerms& terms, bool opening);
   // Tells the meter of a lease that has just been visited. Null if it cannot have to wait.
-  WaitMeter::Wait Meter(const LeaseTerms& terms);
+  StallTimer::Wait Meter(const LeaseTerms& terms);
   absl::Status Bring(const LeaseTerms& terms);
   absl::Status AwaitLoad(Storage& storage);
   absl::Status OrderAfterEarlierUses(const LeaseTerms& terms);
 
   // --- scheduler_mapped.cc
 
-  absl::StatusOr<Home> HomeOf(const std::shared_ptr<MappedHome>& mapped);
   absl::Status Adopt(Storage& storage, const TouchedPages& touched);
 
   // --- scheduler_memory.cc
@@ -213,9 +212,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   size_t next_victim_ = 0;
   uint64_t leases_taken_ = 0;
   uint64_t misses_ = 0;
-  bool warned_of_pinning_ = false;
 
-  WaitMeter meter_;
+  StallTimer meter_;
   uint64_t metered_pass_ = 0;
   // The work under the lease that closed last.
   Point last_work_;

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/device/trace/span.h"
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/plan/pass.h"
 #include "tidegate/offload/internal/scheduler.h"
 
 namespace tidegate::internal {
@@ -31,7 +31,7 @@ absl::StatusOr<Lease> Scheduler::Acquire(LeaseTerms terms) {
   const bool announced = Withdraw(terms.unit);
   led_by_caller_ = itinerary_.Visit(terms.unit) && announced;
   CatchUp();
-  const WaitMeter::Wait wait = Meter(terms);
+  const StallTimer::Wait wait = Meter(terms);
   absl::Status status = Bring(terms);
   if (status.ok()) status = OrderAfterEarlierUses(terms);
   if (wait != nullptr) meter_.EndWait(terms.stream, wait);
@@ -103,7 +103,7 @@ void Scheduler::Count(const LeaseTerms& terms, bool opening) {
   }
 }
 
-WaitMeter::Wait Scheduler::Meter(const LeaseTerms& terms) {
+StallTimer::Wait Scheduler::Meter(const LeaseTerms& terms) {
   if (!request_.units[Index(terms.unit)].computes) {
     meter_.EndPass();
     return nullptr;

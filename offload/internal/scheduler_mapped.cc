@@ -5,9 +5,9 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/quote.h"
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/host/home_access.h"
+#include "tidegate/offload/internal/plan/pass.h"
 #include "tidegate/offload/internal/scheduler.h"
-#include "tidegate/offload/internal/shelves.h"
 
 namespace tidegate::internal {
 
@@ -17,50 +17,12 @@ absl::StatusOr<StorageId> Scheduler::AddMappedStorage(std::string name,
     return absl::InvalidArgumentError(
         absl::StrCat("storage ", Quote(name), " needs a home whose writes are tracked"));
   }
-  TG_ASSIGN_OR_RETURN(Home home, HomeOf(mapped));
+  TG_ASSIGN_OR_RETURN(Home home, residence_.homes().HomeOf(mapped));
   TG_ASSIGN_OR_RETURN(const StorageId id,
                       AddStorage(std::move(name), Bytes(mapped->bytes().size()), std::move(home)));
   storages_[Index(id)].read_only = HomeAccess::FromFile(*mapped);
   storages_[Index(id)].mapped = std::move(mapped);
   return id;
-}
-
-absl::StatusOr<Home> Scheduler::HomeOf(const std::shared_ptr<MappedHome>& mapped) {
-  const Place* const place = HomeAccess::PlaceOf(*mapped);
-  if (place == nullptr) {
-    const FileRange& source = HomeAccess::SourceOf(*mapped);
-    return Home{.checkpoint = source.file, .offset = source.offset};
-  }
-  if (!place->in_memory) {
-    return Home{.spill = place->file,
-                .offset = place->offset + HomeAccess::Head(*mapped),
-                .writable = !HomeAccess::FromFile(*mapped),
-                .callers = true};
-  }
-  // Transfers use a view of their own: through the user's they would look like the user's writes.
-  TG_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Mapping> view,
-      Mapping::Of(*place->file, place->offset, place->size, Mapping::Writes::kReachTheFile));
-  std::byte* const memory = view->pages().data();
-  bool pinned = !device_.host_accessible;
-  if (const absl::Status status =
-          pinned ? sync_->backend().Pin(memory, place->size) : absl::OkStatus();
-      !status.ok()) {
-    pinned = false;
-    if (!std::exchange(warned_of_pinning_, true)) {
-      sync_->options().warn(absl::StrCat(
-          "going on with pageable homes, which can make copies slower: ", status.message()));
-    }
-  }
-  const auto unpin = [sync = sync_, view, mapped, pinned](const void* /*memory*/) {
-    if (pinned)
-      sync->backend().Unpin(view->pages().data(), Bytes(view->pages().size())).IgnoreError();
-  };
-  return Home{.memory = memory,
-              .pinned = pinned,
-              .writable = true,
-              .callers = true,
-              .owner = std::shared_ptr<const void>(memory, unpin)};
 }
 
 absl::StatusOr<size_t> Scheduler::TakeWrites(std::optional<std::span<const StorageId>> ids) {
@@ -101,7 +63,7 @@ absl::Status Scheduler::Adopt(Storage& storage, const TouchedPages& touched) {
   fetched_to_ = wanted_from_;
   TG_RETURN_IF_ERROR(HomeAccess::Commit(mapped, touched));
   if (storage.home.checkpoint != nullptr) {
-    TG_ASSIGN_OR_RETURN(storage.home, HomeOf(storage.mapped));
+    TG_ASSIGN_OR_RETURN(storage.home, residence_.homes().HomeOf(storage.mapped));
   }
   return absl::OkStatus();
 }

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "tidegate/base/internal/blocking.h"
-#include "tidegate/offload/internal/pass.h"
+#include "tidegate/offload/internal/plan/pass.h"
 #include "tidegate/offload/internal/scheduler.h"
 
 namespace tidegate::internal {

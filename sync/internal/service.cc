@@ -27,7 +27,7 @@ void Service::OnExpiry() {
   table_.ForEach([](Timeline& timeline) { timeline.Expire(); });
 }
 
-absl::StatusOr<Timeline*> Service::Resolve(const Tenancy& tenancy) const {
+absl::StatusOr<Timeline*> Service::Resolve(const SlotRef& tenancy) const {
   TG_RETURN_IF_ERROR(process_.Check());
   Timeline* timeline = Find(tenancy);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
@@ -58,7 +58,7 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
     const auto known = by_handle_.find(handle.native);
     if (known != by_handle_.end() && known->second.handle() == handle) {
       // Asking a capturing stream for its identity would break the capture.
-      const Timeline& timeline = *Find(known->second.tenancy_);
+      const Timeline& timeline = *Find(known->second.slot_ref_);
       if (!timeline.eager() || timeline.capturing()) return known->second;
     }
   }
@@ -74,14 +74,14 @@ absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
   TG_RETURN_IF_ERROR(process_.Check());
   const std::scoped_lock lock(mu_);
   HostTimeline timeline;
-  TG_ASSIGN_OR_RETURN(timeline.tenancy_,
+  TG_ASSIGN_OR_RETURN(timeline.slot_ref_,
                       Admit({.kind = Tenant::Kind::kHost, .name = std::string(name)}));
   return timeline;
 }
 
 absl::StatusOr<Point> Service::NewGraphPoint(std::string name, std::shared_ptr<Graph> graph) {
   std::unique_lock lock(mu_);
-  TG_ASSIGN_OR_RETURN(const Tenancy tenancy,
+  TG_ASSIGN_OR_RETURN(const SlotRef tenancy,
                       Admit({.name = std::move(name), .graph = std::move(graph)}));
   lock.unlock();
   TG_ASSIGN_OR_RETURN(const Point point, Find(tenancy)->Issue(tenancy.generation));
@@ -89,24 +89,25 @@ absl::StatusOr<Point> Service::NewGraphPoint(std::string name, std::shared_ptr<G
   return point;
 }
 
-absl::StatusOr<Tenancy> Service::Admit(Tenant tenant) {
+absl::StatusOr<SlotRef> Service::Admit(Tenant tenant) {
   if (shut_down()) return absl::FailedPreconditionError("the SyncManager has been shut down");
   TG_ASSIGN_OR_RETURN(Timeline* const timeline, table_.AcquireSlot());
-  return Tenancy{serial_, timeline, timeline->Open(std::move(tenant))};
+  return SlotRef{serial_, timeline, timeline->Open(std::move(tenant))};
 }
 
 absl::StatusOr<Stream> Service::AdmitStream(Tenant tenant) {
   const StreamInfo info = tenant.info;
   // The driver has given the handle to a new stream, so the one that had it is gone.
   if (const auto known = by_handle_.find(tenant.handle.native); known != by_handle_.end()) {
-    Timeline& timeline = *Find(known->second.tenancy_);
-    const absl::StatusOr<Tenant> gone = timeline.RetireDestroyed(known->second.tenancy_.generation);
+    Timeline& timeline = *Find(known->second.slot_ref_);
+    const absl::StatusOr<Tenant> gone =
+        timeline.RetireDestroyed(known->second.slot_ref_.generation);
     if (gone.ok()) Forget(timeline, *gone);
   }
   Stream stream;
   stream.handle_ = tenant.handle;
-  TG_ASSIGN_OR_RETURN(stream.tenancy_, Admit(std::move(tenant)));
-  stream.id_ = Find(stream.tenancy_)->id();
+  TG_ASSIGN_OR_RETURN(stream.slot_ref_, Admit(std::move(tenant)));
+  stream.id_ = Find(stream.slot_ref_)->id();
   by_id_[info.id] = stream;
   if (info.device_default) {
     default_streams_[{stream.native(), stream.device()}] = stream;
@@ -125,7 +126,7 @@ void Service::Forget(Timeline& timeline, const Tenant& tenant) {
   table_.ReturnSlot(timeline);
 }
 
-absl::Status Service::Retire(const Tenancy& tenancy) {
+absl::Status Service::Retire(const SlotRef& tenancy) {
   TG_RETURN_IF_ERROR(process_.Check());
   Timeline* timeline = Find(tenancy);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
@@ -149,7 +150,7 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
     const std::scoped_lock lock(mu_);
     shut_down_ = true;
   }
-  Patience patience(*options_.clock, table_.bell(), timeout);
+  Backoff patience(*options_.clock, table_.bell(), timeout);
   if (!poller_.StopThread(timeout)) {
     return absl::DeadlineExceededError(
         absl::StrCat("shutdown gave up after ", absl::FormatDuration(timeout),

@@ -39,20 +39,20 @@ class Service final : private ProcessWatcher {
   TimelineTable& table() { return table_; }
   Poller& poller() { return poller_; }
 
-  static const Tenancy& TenancyOf(const Stream& stream) { return stream.tenancy_; }
+  static const SlotRef& TenancyOf(const Stream& stream) { return stream.slot_ref_; }
   // Null if the handle is unset or another service's.
-  Timeline* Find(const Tenancy& tenancy) const {
+  Timeline* Find(const SlotRef& tenancy) const {
     return tenancy.service == serial_ ? static_cast<Timeline*>(tenancy.state) : nullptr;
   }
   // The timeline if work can be submitted to it, or why not.
-  absl::StatusOr<Timeline*> Resolve(const Tenancy& tenancy) const;
+  absl::StatusOr<Timeline*> Resolve(const SlotRef& tenancy) const;
 
   absl::StatusOr<Stream> NewStream(std::string_view name, int device);
   absl::StatusOr<Stream> ImportStream(StreamHandle handle, Import mode, std::string_view name);
   absl::StatusOr<HostTimeline> NewHostTimeline(std::string_view name);
   // A point that only `graph` completes.
   absl::StatusOr<Point> NewGraphPoint(std::string name, std::shared_ptr<Graph> graph);
-  absl::Status Retire(const Tenancy& tenancy);
+  absl::Status Retire(const SlotRef& tenancy);
 
   absl::Status Shutdown(absl::Duration timeout);
   bool shut_down() const { return shut_down_.load(std::memory_order_relaxed); }
@@ -62,7 +62,7 @@ class Service final : private ProcessWatcher {
   void OnExit() override { poller_.StopThread(absl::Seconds(5)); }
 
   // These REQUIRE mu_.
-  absl::StatusOr<Tenancy> Admit(Tenant tenant);
+  absl::StatusOr<SlotRef> Admit(Tenant tenant);
   absl::StatusOr<Stream> AdmitStream(Tenant tenant);
   void Forget(Timeline& timeline, const Tenant& tenant);
 

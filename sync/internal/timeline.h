@@ -53,7 +53,7 @@ class Timeline : public InlineState {
 
   StreamId id() const { return id_; }
 
-  // --- Tenancy
+  // --- SlotRef
 
   // Returns the tenant's generation. REQUIRES: the slot is new, or Reusable().
   uint64_t Open(Tenant tenant);

@@ -78,7 +78,7 @@ class TimelineTable {
   EventPool& events() { return events_; }
   Counters& counters() { return counters_; }
   // Rings when host work finishes or a stream fails, which polling the driver would not show.
-  Bell& bell() { return bell_; }
+  Notifier& bell() { return bell_; }
 
  private:
   static constexpr size_t kPageSize = 256;
@@ -93,7 +93,7 @@ class TimelineTable {
   std::atomic<size_t> size_ = 0;
   EventPool events_;
   Counters counters_;
-  Bell bell_;
+  Notifier bell_;
 
   std::mutex mu_;
   std::vector<std::unique_ptr<Page>> pages_;          // Guarded by mu_.

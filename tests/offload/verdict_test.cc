@@ -11,8 +11,8 @@
 #include "gtest/gtest.h"
 #include "tests/offload/offloaded_model.h"
 #include "tidegate/base/clock.h"
-#include "tidegate/offload/internal/judge.h"
-#include "tidegate/offload/internal/wait_meter.h"
+#include "tidegate/offload/internal/plan/stall_analysis.h"
+#include "tidegate/offload/internal/timing/stall_timer.h"
 #include "tidegate/tests/support/spy_backend.h"
 
 namespace tidegate::test {
@@ -167,10 +167,10 @@ TEST_F(WaitTest, LeasesThatDoNotComputeAreNoPartOfAPass) {
 }
 
 TEST_F(WaitTest, WaitsAfterTheFirstPassAddUp) {
-  internal::WaitMeter meter(runtime_->sync());
+  internal::StallTimer meter(runtime_->sync());
   for (const int seconds : {9, 1, 5}) {
     meter.NoteLease(std::nullopt, 1);
-    const internal::WaitMeter::Wait wait = meter.BeginWait(std::nullopt);
+    const internal::StallTimer::Wait wait = meter.BeginWait(std::nullopt);
     clock_.seconds += seconds;
     meter.EndWait(std::nullopt, wait);
     ++clock_.seconds;

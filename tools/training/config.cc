@@ -15,7 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/file.h"
 #include "tidegate/tools/training/config_keys.h"
 #include "tidegate/tools/training/toml_file.h"
 

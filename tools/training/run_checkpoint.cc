@@ -12,8 +12,8 @@
 #include "libdeflate.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
+#include "tidegate/io/file.h"
 #include "tidegate/offload/checkpoint.h"
-#include "tidegate/offload/internal/file.h"
 #include "tidegate/offload/safetensors_writer.h"
 #include "tidegate/tools/training/checkpoint_record.h"
 

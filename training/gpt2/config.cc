@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
-#include "tidegate/base/internal/replacement.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/atomic_file.h"
+#include "tidegate/io/file.h"
 
 namespace tidegate {
 namespace {
@@ -149,7 +149,7 @@ absl::Status WriteTo(const Gpt2Config& config, const std::string& path) {
   for (const auto& [name, field] : kReals) json[name] = config.*field;
 
   const std::string text = json.dump(2) + "\n";
-  internal::Replacement file(path);
+  internal::AtomicFile file(path);
   TG_RETURN_IF_ERROR(file.Open());
   TG_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
   return file.Commit();

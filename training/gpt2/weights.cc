@@ -18,9 +18,9 @@
 #include "absl/strings/strip.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
+#include "tidegate/io/file.h"
 #include "tidegate/memory/cast.h"
 #include "tidegate/offload/checkpoint.h"
-#include "tidegate/offload/internal/file.h"
 #include "tidegate/offload/safetensors_writer.h"
 
 namespace tidegate {

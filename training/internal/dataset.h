@@ -13,7 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tidegate/offload/internal/file.h"
+#include "tidegate/io/file.h"
 #include "tidegate/training/loader_options.h"
 
 namespace tidegate::internal {

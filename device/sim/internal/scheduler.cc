@@ -6,7 +6,7 @@
 namespace tidegate::internal {
 namespace {
 
-SimSchedule ChooseSchedule(Dice& dice) {
+SimSchedule ChooseSchedule(SplitMix64& dice) {
   using enum SimSchedule;
   // Prompt work hides most mistakes, so it is rare.
   constexpr std::array kMix = {kPrompt,   kUneven,   kUneven,     kStarving,

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "tidegate/device/sim/internal/dice.h"
+#include "tidegate/device/sim/internal/split_mix.h"
 #include "tidegate/device/sim/options.h"
 
 namespace tidegate::internal {
@@ -69,7 +69,7 @@ class SimScheduler {
   static void Reach(const Position& position);
   void ForgetIdleQueues();
 
-  Dice dice_;
+  SplitMix64 dice_;
   const SimSchedule schedule_;
   // The queues that have tasks, which keeps those of destroyed streams alive.
   std::vector<std::shared_ptr<Queue>> busy_;

@@ -12,7 +12,7 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/trace/internal/snapshot.h"
 #include "tidegate/memory/dtype.h"
-#include "tidegate/offload/internal/safetensors.h"
+#include "tidegate/offload/internal/checkpoint/safetensors.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/runtime/device_choice.h"
 #include "tidegate/tools/trace.h"

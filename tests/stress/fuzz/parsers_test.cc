@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
-#include "tidegate/offload/internal/safetensors.h"
+#include "tidegate/offload/internal/checkpoint/safetensors.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/support/status_matchers.h"

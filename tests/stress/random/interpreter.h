@@ -19,7 +19,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "tidegate/base/clock.h"
-#include "tidegate/device/sim/internal/dice.h"
+#include "tidegate/device/sim/internal/split_mix.h"
 #include "tidegate/device/sim/sim_backend.h"
 #include "tidegate/memory/blob.h"
 #include "tidegate/memory/host_buffer.h"
@@ -147,7 +147,7 @@ class Interpreter final : private Clock {
   const Conditions& conditions_;
   Outcome outcome_;
   size_t step_index_ = 0;
-  internal::Dice dice_;
+  internal::SplitMix64 dice_;
   absl::Duration now_;
   int pauses_ = 0;
   uint8_t last_value_ = 0;

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "tidegate/device/sim/internal/dice.h"
+#include "tidegate/device/sim/internal/split_mix.h"
 
 namespace tidegate::test {
 namespace {
 
-using internal::Dice;
+using internal::SplitMix64;
 
 struct KindInfo {
   const char* name;
@@ -20,7 +20,7 @@ struct KindInfo {
 constexpr std::array kKinds = {TG_STEP_KINDS(TG_INFO)};
 #undef TG_INFO
 
-Program ChooseMachine(Dice& dice) {
+Program ChooseMachine(SplitMix64& dice) {
   Program program;
   SimOptions& sim = program.sim;
   sim.seed = dice.Next();
@@ -37,7 +37,7 @@ Program ChooseMachine(Dice& dice) {
   return program;
 }
 
-void AddSteps(Program& program, Dice& dice, size_t count, bool skewed) {
+void AddSteps(Program& program, SplitMix64& dice, size_t count, bool skewed) {
   std::vector<Step::Kind> mix;
   for (size_t kind = 0; kind < kKinds.size(); ++kind) {
     const uint32_t weight = kKinds[kind].weight * (skewed ? dice.Below(4) : 1);
@@ -62,14 +62,14 @@ void AddSteps(Program& program, Dice& dice, size_t count, bool skewed) {
 }  // namespace
 
 Program Generate(uint64_t seed) {
-  Dice dice(seed);
+  SplitMix64 dice(seed);
   Program program = ChooseMachine(dice);
   AddSteps(program, dice, 10 + dice.Below(70), /*skewed=*/true);
   return program;
 }
 
 Program GenerateWithEverything(uint64_t seed, size_t steps) {
-  Dice dice(seed);
+  SplitMix64 dice(seed);
   Program program = ChooseMachine(dice);
   program.sim.devices = 2;
   program.sim.host_accessible = false;  // Or the arena would not pin.

@@ -1,0 +1,224 @@
+#include "tidegate/memory/internal/placement_search.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace tidegate::internal {
+namespace {
+
+bool IsHole(const Block* block) { return block->state == Block::State::kHole; }
+
+// Memory that was set aside long ago is likely to be ready soonest.
+uint64_t PlaceInLine(const Block* block) {
+  return block->state == Block::State::kAside ? block->serial
+                                              : std::numeric_limits<uint64_t>::max();
+}
+
+}  // namespace
+
+PlacementSearch::Readiness PlacementSearch::ReadinessOf(const Block* block,
+                                                        const LaneId& lane) const {
+  if (IsHole(block)) return Readiness::kHole;
+  if (block->state != Block::State::kFree && block->state != Block::State::kAside) {
+    return Readiness::kNever;
+  }
+  const Stream& stream = lane.stream;
+  const auto readiness_of = [&](Point point) {
+    switch (sync_.StateOf(point)) {
+      case PointState::kComplete:
+        return Readiness::kComplete;
+      case PointState::kQueued:
+        if (stream == Stream()) return Readiness::kAfterCompletion;
+        if (sync_.IsOrdered(point, stream)) return Readiness::kOrdered;
+        return sync_.IsCapturing(stream) ? Readiness::kAfterCompletion : Readiness::kAfterWait;
+      case PointState::kOnHost:
+        return Readiness::kAfterCompletion;
+      default:
+        return Readiness::kNever;
+    }
+  };
+  // A graph reuses only what it allocated itself. Its point is among the `others` of an input,
+  // which the next launch will read again.
+  const bool graphs_own = lane.is_private() && block->own == lane.graph;
+  Readiness readiness = graphs_own ? Readiness::kOrdered : readiness_of(block->own);
+  for (const Point point : block->others) readiness = std::max(readiness, readiness_of(point));
+  return readiness;
+}
+
+bool PlacementSearch::IsCheap(const Block* block, const LaneId& lane) const {
+  const Readiness readiness = ReadinessOf(block, lane);
+  if (readiness > Readiness::kOrdered) return false;
+  // What a small lane has taken for its next blocks is less than two granules.
+  return IsHole(block) || lane.small || !block->lane->small || block->size >= 2 * granule_;
+}
+
+std::vector<PlacementSearch::Run> PlacementSearch::RunsAround(const std::vector<Block*>& seeds,
+                                                              Filter filter) {
+  std::vector<Run> runs;
+  // Work completes meanwhile, so `filter` may change its answer. No block is in two runs even so.
+  absl::flat_hash_set<const Block*> taken;
+  const auto take = [&](const Block* block) { return filter(block) && taken.insert(block).second; };
+  for (Block* seed : seeds) {
+    if (!take(seed)) continue;
+    Run& run = runs.emplace_back(Run{seed});
+    while (take(run.back()->previous)) run.push_back(run.back()->previous);
+    std::ranges::reverse(run);
+    while (take(run.back()->next)) run.push_back(run.back()->next);
+  }
+  return runs;
+}
+
+std::vector<PlacementSearch::Run> PlacementSearch::AllRuns(Filter filter, Bytes least,
+                                                           const Lane* except) const {
+  std::vector<Block*> seeds;
+  const auto add = [&](Block* block) {
+    const bool alone =
+        block->previous->state == Block::State::kLive && block->next->state == Block::State::kLive;
+    if (!alone || block->size >= least) seeds.push_back(block);
+  };
+  heap_.ForEachHole(add);
+  heap_.ForEachFreed(add, except);
+  return RunsAround(seeds, filter);
+}
+
+std::optional<Placement> PlacementSearch::PlaceCheaply(Bytes size, const LaneId& lane,
+                                                       Bytes headroom) const {
+  std::vector<Block*> seeds;
+  const auto add = [&seeds](Block* block) { seeds.push_back(block); };
+  heap_.ForEachHole(add);
+  heap_.ForEachCandidate(size, add);
+  const auto ready = [&](const Block* b) { return IsCheap(b, lane); };
+  return BestIn(RunsAround(seeds, ready), size, lane, headroom);
+}
+
+std::optional<Placement> PlacementSearch::PlaceAcrossLanes(Bytes size, const LaneId& lane,
+                                                           Bytes headroom) const {
+  const auto ready = [&](const Block* b) { return IsCheap(b, lane); };
+  // The stream's own index has been tried, and its blocks have merged already.
+  return BestIn(AllRuns(ready, size, heap_.FindLane(lane)), size, lane, headroom);
+}
+
+std::optional<Placement> PlacementSearch::PlaceAnywhere(Bytes size, const LaneId& lane,
+                                                        Bytes headroom) const {
+  const auto usable = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kAfterWait; };
+  return BestIn(AllRuns(usable, size), size, lane, headroom);
+}
+
+std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, Bytes size,
+                                                 const LaneId& lane, Bytes headroom) const {
+  // What does not fit, blocks to wait for, bytes to map, how fresh the wait is, the run's length.
+  using Cost = std::tuple<Bytes, size_t, Bytes, uint64_t, ptrdiff_t>;
+  std::optional<Cost> least;
+  std::optional<Placement> best;
+  for (const Run& run : runs) {
+    // Sums over the blocks before each one, so that a window costs a subtraction.
+    std::vector<Bytes> unmapped(run.size() + 1);
+    std::vector<size_t> waits(run.size() + 1);
+    for (size_t i = 0; i < run.size(); ++i) {
+      unmapped[i + 1] = unmapped[i] + (IsHole(run[i]) ? run[i]->size : Bytes());
+      waits[i + 1] = waits[i] + (ReadinessOf(run[i], lane) >= Readiness::kAfterWait ? 1 : 0);
+    }
+    for (size_t first = 0, last = 0; first < run.size(); ++first) {
+      std::byte* const begin = run[first]->address;
+      if (Bytes(run.back()->end() - begin) < size) break;
+      while (run[last]->end() < begin + size.count()) ++last;
+      std::byte* const end = std::min(AlignUp(begin + size.count()), run[last]->end());
+
+      Bytes to_map = unmapped[last + 1] - unmapped[first];
+      if (IsHole(run[last])) to_map -= Bytes(run[last]->end() - end);
+      const size_t to_wait = waits[last + 1] - waits[first];
+      const Cost cost(to_map - std::min(to_map, headroom), to_wait, to_map,
+                      to_wait > 0 ? PlaceInLine(run[first]) : 0,
+                      run.back()->end() - run.front()->address);
+      if (!least || cost < *least) {
+        least = cost;
+        best = Placement{{run[first], begin, end}, to_map};
+      }
+    }
+  }
+  return best;
+}
+
+Extent PlacementSearch::Interior(const Run& run) const {
+  const Extent whole = {run.front(), run.front()->address, run.back()->end()};
+  if (segments_) return heap_.IsWholeSegment(run.front(), run.back()) ? whole : Extent();
+  const Extent granules = {whole.first, AlignUp(whole.begin), AlignDown(whole.end)};
+  return granules.begin < granules.end ? granules : Extent();
+}
+
+std::vector<Extent> PlacementSearch::FindReleasable(Bytes wanted, const Extent& keep) const {
+  const auto releasable = [&](const Block* block) {
+    const bool kept = block->address < keep.end && keep.begin < block->end();
+    return !kept && ReadinessOf(block, LaneId()) == Readiness::kComplete;
+  };
+  std::vector<Extent> extents;
+  for (const Run& run : AllRuns(releasable, granule_)) {
+    if (const Extent extent = Interior(run); extent.first != nullptr) extents.push_back(extent);
+  }
+  // Small stretches first: they are the least use to later requests.
+  std::ranges::stable_sort(extents, {}, &Extent::size);
+  size_t count = 0;
+  for (; count < extents.size() && wanted > Bytes(); ++count) {
+    Extent& extent = extents[count];
+    if (!segments_ && extent.size() > wanted) {
+      extent.begin = AlignDown(extent.end - wanted.count());
+    }
+    wanted -= std::min(wanted, extent.size());
+  }
+  extents.resize(count);
+  return extents;
+}
+
+std::vector<Block*> PlacementSearch::FindFreedBy(const LaneId& lane, const std::byte* begin,
+                                                 const std::byte* end) const {
+  const auto wanted = [&](const Block* block) {
+    const bool freed = block->state == Block::State::kFree || block->state == Block::State::kAside;
+    return freed && block->own == lane.graph && block->address < end && begin < block->end();
+  };
+  for (Run& run : AllRuns(wanted, Bytes())) {
+    if (run.front()->address <= begin && end <= run.back()->end()) return std::move(run);
+  }
+  return {};
+}
+
+ReclaimEstimate PlacementSearch::LookAhead(Bytes size, const LaneId& lane) const {
+  ReclaimEstimate outlook;
+  const auto ever = [&](const Block* b) { return ReadinessOf(b, LaneId()) != Readiness::kNever; };
+  for (const Run& run : AllRuns(ever, std::min(size, granule_))) {
+    const Extent interior = Interior(run);
+    outlook.releasable += interior.size();
+    for (const Block* block : run) {
+      if (IsHole(block)) outlook.releasable -= block->size;
+    }
+    std::byte* const begin = run.front()->address;
+    if (Bytes(run.back()->end() - begin) < size) continue;
+    // The granules at the run's ends stay mapped for their live blocks; the rest must be paid for.
+    Bytes to_map = interior.size();
+    if (!segments_ && interior.first != nullptr) {
+      to_map = std::min(to_map, Bytes(AlignUp(begin + size.count()) - interior.begin));
+    }
+    outlook.to_map = std::min(to_map, outlook.to_map.value_or(to_map));
+  }
+  if (!lane.is_private()) return outlook;
+  // A private lane's memory is never given back, but serves the lane once other streams are done.
+  const auto reusable = [&](const Block* b) {
+    return !IsHole(b) && ReadinessOf(b, lane) != Readiness::kNever;
+  };
+  for (const Run& run : AllRuns(reusable, size)) {
+    if (Bytes(run.back()->end() - run.front()->address) >= size) outlook.to_map = Bytes();
+  }
+  return outlook;
+}
+
+std::byte* PlacementSearch::AlignDown(std::byte* address) const {
+  return address - (reinterpret_cast<uintptr_t>(address) % granule_.count());
+}
+
+std::byte* PlacementSearch::AlignUp(std::byte* address) const {
+  return AlignDown(address + granule_.count() - 1);
+}
+
+}  // namespace tidegate::internal

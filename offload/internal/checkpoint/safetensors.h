@@ -1,0 +1,45 @@
+// Parsers for the safetensors format and its shard index, on bytes in memory.
+//
+// A file is a 64-bit little-endian length, a JSON header of that length, and the tensors' bytes
+// with no gaps. The parsers trust nothing, take time and memory in proportion to their input, and
+// keep no state. Every error is kInvalidArgument. Checkpoint applies them to files.
+
+#ifndef TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_SAFETENSORS_H_
+#define TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_SAFETENSORS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "tidegate/base/bytes.h"
+#include "tidegate/offload/tensor_info.h"
+
+namespace tidegate::internal::safetensors {
+
+inline constexpr Bytes kLengthSize = 8_B;
+
+// For a header or an index. The format's own reader has the same limit.
+inline constexpr Bytes kMaxHeaderSize = 100'000'000_B;
+inline constexpr size_t kMaxTensors = 1'000'000;
+inline constexpr size_t kMaxRank = 32;
+inline constexpr size_t kMaxNameLength = 4096;
+
+// The length of the header, checked against the limit and the size of the file. `start` is the
+// beginning of the file: give it 64 bytes, if there are as many, to have other formats named.
+absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size);
+
+// The tensors, in the order of their bytes, which are checked to fill the rest of the file exactly.
+// Their `data.file` is left unset.
+absl::StatusOr<std::vector<TensorInfo>> ParseHeader(std::string_view header, Bytes file_size);
+
+// From each tensor's name to its shard, a relative path that stays inside the index's folder.
+using Index = std::map<std::string, std::string>;
+absl::StatusOr<Index> ParseIndex(std::string_view text);
+
+}  // namespace tidegate::internal::safetensors
+
+#endif  // TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_SAFETENSORS_H_
