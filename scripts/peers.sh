@@ -32,7 +32,7 @@ build_shim() {
 # The folder $1 has Tidegate's library and extension.
 build_shims() {
   local rmm=$PEERS_PYPI/librmm logger=$PEERS_PYPI/rapids_logger torch inputs
-  inputs=$(cd "$ROOT" && cat bench/peers/{contestant.h,shims/*} scripts/peers.sh \
+  inputs=$(cd "$ROOT" && cat bench/peers/{allocator_under_test.h,shims/*} scripts/peers.sh \
     embed/{tidegate.h,torch/extension.h} third_party/{peers-pypi,pytorch-cuda,toolchain}.txt |
     sha256sum)
   [[ -f $SHIMS/inputs && $(<"$SHIMS/inputs") == "$inputs" ]] && return

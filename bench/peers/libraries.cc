@@ -21,20 +21,20 @@ Function* Load(const std::string& library, const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// Gives PyTorch the entrant's settings and no others, whatever the caller's environment says.
-void ConfigurePyTorch(const Entrant& entrant) {
+// Gives PyTorch the allocator's settings and no others, whatever the caller's environment says.
+void ConfigurePyTorch(const AllocatorSpec& spec) {
   for (const char* name :
        {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"}) {
     unsetenv(name);
   }
-  if (!entrant.pytorch_settings.empty())
-    setenv("PYTORCH_CUDA_ALLOC_CONF", std::string(entrant.pytorch_settings).c_str(), 1);
+  if (!spec.pytorch_settings.empty())
+    setenv("PYTORCH_CUDA_ALLOC_CONF", std::string(spec.pytorch_settings).c_str(), 1);
 }
 
 }  // namespace
 
-Libraries::Libraries(const std::string& folder, const Entrant& entrant, bool stand_in) {
-  ConfigurePyTorch(entrant);
+Libraries::Libraries(const std::string& folder, const AllocatorSpec& spec, bool stand_in) {
+  ConfigurePyTorch(spec);
   if (stand_in) {
     // Its two files have the sonames of the driver and the runtime, so whatever is loaded later
     // takes them for those.
@@ -43,10 +43,10 @@ Libraries::Libraries(const std::string& folder, const Entrant& entrant, bool sta
   }
   set_device_ = Load<int(int)>("libcudart.so.13", "cudaSetDevice");
   UseDevice();
-  new_contestant_ = entrant.shim.empty()
-                        ? [](const Setup& setup) { return NewOurPool(setup).release(); }
-                        : Load<Contestant*(const Setup&)>(absl::StrCat(folder, "/", entrant.shim),
-                                                          "NewContestant");
+  new_allocator_ = spec.shim.empty()
+                       ? [](const Setup& setup) { return NewOurPool(setup).release(); }
+                       : Load<AllocatorUnderTest*(const Setup&)>(
+                             absl::StrCat(folder, "/", spec.shim), "NewAllocator");
 }
 
 void Libraries::UseDevice() const {
@@ -56,8 +56,8 @@ void Libraries::UseDevice() const {
   }
 }
 
-std::unique_ptr<Contestant> Libraries::NewContestant(const Setup& setup) const {
-  return std::unique_ptr<Contestant>(new_contestant_(setup));
+std::unique_ptr<AllocatorUnderTest> Libraries::NewAllocator(const Setup& setup) const {
+  return std::unique_ptr<AllocatorUnderTest>(new_allocator_(setup));
 }
 
 }  // namespace tidegate::peers

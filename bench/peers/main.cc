@@ -42,7 +42,7 @@ Rows:
 struct Options {
   std::vector<std::string> rows;
   int rounds = 5;
-  Arena::Options arena;
+  TrialRunner::Options runner;
   bool json = false;
   bool help = false;
   std::vector<fs::path> traces;
@@ -61,9 +61,9 @@ Options Parse(const std::vector<std::string_view>& arguments) {
       if (!absl::SimpleAtoi(argument, &options.rounds) || options.rounds < 1)
         Die(absl::StrCat("--rounds needs a whole number from 1 up, not \"", argument, "\""));
     } else if (argument == "--stand-in") {
-      options.arena.stand_in = true;
+      options.runner.stand_in = true;
     } else if (argument == "--keep-processes") {
-      options.arena.keep_processes = true;
+      options.runner.keep_processes = true;
     } else if (argument == "--json") {
       options.json = true;
     } else if (argument == "--help" || argument == "-h") {
@@ -107,11 +107,11 @@ std::string Field(const fs::path& path, std::string_view key) {
 
 void Run(const Options& options) {
   const fs::path home = fs::read_symlink("/proc/self/exe").parent_path();
-  Contest contest = {Arena(home, options.arena), {}, options.rounds};
-  AddTraces(home / "traces", contest.traces);
-  for (const fs::path& path : options.traces) AddTraces(path, contest.traces);
+  Benchmark benchmark = {TrialRunner(home, options.runner), {}, options.rounds};
+  AddTraces(home / "traces", benchmark.traces);
+  for (const fs::path& path : options.traces) AddTraces(path, benchmark.traces);
 
-  Report report = {.gpu = contest.arena.gpu(),
+  Report report = {.gpu = benchmark.runner.gpu(),
                    .processor = absl::StrCat(Field("/proc/cpuinfo", "model name"), ", ",
                                              std::thread::hardware_concurrency(), " cores"),
                    .versions = absl::StrCat("PyTorch ", Field(home / "versions", "torch"), ", RMM ",
@@ -119,11 +119,11 @@ void Run(const Options& options) {
                    .rounds = options.rounds,
                    .ratios = {{"Tidegate/PyTorch", kTidegate.name, kPyTorch.name},
                               {"Pool/RMM", kCppPool.name, kRmm.name}}};
-  for (const Entrant& entrant : contest.arena.Entrants()) report.allocators.push_back(entrant.name);
+  for (const AllocatorSpec& spec : benchmark.runner.Specs()) report.allocators.push_back(spec.name);
   for (const Experiment& experiment : Experiments()) {
     if (!options.rows.empty() && std::ranges::count(options.rows, experiment.name) == 0) continue;
     absl::FPrintF(stderr, "peers: running %s\n", experiment.name);
-    experiment.run(contest, report);
+    experiment.run(benchmark, report);
   }
   absl::PrintF("%s", options.json ? AsJson(report) : AsText(report));
 }

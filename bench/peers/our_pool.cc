@@ -11,7 +11,7 @@
 namespace tidegate::peers {
 namespace {
 
-class OurPool final : public Contestant {
+class OurPool final : public AllocatorUnderTest {
  public:
   explicit OurPool(const Setup& setup)
       : sync_(SyncManager::Create(Must(OpenCudaBackend()))),
@@ -62,7 +62,7 @@ class OurPool final : public Contestant {
 
 }  // namespace
 
-std::unique_ptr<Contestant> NewOurPool(const Setup& setup) {
+std::unique_ptr<AllocatorUnderTest> NewOurPool(const Setup& setup) {
   return std::make_unique<OurPool>(setup);
 }
 

@@ -5,11 +5,11 @@
 
 #include <memory>
 
-#include "tidegate/bench/peers/contestant.h"
+#include "tidegate/bench/peers/allocator_under_test.h"
 
 namespace tidegate::peers {
 
-std::unique_ptr<Contestant> NewOurPool(const Setup& setup);
+std::unique_ptr<AllocatorUnderTest> NewOurPool(const Setup& setup);
 
 }  // namespace tidegate::peers
 

@@ -43,13 +43,13 @@ Table Compared(std::string id, std::string title) {
 Table Counted(std::string id, std::string title) { return {std::move(id), std::move(title), 3}; }
 
 // The median times for each piece of work. All take turns, so that a busy spell hits all alike.
-std::vector<Figures> Race(Contest& contest, const std::vector<Entrant>& entrants,
-                          const std::vector<Work>& works, int most_rounds = INT_MAX) {
+std::vector<Figures> MedianTimes(Benchmark& benchmark, const std::vector<AllocatorSpec>& specs,
+                                 const std::vector<Work>& works, int most_rounds = INT_MAX) {
   std::vector<std::map<std::string_view, std::vector<double>>> times(works.size());
-  for (int round = 0; round < std::min(contest.rounds, most_rounds); ++round) {
-    for (const Entrant& entrant : entrants) {
+  for (int round = 0; round < std::min(benchmark.rounds, most_rounds); ++round) {
+    for (const AllocatorSpec& spec : specs) {
       for (size_t i = 0; i < works.size(); ++i) {
-        times[i][entrant.name].push_back(contest.arena.Nanoseconds(entrant, works[i]));
+        times[i][spec.name].push_back(benchmark.runner.Nanoseconds(spec, works[i]));
       }
     }
   }
@@ -64,21 +64,21 @@ std::vector<Figures> Race(Contest& contest, const std::vector<Entrant>& entrants
   return medians;
 }
 
-Figures Race(Contest& contest, const Work& work) {
-  return Race(contest, contest.arena.Entrants(), {work})[0];
+Figures MedianTimes(Benchmark& benchmark, const Work& work) {
+  return MedianTimes(benchmark, benchmark.runner.Specs(), {work})[0];
 }
 
-void Traces(Contest& contest, Report& report) {
-  for (const auto& [name, trace] : contest.traces) {
+void Traces(Benchmark& benchmark, Report& report) {
+  for (const auto& [name, trace] : benchmark.traces) {
     const Work work = Replay(trace);
     AddRow(report, Compared("traces", "On the default stream: allocate and free, ns"),
-           {name, Race(contest, work)});
-    if (contest.arena.gpu().has_value() || work.shape.streams > 1) continue;
+           {name, MedianTimes(benchmark, work)});
+    if (benchmark.runner.gpu().has_value() || work.shape.streams > 1) continue;
 
     const auto blocks = static_cast<double>(CountSteps(work.passes[0], Step::Kind::kFree));
     Figures calls;
-    for (const Entrant& entrant : contest.arena.Entrants()) {
-      calls[entrant.name] = Total(contest.arena.Use(entrant, work).calls) / blocks;
+    for (const AllocatorSpec& spec : benchmark.runner.Specs()) {
+      calls[spec.name] = Total(benchmark.runner.Use(spec, work).calls) / blocks;
     }
     AddRow(report, Counted("calls", "On the default stream: driver and runtime calls a block"),
            {name, calls});
@@ -90,16 +90,16 @@ Figures Quotients(Figures figures, const Figures& divisors) {
   return figures;
 }
 
-void OverLive(Contest& contest, Report& report) {
-  for (const auto& [name, trace] : contest.traces) {
+void OverLive(Benchmark& benchmark, Report& report) {
+  for (const auto& [name, trace] : benchmark.traces) {
     const Work alone = Replay(trace);
     const Work crowded = OverLiveBlocks(alone, kOtherBlocks, false);
     AddRow(report, Compared("live", "Allocate and free over 100,000 other live blocks, ns"),
-           {name, Race(contest, crowded)});
+           {name, MedianTimes(benchmark, crowded)});
     // Only we run among holes: RMM walks all of them in each call, which would take minutes.
     const std::vector<Figures> ours =
-        Race(contest, {kTidegate, kCppPool},
-             {alone, crowded, OverLiveBlocks(alone, kOtherBlocks, true)});
+        MedianTimes(benchmark, {kTidegate, kCppPool},
+                    {alone, crowded, OverLiveBlocks(alone, kOtherBlocks, true)});
     AddRow(report, Counted("live_growth", "That time, over the time without those blocks"),
            {name, Quotients(ours[1], ours[0])});
     AddRow(report, Counted("holes_growth", "The same with a hole after each of those blocks"),
@@ -107,21 +107,21 @@ void OverLive(Contest& contest, Report& report) {
   }
 }
 
-void Random(Contest& contest, Report& report) {
+void Random(Benchmark& benchmark, Report& report) {
   for (const size_t live : {100, 1000, 10'000, 100'000}) {
     // Among the most blocks, each of RMM's turns takes seconds.
-    const Figures time = Race(contest, contest.arena.Entrants(), {RandomFrees(live)},
-                              live > 10'000 ? 3 : INT_MAX)[0];
+    const Figures time = MedianTimes(benchmark, benchmark.runner.Specs(), {RandomFrees(live)},
+                                     live > 10'000 ? 3 : INT_MAX)[0];
     AddRow(report,
            Compared("random", "Free a random block and allocate another, by live blocks, ns"),
            {absl::StrCat(live), time});
   }
 }
 
-void Threads(Contest& contest, Report& report) {
-  for (const auto& [name, trace] : contest.traces) {
+void Threads(Benchmark& benchmark, Report& report) {
+  for (const auto& [name, trace] : benchmark.traces) {
     const std::vector<Figures> times =
-        Race(contest, contest.arena.Entrants(), {Replay(trace, 1), Replay(trace, 2)});
+        MedianTimes(benchmark, benchmark.runner.Specs(), {Replay(trace, 1), Replay(trace, 2)});
     AddRow(report, Compared("one_thread", "One thread: allocate and free, ns"), {name, times[0]});
     AddRow(report,
            Compared("two_threads", "Two threads with a stream each: allocate and free, ns in each"),
@@ -129,7 +129,7 @@ void Threads(Contest& contest, Report& report) {
   }
 }
 
-void CountCallsWithLag(Contest& contest, const NamedTrace& named, const Work& work,
+void CountCallsWithLag(Benchmark& benchmark, const NamedTrace& named, const Work& work,
                        Report& report) {
   const std::string& name = named.name;
   const auto shared = static_cast<double>(CountSteps(work.passes[0], Step::Kind::kShare));
@@ -137,15 +137,15 @@ void CountCallsWithLag(Contest& contest, const NamedTrace& named, const Work& wo
   off_default.shape.on_default_stream = false;
   // NOLINTNEXTLINE(readability-isolate-declaration)
   Figures all, events, waits, packing, edges, other_edges;
-  for (const Entrant& entrant : contest.arena.Entrants()) {
-    const Usage usage = contest.arena.Use(entrant, work);
-    all[entrant.name] = Total(usage.calls) / shared;
-    waits[entrant.name] = CallsOf(usage.calls, Call::kWait) / shared;
-    events[entrant.name] = CallsOf(usage.calls, Call::kEvent) / shared + waits[entrant.name];
-    packing[entrant.name] = PeakLiveMiB(named.trace) / MiB(usage.peak_reserved);
-    edges[entrant.name] = Total(usage.calls_for_edges) / shared;
-    other_edges[entrant.name] =
-        Total(contest.arena.Use(entrant, off_default).calls_for_edges) / shared;
+  for (const AllocatorSpec& spec : benchmark.runner.Specs()) {
+    const Usage usage = benchmark.runner.Use(spec, work);
+    all[spec.name] = Total(usage.calls) / shared;
+    waits[spec.name] = CallsOf(usage.calls, Call::kWait) / shared;
+    events[spec.name] = CallsOf(usage.calls, Call::kEvent) / shared + waits[spec.name];
+    packing[spec.name] = PeakLiveMiB(named.trace) / MiB(usage.peak_reserved);
+    edges[spec.name] = Total(usage.calls_for_edges) / shared;
+    other_edges[spec.name] =
+        Total(benchmark.runner.Use(spec, off_default).calls_for_edges) / shared;
   }
   AddRow(report,
          Counted("lag_calls",
@@ -164,27 +164,27 @@ void CountCallsWithLag(Contest& contest, const NamedTrace& named, const Work& wo
   AddRow(report, Counted("other_edges", "The same from an ordinary stream"), {name, other_edges});
 }
 
-void Streams(Contest& contest, Report& report) {
+void Streams(Benchmark& benchmark, Report& report) {
   // A real stream cannot be made to lag by operations, and a real driver does not count.
-  const bool stand_in = !contest.arena.gpu().has_value();
+  const bool stand_in = !benchmark.runner.gpu().has_value();
   const std::string title =
       absl::StrCat("A tenth of the blocks also on a second stream that ",
                    stand_in ? "lags 200 operations" : "is idle", ": allocate and free, ns");
-  for (const NamedTrace& named : contest.traces) {
+  for (const NamedTrace& named : benchmark.traces) {
     const Work work = ReplayWithLaggingStream(named.trace, kLag);
-    AddRow(report, Compared("lag_time", title), {named.name, Race(contest, work)});
-    if (stand_in) CountCallsWithLag(contest, named, work, report);
+    AddRow(report, Compared("lag_time", title), {named.name, MedianTimes(benchmark, work)});
+    if (stand_in) CountCallsWithLag(benchmark, named, work, report);
   }
 }
 
-void Reserved(Contest& contest, Report& report) {
-  for (const auto& [name, trace] : contest.traces) {
+void Reserved(Benchmark& benchmark, Report& report) {
+  for (const auto& [name, trace] : benchmark.traces) {
     const Work work = Replay(trace);
     Figures reserved;
     Figures packing;
-    for (const Entrant& entrant : contest.arena.Entrants()) {
-      reserved[entrant.name] = MiB(contest.arena.Use(entrant, work).peak_reserved);
-      packing[entrant.name] = PeakLiveMiB(trace) / reserved[entrant.name];
+    for (const AllocatorSpec& spec : benchmark.runner.Specs()) {
+      reserved[spec.name] = MiB(benchmark.runner.Use(spec, work).peak_reserved);
+      packing[spec.name] = PeakLiveMiB(trace) / reserved[spec.name];
     }
     AddRow(report,
            Compared("reserved", "Peak reserved in three passes (RMM: high-water mark), MiB"),
@@ -194,15 +194,16 @@ void Reserved(Contest& contest, Report& report) {
 }
 
 // In whole MiB, by bisection: the work fits in the result, and not in 1 MiB less.
-size_t SmallestBudget(Arena& arena, const Entrant& entrant, const Work& work, Bytes live) {
+size_t SmallestBudget(TrialRunner& runner, const AllocatorSpec& spec, const Work& work,
+                      Bytes live) {
   const auto fits = [&](size_t mib) {
-    return arena.RunWithin(entrant, work, mib * kMiB).has_value();
+    return runner.RunWithin(spec, work, mib * kMiB).has_value();
   };
   size_t too_small = (live.count() - 1) / kMiB;
   size_t enough = too_small + 1;
   for (size_t step = 2; !fits(enough); step *= 4) {
     if (enough * kMiB > tools::Trace::kMaxLive.count())
-      Die(absl::StrCat("the trace does not fit in the device with ", entrant.name));
+      Die(absl::StrCat("the trace does not fit in the device with ", spec.name));
     too_small = std::exchange(enough, enough + step);
   }
   while (enough - too_small > 1) {
@@ -212,22 +213,22 @@ size_t SmallestBudget(Arena& arena, const Entrant& entrant, const Work& work, By
   return enough * kMiB;
 }
 
-void Budgets(Contest& contest, Report& report) {
-  std::vector<NamedTrace> traces = contest.traces;
+void Budgets(Benchmark& benchmark, Report& report) {
+  std::vector<NamedTrace> traces = benchmark.traces;
   traces.push_back({"needs_unmapping", TraceThatNeedsUnmapping()});
   for (const auto& [name, trace] : traces) {
     const Work work = Replay(trace);
     Figures budgets;
     Figures over_live;
     Figures unmaps;
-    for (const Entrant& entrant : contest.arena.Entrants()) {
-      if (!entrant.takes_budget) continue;
-      const size_t budget = SmallestBudget(contest.arena, entrant, work, trace.peak_live);
-      budgets[entrant.name] = MiB(budget);
-      over_live[entrant.name] = MiB(budget) / PeakLiveMiB(trace);
-      if (contest.arena.gpu().has_value()) continue;
-      if (const auto calls = contest.arena.RunWithin(entrant, work, budget))
-        unmaps[entrant.name] = CallsOf(*calls, Call::kUnmap);
+    for (const AllocatorSpec& spec : benchmark.runner.Specs()) {
+      if (!spec.takes_budget) continue;
+      const size_t budget = SmallestBudget(benchmark.runner, spec, work, trace.peak_live);
+      budgets[spec.name] = MiB(budget);
+      over_live[spec.name] = MiB(budget) / PeakLiveMiB(trace);
+      if (benchmark.runner.gpu().has_value()) continue;
+      if (const auto calls = benchmark.runner.RunWithin(spec, work, budget))
+        unmaps[spec.name] = CallsOf(*calls, Call::kUnmap);
     }
     AddRow(report, Compared("budget", "Smallest budget in which the trace completes, MiB"),
            {name, budgets});

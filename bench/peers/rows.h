@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "tidegate/bench/peers/arena.h"
 #include "tidegate/bench/peers/report.h"
+#include "tidegate/bench/peers/trial_runner.h"
 #include "tidegate/tools/trace.h"
 
 namespace tidegate::peers {
@@ -19,8 +19,8 @@ struct NamedTrace {
   tools::Trace trace;
 };
 
-struct Contest {
-  Arena arena;
+struct Benchmark {
+  TrialRunner runner;
   std::vector<NamedTrace> traces;
   int rounds = 0;
 };
@@ -28,7 +28,7 @@ struct Contest {
 struct Experiment {
   std::string_view name;
   std::string_view summary;
-  void (*run)(Contest& contest, Report& report);
+  void (*run)(Benchmark& benchmark, Report& report);
 };
 
 std::span<const Experiment> Experiments();

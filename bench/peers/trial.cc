@@ -29,10 +29,10 @@ Trial::Trial(const Libraries& libraries, const Work& work, std::optional<size_t>
       work_(work),
       stand_in_(libraries.stand_in()),
       calls_before_(AllCalls()),
-      contestant_(libraries.NewContestant(
+      allocator_(libraries.NewAllocator(
           {work.shape.slots, work.shape.streams, work.shape.on_default_stream, budget})) {
   if (stand_in_ != nullptr && work.shape.lag > 0) {
-    stand_in_->set_lag(contestant_->NativeStream(work.shape.streams - 1), work.shape.lag);
+    stand_in_->set_lag(allocator_->NativeStream(work.shape.streams - 1), work.shape.lag);
     now_ = stand_in_->now;
   }
   Run(work.before);
@@ -40,8 +40,8 @@ Trial::Trial(const Libraries& libraries, const Work& work, std::optional<size_t>
 
 Trial::~Trial() {
   if (now_ == nullptr) return;
-  // The contestant waits for its streams when it ends, so the one that lags must catch up.
-  stand_in_->set_lag(contestant_->NativeStream(work_.shape.streams - 1), 0);
+  // The allocator waits for its streams when it ends, so the one that lags must catch up.
+  stand_in_->set_lag(allocator_->NativeStream(work_.shape.streams - 1), 0);
   *now_ += work_.shape.lag;
 }
 
@@ -53,19 +53,19 @@ inline void Trial::Tick() {
 inline bool Trial::Take(const Step& step, void** address) {
   if (step.kind == Kind::kAllocate) {
     Tick();
-    void* const data = contestant_->Allocate(step.block);
+    void* const data = allocator_->Allocate(step.block);
     if (address != nullptr) *address = data;
     return data != nullptr;
   }
   if (step.kind == Kind::kFree) {
     Tick();
-    contestant_->Free(step.block);
+    allocator_->Free(step.block);
   } else if (step.kind == Kind::kOrder) {
-    contestant_->Order(step.block.stream, step.other_stream);
+    allocator_->Order(step.block.stream, step.other_stream);
   } else if (step.kind == Kind::kShare) {
-    contestant_->Share(step.block, step.other_stream);
+    allocator_->Share(step.block, step.other_stream);
   } else {
-    contestant_->Join(step.block, step.other_stream);
+    allocator_->Join(step.block, step.other_stream);
   }
   return true;
 }
@@ -130,7 +130,7 @@ Usage Trial::Use() {
     AddDifference(AllCalls(), at_start, usage.calls);
   }
   for (size_t i = 0; i < usage.calls.size(); ++i) usage.calls[i] -= usage.calls_for_edges[i];
-  usage.peak_reserved = contestant_->PeakReserved().value_or(highest - lowest);
+  usage.peak_reserved = allocator_->PeakReserved().value_or(highest - lowest);
   return usage;
 }
 

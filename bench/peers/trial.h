@@ -1,4 +1,4 @@
-// One new contestant, measured once on one piece of work.
+// One new allocator, measured once on one piece of work.
 
 #ifndef TIDEGATE_BENCH_PEERS_TRIAL_H_
 #define TIDEGATE_BENCH_PEERS_TRIAL_H_
@@ -9,7 +9,7 @@
 #include <memory>
 #include <optional>
 
-#include "tidegate/bench/peers/contestant.h"
+#include "tidegate/bench/peers/allocator_under_test.h"
 #include "tidegate/bench/peers/libraries.h"
 #include "tidegate/bench/peers/stand_in/control.h"
 #include "tidegate/bench/peers/work.h"
@@ -52,7 +52,7 @@ class Trial {
   const Work& work_;
   const StandInControl* const stand_in_;
   const CallCounts calls_before_;
-  std::unique_ptr<Contestant> contestant_;
+  std::unique_ptr<AllocatorUnderTest> allocator_;
   // The stand-in's clock. It is null unless a stream lags.
   std::atomic<uint64_t>* now_ = nullptr;
 };

@@ -1,4 +1,4 @@
-// What the contestants are given to do. All of it is made beforehand, and is the same for each.
+// What the allocators are given to do. All of it is made beforehand, and is the same for each.
 
 #ifndef TIDEGATE_BENCH_PEERS_WORK_H_
 #define TIDEGATE_BENCH_PEERS_WORK_H_
@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "tidegate/bench/peers/contestant.h"
+#include "tidegate/bench/peers/allocator_under_test.h"
 #include "tidegate/tools/trace.h"
 
 namespace tidegate::peers {

@@ -4,21 +4,21 @@
 #include <utility>
 #include <vector>
 
-#include "tidegate/bench/peers/shims/runtime_contestant.h"
+#include "tidegate/bench/peers/shims/runtime_allocator.h"
 
 namespace tidegate::peers {
 namespace {
 
-class MallocAsync final : public RuntimeContestant {
+class MallocAsync final : public RuntimeAllocator {
  public:
   explicit MallocAsync(const Setup& setup)
-      : RuntimeContestant(NewStreams(setup)), pointers_(setup.slots) {
+      : RuntimeAllocator(NewStreams(setup)), pointers_(setup.slots) {
     Must(cudaDeviceGetDefaultMemPool(&pool_, 0));
     uint64_t keep = std::numeric_limits<uint64_t>::max();
     Must(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep));
   }
 
-  // A device has one such pool, which the next contestant must find as good as new.
+  // A device has one such pool, which the next trial must find as good as new.
   ~MallocAsync() override {
     for (void* pointer : pointers_) {
       if (pointer != nullptr) Must(cudaFreeAsync(pointer, nullptr));
@@ -54,6 +54,6 @@ class MallocAsync final : public RuntimeContestant {
 
 }  // namespace
 
-Contestant* NewContestant(const Setup& setup) { return new MallocAsync(setup); }
+AllocatorUnderTest* NewAllocator(const Setup& setup) { return new MallocAsync(setup); }
 
 }  // namespace tidegate::peers

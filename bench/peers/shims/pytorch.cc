@@ -2,14 +2,14 @@
 
 #include <mutex>
 
-#include "tidegate/bench/peers/shims/pytorch_contestant.h"
+#include "tidegate/bench/peers/shims/pytorch_allocator.h"
 
 namespace tidegate::peers {
 
-Contestant* NewContestant(const Setup& setup) {
+AllocatorUnderTest* NewAllocator(const Setup& setup) {
   static std::once_flag once;
   std::call_once(once, StartPyTorch);
-  return new PyTorchContestant(setup);
+  return new PyTorchAllocator(setup);
 }
 
 }  // namespace tidegate::peers

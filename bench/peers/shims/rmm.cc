@@ -4,7 +4,7 @@
 #include <rmm/mr/pool_memory_resource.hpp>
 #include <vector>
 
-#include "tidegate/bench/peers/shims/runtime_contestant.h"
+#include "tidegate/bench/peers/shims/runtime_allocator.h"
 
 namespace tidegate::peers {
 namespace {
@@ -18,10 +18,10 @@ size_t PoolSize(const Setup& setup) {
                          rmm::CUDA_ALLOCATION_ALIGNMENT);
 }
 
-class Rmm final : public RuntimeContestant {
+class Rmm final : public RuntimeAllocator {
  public:
   Rmm(const Setup& setup, size_t size)
-      : RuntimeContestant(NewStreams(setup)), pointers_(setup.slots), pool_(upstream_, size, size) {
+      : RuntimeAllocator(NewStreams(setup)), pointers_(setup.slots), pool_(upstream_, size, size) {
     // A new pool belongs to the legacy stream. Taken from there piece by piece, freed blocks would
     // not merge with the rest, and it would pack up to 6% worse than it can.
     const rmm::cuda_stream_view first = StreamOf(Block());
@@ -50,6 +50,6 @@ class Rmm final : public RuntimeContestant {
 
 }  // namespace
 
-Contestant* NewContestant(const Setup& setup) { return new Rmm(setup, PoolSize(setup)); }
+AllocatorUnderTest* NewAllocator(const Setup& setup) { return new Rmm(setup, PoolSize(setup)); }
 
 }  // namespace tidegate::peers

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "tidegate/bench/peers/shims/pytorch_contestant.h"
+#include "tidegate/bench/peers/shims/pytorch_allocator.h"
 #include "tidegate/torch/extension.h"
 
 namespace tidegate::peers {
@@ -31,10 +31,10 @@ void Install() {
 
 }  // namespace
 
-Contestant* NewContestant(const Setup& setup) {
+AllocatorUnderTest* NewAllocator(const Setup& setup) {
   static std::once_flag once;
   std::call_once(once, Install);
-  return new PyTorchContestant(setup);
+  return new PyTorchAllocator(setup);
 }
 
 }  // namespace tidegate::peers

@@ -1,8 +1,8 @@
 // Whichever allocator PyTorch has, called as PyTorch calls it for a tensor: allocate() on the
 // thread's current stream, recordStream(), and the deleter of the DataPtr.
 
-#ifndef TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_CONTESTANT_H_
-#define TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_CONTESTANT_H_
+#ifndef TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_ALLOCATOR_H_
+#define TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_ALLOCATOR_H_
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "tidegate/bench/peers/shims/runtime_contestant.h"
+#include "tidegate/bench/peers/shims/runtime_allocator.h"
 
 // libtorch_cuda would call it. The library exports it, but no header declares it.
 namespace c10::cuda::_internal {
@@ -26,13 +26,13 @@ inline void StartPyTorch() {
   c10::cuda::CUDACachingAllocator::init(c10::cuda::device_count());
 }
 
-class PyTorchContestant final : public RuntimeContestant {
+class PyTorchAllocator final : public RuntimeAllocator {
  public:
   // REQUIRES: StartPyTorch() has been called.
-  explicit PyTorchContestant(const Setup& setup) : PyTorchContestant(setup, TakeStreams(setup)) {}
+  explicit PyTorchAllocator(const Setup& setup) : PyTorchAllocator(setup, TakeStreams(setup)) {}
 
-  // A process has one allocator, which the next contestant must find as good as new.
-  ~PyTorchContestant() override {
+  // A process has one allocator, which the next trial must find as good as new.
+  ~PyTorchAllocator() override {
     blocks_.clear();
     Must(cudaDeviceSynchronize());
     Allocator().emptyCache();
@@ -65,8 +65,8 @@ class PyTorchContestant final : public RuntimeContestant {
  private:
   using Streams = std::vector<c10::cuda::CUDAStream>;
 
-  PyTorchContestant(const Setup& setup, Streams streams)
-      : RuntimeContestant({streams.begin(), streams.end()}),
+  PyTorchAllocator(const Setup& setup, Streams streams)
+      : RuntimeAllocator({streams.begin(), streams.end()}),
         streams_(std::move(streams)),
         blocks_(setup.slots),
         has_budget_(setup.budget.has_value()) {
@@ -106,4 +106,4 @@ class PyTorchContestant final : public RuntimeContestant {
 
 }  // namespace tidegate::peers
 
-#endif  // TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_CONTESTANT_H_
+#endif  // TIDEGATE_BENCH_PEERS_SHIMS_PYTORCH_ALLOCATOR_H_

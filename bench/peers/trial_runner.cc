@@ -1,4 +1,4 @@
-#include "tidegate/bench/peers/arena.h"
+#include "tidegate/bench/peers/trial_runner.h"
 
 #include <cstdint>
 #include <functional>
@@ -40,28 +40,28 @@ Work ReceiveWork(const Channel& channel) {
 
 }  // namespace
 
-struct Arena::Request {
+struct TrialRunner::Request {
   Measure measure = Measure::kNanoseconds;
   std::optional<size_t> budget;
 };
 
-Arena::Arena(std::string folder, Options options)
+TrialRunner::TrialRunner(std::string folder, Options options)
     : folder_(std::move(folder)),
       gpu_(options.stand_in ? std::nullopt : FindGpu()),
       keep_processes_(options.keep_processes || gpu_.has_value()) {}
 
-std::vector<Entrant> Arena::Entrants() const {
-  std::vector<Entrant> entrants = {kTidegate, kPyTorch, kExpandable, kCppPool, kRmm};
+std::vector<AllocatorSpec> TrialRunner::Specs() const {
+  std::vector<AllocatorSpec> specs = {kTidegate, kPyTorch, kExpandable, kCppPool, kRmm};
   // It is part of the driver, so over the stand-in there would be nothing to measure.
-  if (gpu_.has_value()) entrants.push_back(kMallocAsync);
-  return entrants;
+  if (gpu_.has_value()) specs.push_back(kMallocAsync);
+  return specs;
 }
 
-void Arena::Serve(const Libraries& libraries, const Channel& parent) {
+void TrialRunner::Serve(const Libraries& libraries, const Channel& parent) {
   for (;;) {
     const auto request = parent.Receive<Request>();
     const Work work = ReceiveWork(parent);
-    // The trial ends before the answer is sent, so that the next entrant has the whole device.
+    // The trial ends before the answer is sent, so that the next allocator has the whole device.
     const auto run = [&](auto measure) {
       return std::invoke(measure, Trial(libraries, work, request.budget));
     };
@@ -80,11 +80,11 @@ void Arena::Serve(const Libraries& libraries, const Channel& parent) {
 }
 
 template <typename Result>
-Result Arena::Ask(const Entrant& entrant, const Work& work, const Request& request) {
+Result TrialRunner::Ask(const AllocatorSpec& spec, const Work& work, const Request& request) {
   const auto serve = [&](const Channel& parent) {
-    Serve(Libraries(folder_, entrant, !gpu_.has_value()), parent);
+    Serve(Libraries(folder_, spec, !gpu_.has_value()), parent);
   };
-  const auto process = processes_.try_emplace(entrant.name, std::string(entrant.name), serve).first;
+  const auto process = processes_.try_emplace(spec.name, std::string(spec.name), serve).first;
   const Channel& channel = process->second.channel();
   channel.Send(request);
   SendWork(channel, work);
@@ -93,17 +93,17 @@ Result Arena::Ask(const Entrant& entrant, const Work& work, const Request& reque
   return result;
 }
 
-double Arena::Nanoseconds(const Entrant& entrant, const Work& work) {
-  return Ask<double>(entrant, work, {Measure::kNanoseconds});
+double TrialRunner::Nanoseconds(const AllocatorSpec& spec, const Work& work) {
+  return Ask<double>(spec, work, {Measure::kNanoseconds});
 }
 
-Usage Arena::Use(const Entrant& entrant, const Work& work) {
-  return Ask<Usage>(entrant, work, {Measure::kUse});
+Usage TrialRunner::Use(const AllocatorSpec& spec, const Work& work) {
+  return Ask<Usage>(spec, work, {Measure::kUse});
 }
 
-std::optional<CallCounts> Arena::RunWithin(const Entrant& entrant, const Work& work,
-                                           size_t budget) {
-  return Ask<std::optional<CallCounts>>(entrant, work, {Measure::kRunOnce, budget});
+std::optional<CallCounts> TrialRunner::RunWithin(const AllocatorSpec& spec, const Work& work,
+                                                 size_t budget) {
+  return Ask<std::optional<CallCounts>>(spec, work, {Measure::kRunOnce, budget});
 }
 
 }  // namespace tidegate::peers

@@ -1,7 +1,7 @@
 // What the shims have in common: streams of the CUDA runtime, and the edges between them.
 
-#ifndef TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_CONTESTANT_H_
-#define TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_CONTESTANT_H_
+#ifndef TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_ALLOCATOR_H_
+#define TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_ALLOCATOR_H_
 
 #include <cuda_runtime_api.h>
 
@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "tidegate/bench/peers/contestant.h"
+#include "tidegate/bench/peers/allocator_under_test.h"
 
 namespace tidegate::peers {
 
@@ -32,14 +32,14 @@ inline std::vector<cudaStream_t> NewStreams(const Setup& setup) {
   return streams;
 }
 
-class RuntimeContestant : public Contestant {
+class RuntimeAllocator : public AllocatorUnderTest {
  public:
-  explicit RuntimeContestant(std::vector<cudaStream_t> streams)
+  explicit RuntimeAllocator(std::vector<cudaStream_t> streams)
       : streams_(std::move(streams)), events_(streams_.size()) {
     for (cudaEvent_t& event : events_)
       Must(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
   }
-  ~RuntimeContestant() override {
+  ~RuntimeAllocator() override {
     for (cudaEvent_t event : events_) Must(cudaEventDestroy(event));
   }
 
@@ -61,4 +61,4 @@ class RuntimeContestant : public Contestant {
 
 }  // namespace tidegate::peers
 
-#endif  // TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_CONTESTANT_H_
+#endif  // TIDEGATE_BENCH_PEERS_SHIMS_RUNTIME_ALLOCATOR_H_

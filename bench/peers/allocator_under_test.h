@@ -1,11 +1,11 @@
 // What the benchmark asks of an allocator. Each one is reached through these virtual calls.
 //
-// The shims include it, so it needs only the standard library. A process has one contestant at a
+// The shims include it, so it needs only the standard library. A process has one allocator at a
 // time, which gives all of its memory back when it ends. Threads may call it at once about
 // different slots.
 
-#ifndef TIDEGATE_BENCH_PEERS_CONTESTANT_H_
-#define TIDEGATE_BENCH_PEERS_CONTESTANT_H_
+#ifndef TIDEGATE_BENCH_PEERS_ALLOCATOR_UNDER_TEST_H_
+#define TIDEGATE_BENCH_PEERS_ALLOCATOR_UNDER_TEST_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace tidegate::peers {
 
 struct Block {
   size_t size = 0;
-  // Where the contestant keeps its own handle while the block is live.
+  // Where the allocator keeps its own handle while the block is live.
   uint32_t slot = 0;
   // The stream that allocates it and frees it.
   uint16_t stream = 0;
@@ -29,9 +29,9 @@ struct Setup {
   std::optional<size_t> budget;
 };
 
-class Contestant {
+class AllocatorUnderTest {
  public:
-  virtual ~Contestant() = default;
+  virtual ~AllocatorUnderTest() = default;
 
   // Null if the block does not fit. Any other failure ends the process.
   virtual void* Allocate(const Block& block) = 0;
@@ -49,8 +49,8 @@ class Contestant {
 };
 
 // What a shim exports. The caller owns the result.
-extern "C" Contestant* NewContestant(const Setup& setup);
+extern "C" AllocatorUnderTest* NewAllocator(const Setup& setup);
 
 }  // namespace tidegate::peers
 
-#endif  // TIDEGATE_BENCH_PEERS_CONTESTANT_H_
+#endif  // TIDEGATE_BENCH_PEERS_ALLOCATOR_UNDER_TEST_H_
