@@ -1,7 +1,7 @@
 // A backend whose ordering calls cost nothing, and whose events finish when the benchmark says.
 //
-// It leaves only the library's own time to measure, and needs no thread for a stream. Its device
-// memory is addresses alone and its work is dropped. For one thread at a time.
+// That leaves only the library's own time to measure, and a stream needs no thread. Device memory
+// is only addresses, and submitted work is dropped. For one thread at a time.
 
 #ifndef TIDEGATE_BENCH_IDLE_BACKEND_H_
 #define TIDEGATE_BENCH_IDLE_BACKEND_H_
@@ -22,7 +22,8 @@ class IdleBackend final : public ForwardingBackend {
   IdleBackend() : ForwardingBackend(Must(OpenHostBackend({.memory = 1024_GiB}))) {}
 
   uint64_t records() const { return records_; }
-  // The first `records` records, past or future, are finished. At first, all are.
+  // Makes the first `records` event records count as finished, whether they were made already or
+  // are still to come. By default every record is finished at once.
   void FinishThrough(uint64_t records) { finished_ = records; }
 
   absl::StatusOr<StreamHandle> CreateStream(int device, std::string_view /*name*/) override {
@@ -33,6 +34,10 @@ class IdleBackend final : public ForwardingBackend {
   }
   absl::StatusOr<EventHandle> CreateEvent(int device) override {
     return EventHandle{&objects_.emplace_back(), device};
+  }
+  absl::StatusOr<EventHandle> CreateTimedEvent(int device) override { return CreateEvent(device); }
+  absl::StatusOr<absl::Duration> ElapsedTime(EventHandle /*from*/, EventHandle /*to*/) override {
+    return absl::ZeroDuration();
   }
   absl::Status RecordEvent(EventHandle event, StreamHandle /*stream*/) override {
     *static_cast<uint64_t*>(event.native) = ++records_;

@@ -15,16 +15,17 @@ namespace tidegate {
 
 struct Annotation {
   enum class What : uint8_t {
-    // The bytes have a new owner. Work of the old one may still be queued.
+    // The bytes have a new owner. The previous owner's work on them may still be queued.
     kAllocate,
-    // Their owner will submit no more work on them. What it has submitted may still be queued.
+    // The owner will submit no more work on the bytes. What it has submitted may still be queued.
     kFree,
-    // Someone else's bytes come into the library's care until a release. Loans may overlap.
+    // The library borrows the bytes from the program, until a kRelease. Borrowed ranges may
+    // overlap.
     kBorrow,
-    // They leave the library's care, so all work on them must be complete, unless an allocation or
-    // another loan still holds them.
+    // The library gives the bytes back. All work on them must be complete, unless they are still
+    // part of an allocation or of another borrowed range.
     kRelease,
-    // The work just submitted to the stream, or the calling thread, reads or writes them.
+    // The work just submitted to the stream, or else the calling thread, reads or writes the bytes.
     kRead,
     kWrite,
   };
@@ -32,37 +33,38 @@ struct Annotation {
   What what = What::kRead;
   const void* address = nullptr;
   Bytes size;
-  // Unset for the calling thread.
+  // Unset if the calling thread makes the access itself.
   std::optional<StreamHandle> stream;
-  // Valid only during the call.
+  // The text is valid only during the call.
   std::string_view label;
   std::source_location where;
 };
 
-// What only a tracer needs to know. Unlike an annotation it may be given under a lock, so whoever
-// takes it must be quick, and must not call the layers above.
+// An event that only a tracer needs to know of. Unlike an annotation it may be sent under a lock,
+// so the receiver must be quick, and must not call the layers above.
 struct Notice {
   enum class What : uint8_t {
-    // The work that is submitted to the stream in between, or that the calling thread does, has
-    // this label. Such spans may overlap; an end belongs to the last beginning with its label.
-    // A span with an address and a size is a transfer of those bytes. One that ends with an
-    // address alone was a wait for that transfer.
+    // These two begin and end a labelled span: the work submitted to the stream between them, or
+    // what the calling thread does. Spans may overlap, and a kEnd closes the latest kBegin with the
+    // same label. A span with an address and a size is a transfer of those bytes. A span that ends
+    // with only an address was a wait for the transfer to that address.
     kBegin,
     kEnd,
     kAllocated,
     kFreeRequested,
-    // The frees that overlap these bytes no longer keep them from being used again.
+    // The freed blocks that overlap these bytes can now be reused.
     kFreeCompleted,
   };
 
   What what = What::kBegin;
-  // Unset for the calling thread, and for a free.
+  // Unset for a span of the calling thread, and for a free.
   std::optional<StreamHandle> stream;
-  // Valid only during the call.
+  // The text is valid only during the call.
   std::string_view label;
   std::source_location where;
 
-  // For memory. The device is unset for the pinned arena, and the size is as it was requested.
+  // These describe a block of memory. The device is unset for the pinned arena, and the size is the
+  // one that was requested.
   std::optional<int> device;
   const void* address = nullptr;
   Bytes size;

@@ -1,14 +1,14 @@
 // The thin layer over a driver: streams, events, memory, copies and kernels.
 //
-// A backend tracks no lifetimes. Whoever calls it keeps memory alive until the work on it is
+// A backend tracks no lifetimes. Its caller must keep memory alive until the work on that memory is
 // complete; the layers above exist to do that.
 //
 // Every method is thread-safe. All submissions and records on one stream are ordered as if by one
 // mutex, and none of them waits for the stream. Work that runs on a stream must not call the
 // backend or anything above it.
 //
-// kAborted means that the device has failed for good and its progress is unknown. After any other
-// error the call had no effect.
+// kAborted means that the device has failed for good, and that nobody can know how much of its work
+// ran. After any other error, the call had no effect.
 
 #ifndef TIDEGATE_DEVICE_BACKEND_H_
 #define TIDEGATE_DEVICE_BACKEND_H_
@@ -32,28 +32,28 @@
 namespace tidegate {
 
 struct DeviceInfo {
-  // "host" or "cuda:0", as Runtime::Open takes it.
+  // The name that Runtime::Open() takes, such as "host" or "cuda:0".
   std::string name;
-  // For people: "NVIDIA H100".
+  // A name to show to people, such as "NVIDIA H100".
   std::string description;
   Bytes memory;
   // The unit in which memory is mapped: a power of two, at least 256 bytes.
   Bytes granule;
   // Whether Reserve() and Map() work. Allocate() always does.
   bool can_map = false;
-  // Whether the processor can read and write the device's memory.
+  // Whether the CPU can read and write the device's memory.
   bool host_accessible = false;
 };
 
 struct StreamInfo {
-  // Never shared by two streams of one backend, even when a destroyed stream's handle is reused.
+  // No two streams of one backend share an id, even if a destroyed stream's handle is reused.
   uint64_t id = 0;
-  // The handle is an alias whose meaning depends on the calling thread, as CUDA's per-thread handle
-  // is. No other thread may record on its behalf.
+  // Whether the handle names a different stream on each thread, as CUDA's per-thread handle does.
+  // One thread then cannot record an event on another thread's stream.
   bool thread_relative = false;
-  // It is the device's default stream, as CUDA's legacy stream is: it is never destroyed, and its
-  // handle is the same on every device. A record on it can break another stream's graph capture.
-  // DescribeStream() fails while that is so.
+  // Whether this is the device's default stream, like CUDA's legacy stream: it is never destroyed,
+  // and its handle is the same on every device. Recording an event on it can break another stream's
+  // graph capture; DescribeStream() fails while it would.
   bool device_default = false;
 };
 
@@ -64,9 +64,9 @@ class Backend {
   virtual int device_count() const = 0;
   virtual absl::StatusOr<DeviceInfo> DescribeDevice(int device) = 0;
 
-  // Runs `calls` and returns its status. A backend whose calls each have to set the thread up, as
-  // CUDA's do with the context, does that once for all that `calls` makes on `device`. It must not
-  // wait, nor call the driver except through the backend.
+  // Runs `calls` and returns its status. A backend that must set the thread up for each call, as
+  // CUDA's makes a context current, does so once for all that `calls` does on `device`. `calls`
+  // must not block, and may reach the driver only through this backend.
   virtual absl::Status Batch(int /*device*/, absl::FunctionRef<absl::Status()> calls) {
     return calls();
   }
@@ -76,57 +76,65 @@ class Backend {
   virtual absl::StatusOr<StreamHandle> CreateStream(int device, std::string_view name) = 0;
   // Returns at once. Work that is queued still runs.
   virtual absl::Status DestroyStream(StreamHandle stream) = 0;
-  // Also takes streams that others created, and fails if one is not on the device it claims.
+  // Also accepts streams that were created outside the library. Fails if the stream is not on the
+  // device that its handle names.
   virtual absl::StatusOr<StreamInfo> DescribeStream(StreamHandle stream) = 0;
 
   // --- Events
 
   virtual absl::StatusOr<EventHandle> CreateEvent(int device) = 0;
-  // Waits on it that are already queued are not affected.
+  // Waits on the event that are already queued are not affected.
   virtual absl::Status DestroyEvent(EventHandle event) = 0;
-  // Overwrites any earlier record. REQUIRES: both are on one device.
+  // Marks the end of the work submitted to the stream so far, replacing the event's earlier record.
+  // REQUIRES: the event and the stream are on one device.
   virtual absl::Status RecordEvent(EventHandle event, StreamHandle stream) = 0;
   // Whether the work before the last record is complete. True for an event never recorded.
   virtual absl::StatusOr<bool> QueryEvent(EventHandle event) = 0;
-  // Later work on `stream` follows the event as it is recorded now. It may be on another device.
+  // Makes later work on `stream` wait for the event's current record, which may be on another
+  // device.
   virtual absl::Status WaitEvent(StreamHandle stream, EventHandle event) = 0;
-  // Makes later work on `to` follow the work on `from` so far. Unlike those calls it is allowed
-  // while a graph is captured, so `via` may not be queried until it has been recorded again.
+  // Makes later work on `to` wait for the work submitted to `from` so far, using the event `via`.
+  // Unlike RecordEvent() it is allowed during a graph capture, so `via` may not be queried until it
+  // has been recorded again.
   virtual absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) {
     const absl::Status recorded = RecordEvent(via, from);
     return recorded.ok() ? WaitEvent(to, via) : recorded;
   }
 
-  // An event that also notes the time at which its stream reaches it. It costs more than a plain
-  // one, and is recorded, queried and destroyed in the same way. A backend need not have them.
+  // Creates an event that also notes the time at which its stream reaches it. It costs more than a
+  // plain event, and is used and destroyed in the same way. A backend without timed events returns
+  // kUnimplemented, and stalls are then measured on the caller's clock.
   virtual absl::StatusOr<EventHandle> CreateTimedEvent(int /*device*/) {
     return absl::UnimplementedError("this backend has no timed events");
   }
-  // REQUIRES: both are timed events of one device, recorded and complete.
+  // The time from `from` to `to`, which is negative if `to` was reached first. They may be on
+  // different streams. kInvalidArgument unless both are timed events of one device that were
+  // recorded, and kFailedPrecondition if one is not complete yet. It does not block.
   virtual absl::StatusOr<absl::Duration> ElapsedTime(EventHandle /*from*/, EventHandle /*to*/) {
     return absl::UnimplementedError("this backend has no timed events");
   }
 
-  // --- Memory. Running out is kResourceExhausted. Whatever gives memory back REQUIRES that all
-  // work on it is complete, and may be slow.
+  // --- Memory. Running out is kResourceExhausted. The calls that give memory back may be slow, and
+  // REQUIRE that all work on that memory is complete.
 
-  // Plain device memory, aligned to 256 bytes. REQUIRES: size > 0.
+  // Allocates device memory, aligned to 256 bytes. REQUIRES: size > 0.
   virtual absl::StatusOr<std::byte*> Allocate(int device, Bytes size) = 0;
   virtual absl::Status Free(int device, std::byte* address, Bytes size) = 0;
 
-  // An address range with no memory behind it. In these four calls, addresses and sizes are whole
-  // granules; any such part of a range can be mapped or unmapped on its own.
+  // Reserves an address range with no memory behind it. In these four calls, addresses and sizes
+  // are whole granules, and each granule of a range can be mapped or unmapped on its own.
   virtual absl::StatusOr<std::byte*> Reserve(int device, Bytes size) = 0;
   // REQUIRES: nothing in the range is mapped.
   virtual absl::Status Unreserve(int device, std::byte* address, Bytes size) = 0;
   virtual absl::Status Map(int device, std::byte* address, Bytes size) = 0;
   virtual absl::Status Unmap(int device, std::byte* address, Bytes size) = 0;
 
-  // Lets kernels on `device` use all present and future memory of `owner`. Copies need no such
-  // call. kFailedPrecondition if the hardware cannot.
+  // Lets kernels on `device` use all present and future memory of the device `owner`. Copies work
+  // without this call. kFailedPrecondition if the hardware has no peer access.
   virtual absl::Status EnablePeerAccess(int device, int owner) = 0;
 
-  // Locks whole pages of the caller's host memory, for every device. Ranges may not overlap.
+  // Page-locks whole pages of the caller's host memory, for every device. Pinned ranges may not
+  // overlap.
   virtual absl::Status Pin(std::byte* address, Bytes size) = 0;
   virtual absl::Status Unpin(std::byte* address, Bytes size) = 0;
 
@@ -137,20 +145,20 @@ class Backend {
   virtual absl::Status Copy(StreamHandle stream, void* to, const void* from, Bytes size) = 0;
   // REQUIRES: `to` is device memory.
   virtual absl::Status Fill(StreamHandle stream, void* to, std::byte value, Bytes size) = 0;
-  // Runs `function` on some other thread, and holds the stream until it returns. After a device
-  // failure it may never run.
+  // Runs `function` on another thread when the stream reaches it. The stream's later work waits
+  // until it returns. After a device failure it may never run.
   virtual absl::Status RunOnHost(StreamHandle stream, absl::AnyInvocable<void() &&> function) = 0;
-  // Does the slow part of a kernel's first launch, which may wait for the whole device, up front.
+  // Loads a kernel ahead of its first launch, because loading may wait for the whole device.
   virtual absl::Status LoadKernel(int device, const Kernel& kernel) = 0;
   virtual absl::Status Launch(StreamHandle stream, const Kernel& kernel, Grid grid,
                               std::span<const std::byte> parameters) = 0;
 
   // --- Observation
 
-  // Whether Annotate() or Notify() does anything. It never changes, so callers ask once.
+  // Whether Annotate() or Notify() does anything. The answer never changes, so callers ask once.
   virtual bool wants_annotations() const { return false; }
   virtual void Annotate(const Annotation& /*annotation*/) {}
-  // Called only if that is true.
+  // Called only if wants_annotations() is true.
   virtual void Notify(const Notice& /*notice*/) {}
 };
 

@@ -24,6 +24,8 @@ class ForwardingBackend : public Backend {
     kDestroyStream,
     kDescribeStream,
     kCreateEvent,
+    kCreateTimedEvent,
+    kElapsedTime,
     kDestroyEvent,
     kRecordEvent,
     kQueryEvent,
@@ -66,6 +68,12 @@ class ForwardingBackend : public Backend {
   }
   absl::StatusOr<EventHandle> CreateEvent(int device) override {
     return Forward(Call::kCreateEvent, [&] { return inner_->CreateEvent(device); });
+  }
+  absl::StatusOr<EventHandle> CreateTimedEvent(int device) override {
+    return Forward(Call::kCreateTimedEvent, [&] { return inner_->CreateTimedEvent(device); });
+  }
+  absl::StatusOr<absl::Duration> ElapsedTime(EventHandle from, EventHandle to) override {
+    return Forward(Call::kElapsedTime, [&] { return inner_->ElapsedTime(from, to); });
   }
   absl::Status DestroyEvent(EventHandle event) override {
     return Forward(Call::kDestroyEvent, [&] { return inner_->DestroyEvent(event); });
@@ -132,8 +140,8 @@ class ForwardingBackend : public Backend {
   void Notify(const Notice& notice) override { inner_->Notify(notice); }
 
  protected:
-  // Surrounds every call that can fail, on the caller's thread. It must call `forward` once and
-  // return its status, or else return an error without calling it.
+  // Wraps every call that can fail, on the caller's thread. An override must either call `forward`
+  // once and return its status, or return an error without calling it.
   virtual absl::Status Around(Call /*call*/, absl::FunctionRef<absl::Status()> forward) {
     return forward();
   }

@@ -1,4 +1,4 @@
-// A backend's own names for its streams and events. They own nothing.
+// Handles to a backend's streams and events. A handle does not own what it names.
 
 #ifndef TIDEGATE_DEVICE_HANDLES_H_
 #define TIDEGATE_DEVICE_HANDLES_H_

@@ -13,7 +13,8 @@ namespace tidegate {
 struct Kernel {
   // The name of its `extern "C"` entry point in `cuda_image`.
   const char* name = nullptr;
-  // Does all of the work on the processor. It must not call the library.
+  // The form that runs on the CPU: one call does the work of the whole grid. It must not call the
+  // library.
   void (*host)(const void* parameters) = nullptr;
   // A fatbin, or null for a kernel that has no CUDA form.
   const void* cuda_image = nullptr;

@@ -1,17 +1,17 @@
-// Turns a backend's calls into steps of Order and Shadow. The lock is never held across a call of
-// the inner backend, which may block or may run another thread's turn.
+// Feeds a backend's calls to Order (happens-before) and Shadow (the history of each byte). The lock
+// is never held across a call of the inner backend, which may block or run queued work.
 
 #include "tidegate/device/check/checker.h"
 
 #include <atomic>
 #include <cstdio>
 #include <initializer_list>
-#include <mutex>
 #include <type_traits>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/check/internal/explain.h"
@@ -34,51 +34,58 @@ class CheckerImpl final : public Checker {
 
   uint64_t races() const override { return races_; }
   uint64_t tracked() const override {
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     return order_.size() + streams_.size() + events_.size() + shadow_.size();
   }
 
   absl::StatusOr<StreamHandle> CreateStream(int device, std::string_view name) override {
     TG_ASSIGN_OR_RETURN(const StreamHandle stream, Checker::CreateStream(device, name));
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     streams_.AddOwn(stream, name);
     return stream;
   }
 
   absl::Status DestroyStream(StreamHandle stream) override {
-    const std::optional<Actor> actor = Locked([&] { return streams_.FindOwn(stream); });
+    const std::optional<Actor> actor =
+        Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return streams_.FindOwn(stream); });
     TG_RETURN_IF_ERROR(Checker::DestroyStream(stream));
-    if (actor) Locked([&] { streams_.RemoveOwn(stream, *actor); });
+    if (actor)
+      Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { streams_.RemoveOwn(stream, *actor); });
     return absl::OkStatus();
   }
 
-  // An import asks this, which is how a reused handle is told from the stream that had it before.
+  // Importing a stream calls this, which is how the checker notices that a handle now names a new
+  // stream.
   absl::StatusOr<StreamInfo> DescribeStream(StreamHandle stream) override {
     TG_ASSIGN_OR_RETURN(const StreamInfo info, Checker::DescribeStream(stream));
-    Locked([&] { streams_.Identify(stream, info); });
+    Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { streams_.Identify(stream, info); });
     return info;
   }
 
   absl::Status DestroyEvent(EventHandle event) override {
-    // First, because another thread may be given the same handle straight after.
-    auto node = Locked([&] { return events_.extract(event.native); });
+    // The event is forgotten first, because another thread may be given the same handle as soon as
+    // it is destroyed.
+    auto node =
+        Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return events_.extract(event.native); });
     absl::Status status = Checker::DestroyEvent(event);
-    if (!status.ok()) Locked([&] { events_.insert(std::move(node)); });
+    if (!status.ok())
+      Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { events_.insert(std::move(node)); });
     return status;
   }
 
   absl::Status RecordEvent(EventHandle event, StreamHandle stream) override {
-    // First, because what other threads submit during the call may land after the event.
+    // The clock is read first, because work that other threads submit during the call may land
+    // after the event.
     TG_ASSIGN_OR_RETURN(VectorClock clock, Capture(stream));
     TG_RETURN_IF_ERROR(Checker::RecordEvent(event, stream));
-    Locked([&] { events_[event.native] = std::move(clock); });
+    Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { events_[event.native] = std::move(clock); });
     return absl::OkStatus();
   }
 
   absl::StatusOr<bool> QueryEvent(EventHandle event) override {
     TG_ASSIGN_OR_RETURN(const bool complete, Checker::QueryEvent(event));
     if (!complete) return false;
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     if (const auto node = events_.extract(event.native)) order_.Complete(node.mapped());
     return true;
   }
@@ -86,7 +93,7 @@ class CheckerImpl final : public Checker {
   absl::Status WaitEvent(StreamHandle stream, EventHandle event) override {
     TG_ASSIGN_OR_RETURN(const Name name, NameOf(stream));
     TG_RETURN_IF_ERROR(Checker::WaitEvent(stream, event));
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     const auto recorded = events_.find(event.native);
     if (recorded != events_.end()) order_.Follow(ActorOf(name), recorded->second);
     return absl::OkStatus();
@@ -96,7 +103,7 @@ class CheckerImpl final : public Checker {
     TG_ASSIGN_OR_RETURN(VectorClock clock, Capture(from));
     TG_ASSIGN_OR_RETURN(const Name name, NameOf(to));
     TG_RETURN_IF_ERROR(Checker::Link(from, via, to));
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     order_.Follow(ActorOf(name), clock);
     events_[via.native] = std::move(clock);
     return absl::OkStatus();
@@ -114,14 +121,19 @@ class CheckerImpl final : public Checker {
 
   absl::Status Map(int device, std::byte* address, Bytes size) override {
     TG_RETURN_IF_ERROR(Checker::Map(device, address, size));
-    Locked([&] { shadow_.Forget({What::kAllocate, address, size}); });
+    Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+      shadow_.Forget({What::kAllocate, address, size});
+    });
     return absl::OkStatus();
   }
 
   absl::Status Unmap(int device, std::byte* address, Bytes size) override {
     CheckComplete(address, size);
     TG_RETURN_IF_ERROR(Checker::Unmap(device, address, size));
-    if (size > 0_B) Locked([&] { shadow_.MarkUnmapped({What::kRelease, address, size}); });
+    if (size > 0_B)
+      Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+        shadow_.MarkUnmapped({What::kRelease, address, size});
+      });
     return absl::OkStatus();
   }
 
@@ -146,14 +158,18 @@ class CheckerImpl final : public Checker {
     if (!process_.valid()) return;
     Checker::Annotate(annotation);
     if (annotation.size == 0_B) return;
-    // The stream of a free may be gone by now, and plays no part.
+    // A free's stream does not matter to the check, and may have been destroyed by now.
     const What what = annotation.what;
     if (!annotation.stream || what == What::kFree || what == What::kBorrow ||
         what == What::kRelease) {
-      Report(Locked([&] { return shadow_.Apply(annotation, kHost); }));
+      Report(Locked(
+          [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return shadow_.Apply(annotation, kHost); }));
     } else if (const absl::StatusOr<Name> name = NameOf(*annotation.stream); name.ok()) {
-      // A stream that the backend refuses has taken no work either.
-      Report(Locked([&] { return shadow_.Apply(annotation, ActorOf(*name)); }));
+      // If the backend does not know the stream, no work was submitted and there is nothing to
+      // check.
+      Report(Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+        return shadow_.Apply(annotation, ActorOf(*name));
+      }));
     }
   }
 
@@ -162,51 +178,63 @@ class CheckerImpl final : public Checker {
 
   using Name = internal::check::StreamTable::Name;
 
+  // Calls `function` with mu_ held.
   template <typename Function>
   std::invoke_result_t<Function> Locked(Function function) {
-    const std::scoped_lock lock(mu_);
+    const internal::MutexLock lock(mu_);
     return function();
   }
 
   absl::StatusOr<Name> NameOf(StreamHandle stream) {
-    if (const std::optional<Name> name = Locked([&] { return streams_.Find(stream); }))
+    if (const std::optional<Name> name =
+            Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return streams_.Find(stream); }))
       return *name;
     TG_ASSIGN_OR_RETURN(const StreamInfo info, Checker::DescribeStream(stream));
-    return Locked([&] { return streams_.Identify(stream, info); });
+    return Locked(
+        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return streams_.Identify(stream, info); });
   }
 
-  // REQUIRES: mu_.
-  Actor ActorOf(Name name) { return streams_.ActorOf(name); }
+  Actor ActorOf(Name name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return streams_.ActorOf(name); }
 
   absl::StatusOr<VectorClock> Capture(StreamHandle stream) {
     TG_ASSIGN_OR_RETURN(const Name name, NameOf(stream));
-    return Locked([&] { return order_.Capture(ActorOf(name)); });
+    return Locked([&]()
+                      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return order_.Capture(ActorOf(name)); });
   }
 
   absl::Status Submit(StreamHandle stream, std::initializer_list<Annotation> accesses,
                       absl::FunctionRef<absl::Status()> submit) {
     if (accesses.begin()->size == 0_B) return submit();
     TG_ASSIGN_OR_RETURN(const Name name, NameOf(stream));
-    // Work on memory that is gone may end the process, so that is reported before it can run.
+    // A use after free may crash the process, so it is reported before the work can run.
     for (const Annotation& access : accesses) {
-      Report(Locked([&] { return shadow_.CheckAlive(access, ActorOf(name)); }));
+      Report(Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+        return shadow_.CheckAlive(access, ActorOf(name));
+      }));
     }
     TG_RETURN_IF_ERROR(submit());
     for (const Annotation& access : accesses) {
-      Report(Locked([&] { return shadow_.Apply(access, ActorOf(name)); }));
+      Report(Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+        return shadow_.Apply(access, ActorOf(name));
+      }));
     }
     return absl::OkStatus();
   }
 
   void CheckComplete(const std::byte* address, Bytes size) {
     if (size == 0_B) return;
-    Report(Locked([&] { return shadow_.CheckComplete({What::kRelease, address, size}); }));
+    Report(Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+      return shadow_.CheckComplete({What::kRelease, address, size});
+    }));
   }
 
-  // Before the inner call, after which the addresses may be another thread's.
+  // Call this before the inner backend frees the range, after which another thread may be given the
+  // same addresses.
   void Release(const std::byte* address, Bytes size) {
     CheckComplete(address, size);
-    Locked([&] { shadow_.Forget({What::kRelease, address, size}); });
+    Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+      shadow_.Forget({What::kRelease, address, size});
+    });
   }
 
   void Report(std::optional<Race> race) {
@@ -220,13 +248,12 @@ class CheckerImpl final : public Checker {
   const CheckOptions options_;
   std::atomic<uint64_t> races_ = 0;
 
-  mutable std::mutex mu_;
-  // All guarded by mu_.
-  internal::check::Order order_;
-  internal::check::StreamTable streams_{order_};
-  internal::check::Shadow shadow_{order_};
-  // What each event follows, until it is seen complete.
-  absl::flat_hash_map<void*, VectorClock> events_;
+  mutable internal::Mutex mu_;
+  internal::check::Order order_ ABSL_GUARDED_BY(mu_);
+  internal::check::StreamTable streams_ ABSL_GUARDED_BY(mu_){order_};
+  internal::check::Shadow shadow_ ABSL_GUARDED_BY(mu_){order_};
+  // The work that each recorded event covers. An entry goes when a query finds its event complete.
+  absl::flat_hash_map<void*, VectorClock> events_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace

@@ -1,8 +1,9 @@
 // A race checker that wraps any backend.
 //
-// It works out what is ordered before what from the records, waits and successful queries that pass
-// through it, so it finds a missing wait whether or not the timing exposed it. It shares no code
-// with the ordering service, and so checks that too. It knows nothing of calls that go around it.
+// The checker builds a happens-before relation from the records, waits and successful queries that
+// pass through it, so it finds a missing wait whether or not the timing exposed it. It shares no
+// code with SyncManager, and so checks that too. It cannot see calls that go straight to the
+// driver.
 //
 // Each call that it watches takes one lock. It forgets work that it has seen complete. Thread-safe.
 
@@ -25,8 +26,9 @@ namespace tidegate {
 void PrintRace(const Race& race);
 
 struct CheckOptions {
-  // Runs on the thread that made the later access, so on several at once. It must not call back
-  // into the library. The default prints to standard error; null only counts.
+  // Called on the thread that made the later access, so possibly on several threads at once. It
+  // must not call back into the library. The default prints to standard error; with null, races are
+  // only counted.
   std::function<void(const Race&)> on_race = PrintRace;
 };
 
@@ -37,16 +39,17 @@ class Checker : public ForwardingBackend {
 
   // How many races have been reported.
   virtual uint64_t races() const = 0;
-  // How many streams, events and byte ranges it remembers, which its memory is proportional to.
+  // How many streams, events and byte ranges the checker remembers. Its memory use is proportional
+  // to this.
   virtual uint64_t tracked() const = 0;
 
  protected:
   using ForwardingBackend::ForwardingBackend;
 };
 
-// Says that the work just submitted to `stream`, or with no stream the calling thread, reads or
-// writes these bytes. Views, copies and fills need no declaration. With no checker it does nothing.
-// The label defaults to the allocation's.
+// These declare that the work just submitted to `stream` reads or writes the bytes; with no stream,
+// that the calling thread does. Views, copies and fills need no declaration. With no checker they
+// do nothing. The label defaults to the allocation's.
 void DeclareRead(Backend& backend, std::optional<StreamHandle> stream, const void* address,
                  Bytes size, std::string_view label = {},
                  std::source_location where = std::source_location::current());

@@ -15,7 +15,7 @@ namespace tidegate {
 
 struct Race {
   enum class Kind : uint8_t {
-    // Nothing orders the two, and at least one writes or gives the bytes to a new owner.
+    // Nothing orders the two accesses, and at least one of them is a write or a new allocation.
     kUnordered,
     // The host read, wrote, reused or released bytes whose work it had not seen complete.
     kBeforeCompletion,
@@ -30,17 +30,17 @@ struct Race {
     std::optional<std::string> stream;
     const void* address = nullptr;
     Bytes size;
-    // Its line is 0 for a direct call of the backend.
+    // Where the program made the access. The line is 0 for a direct call of the backend.
     std::source_location where;
   };
 
   Kind kind = Kind::kUnordered;
-  // In the order in which the program submitted them.
+  // The two accesses, in the order in which the program submitted them.
   Access earlier;
   Access later;
-  // The wait that is missing, as a sentence.
+  // A sentence that says which wait is missing.
   std::string remedy;
-  // All of the above, for people.
+  // The whole report, as text for people.
   std::string message;
 };
 

@@ -1,4 +1,4 @@
-// Lets one function be a kernel on the GPU and on the processor. It needs no CUDA header.
+// Lets one function be a kernel on both the GPU and the CPU. It needs no CUDA header.
 //
 //   // scale.h
 //   TG_HOST_DEVICE void Scale(const ScaleParameters& p, uint64_t thread, uint64_t threads) {

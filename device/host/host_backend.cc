@@ -39,7 +39,7 @@ absl::Status CheckHostForm(const Kernel& kernel) {
 
 class HostBackend final : public Backend {
  public:
-  explicit HostBackend(HostOptions options) : options_(options) {
+  explicit HostBackend(HostOptions options) : options_(options), streams_(*options.clock) {
     for (int i = 0; i < options.devices; ++i) memory_.emplace_back(options.memory, options.granule);
   }
 
@@ -67,7 +67,14 @@ class HostBackend final : public Backend {
 
   absl::StatusOr<EventHandle> CreateEvent(int device) override {
     TG_RETURN_IF_ERROR(CheckDevice(device));
-    return streams_.CreateEvent(device);
+    return streams_.CreateEvent(device, /*timed=*/false);
+  }
+  absl::StatusOr<EventHandle> CreateTimedEvent(int device) override {
+    TG_RETURN_IF_ERROR(CheckDevice(device));
+    return streams_.CreateEvent(device, /*timed=*/true);
+  }
+  absl::StatusOr<absl::Duration> ElapsedTime(EventHandle from, EventHandle to) override {
+    return internal::HostStreams::ElapsedTime(from, to);
   }
   absl::Status DestroyEvent(EventHandle event) override { return streams_.DestroyEvent(event); }
   absl::Status RecordEvent(EventHandle event, StreamHandle stream) override {
@@ -187,6 +194,7 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenHostBackend(HostOptions options) {
         absl::StrFormat("cannot use a granule of %d bytes: choose a power of two from %v to %v",
                         options.granule.count(), internal::PageSize(), kLargestGranule));
   }
+  if (options.clock == nullptr) return absl::InvalidArgumentError("HostOptions::clock is null");
   return std::make_shared<HostBackend>(options);
 }
 

@@ -11,34 +11,38 @@
 
 namespace tidegate {
 
-// When queued work runs. Under any of them, an event that is queried a few times completes.
+// When the simulator runs queued work. Under every schedule, an event completes after it has been
+// queried a few times.
 enum class SimSchedule : uint8_t {
-  // As soon as it is submitted.
+  // Work runs as soon as it is submitted.
   kPrompt,
-  // Each stream at a pace of its own.
+  // Each stream runs at its own random pace.
   kUneven,
-  // At once on most streams, and on the starved ones only when a query can be put off no longer.
+  // Most streams run their work at once. The others are starved, and behave as in kLastMoment.
   kStarving,
-  // Only when a query can be put off no longer, and then no more than that event needs.
+  // Work runs only when repeated queries force an event to complete, and then only the work that
+  // the event needs.
   kLastMoment,
 };
 
-// What simulated device memory holds before it is written, and after it is given back.
+// The value of simulated device memory before it is written, and after it is freed.
 inline constexpr std::byte kSimPoison{0xDB};
 
 struct SimOptions {
   uint64_t seed = 0;
-  // Unset lets the seed choose.
+  // If unset, the seed chooses a schedule.
   std::optional<SimSchedule> schedule;
-  // From 1 to 1024.
+  // The number of devices, from 1 to 1024.
   int devices = 1;
-  // A power of two, from 256 bytes to 1 GiB.
+  // The unit of mapping: a power of two, from 256 bytes to 1 GiB.
   Bytes granule = 4_KiB;
-  // What each device may have allocated and mapped at one time. Only that much RAM is touched.
+  // The most memory that each device may have allocated and mapped at once. Only that much RAM is
+  // touched.
   Bytes memory = 256_MiB;
-  // False acts as a device that has only Allocate().
+  // If false, the devices have only Allocate(), like a GPU without virtual memory management.
   bool can_map = true;
-  // What the devices report. Their memory is RAM either way, which host functions may touch.
+  // The value of DeviceInfo::host_accessible. The memory is RAM either way, so host functions may
+  // touch it.
   bool host_accessible = false;
 };
 

@@ -33,29 +33,29 @@ SimBackend::SimBackend(const std::shared_ptr<internal::SimMachine>& machine)
     : ForwardingBackend(machine), machine_(*machine) {}
 
 void SimBackend::FailCall(uint64_t index, absl::Status error) {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   failing_index_ = index;
   failure_ = std::move(error);
   failed_call_.reset();
 }
 
 uint64_t SimBackend::calls() const {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   return calls_;
 }
 
 std::optional<SimBackend::Call> SimBackend::failed_call() const {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   return failed_call_;
 }
 
 void SimBackend::Drain() {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   machine_.scheduler().Drain();
 }
 
 SimBackend::Holdings SimBackend::holdings() const {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   Holdings holdings = {
       .streams = machine_.streams(), .events = machine_.events(), .pinned = machine_.pinned()};
   for (const internal::SimMemory& memory : machine_.memories()) {
@@ -66,7 +66,7 @@ SimBackend::Holdings SimBackend::holdings() const {
 }
 
 absl::Status SimBackend::Around(Call call, absl::FunctionRef<absl::Status()> forward) {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   const uint64_t index = calls_++;
   if (!aborted_.ok()) return aborted_;
   if (index == failing_index_ && !failure_.ok()) {

@@ -3,7 +3,8 @@
 //
 // It has no threads. Work runs inside later calls, on the caller's thread, so a host function must
 // not block. Polling is enough to make progress. The same seed and the same calls give the same
-// run; for that, use one thread and Polling::kManual.
+// run; for that, use one thread and Polling::kManual. Timed events read a simulated clock, on which
+// each call takes a microsecond.
 //
 // Opening one costs a few heap allocations. Thread-safe: every call takes one lock, and work runs
 // under it. Work that is still queued when the backend is destroyed never runs.
@@ -13,13 +14,13 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/forwarding_backend.h"
 #include "tidegate/device/sim/options.h"
 
@@ -31,11 +32,11 @@ class SimMachine;
 
 class SimBackend final : public ForwardingBackend {
  public:
-  // What callers have taken from all devices and not given back.
+  // The resources that callers have created and not yet destroyed, over all devices.
   struct Holdings {
     uint64_t streams = 0;
     uint64_t events = 0;
-    // Allocated or mapped.
+    // The bytes that are allocated or mapped.
     Bytes memory;
     Bytes address_space;
     Bytes pinned;
@@ -46,15 +47,16 @@ class SimBackend final : public ForwardingBackend {
   static absl::StatusOr<std::shared_ptr<SimBackend>> Open(const SimOptions& options = {});
 
   // Makes the call with this index return `error` and have no effect; calls() is the next call's
-  // index. After kAborted every later call fails too. It replaces any earlier request, and an OK
-  // status only cancels that.
+  // index. After kAborted every later call fails too. Each use replaces the previous one, so an OK
+  // status cancels a planned failure.
   void FailCall(uint64_t index, absl::Status error);
   // How many calls that can fail have been made.
   uint64_t calls() const;
-  // The kind of call that the last FailCall() struck, once it has.
+  // The kind of call that the latest FailCall() made fail. Unset until that has happened.
   std::optional<Call> failed_call() const;
 
-  // Runs all queued work, even after kAborted: a failed device may yet touch what it was given.
+  // Runs all queued work, even after kAborted, since a failed device may still touch the memory
+  // that it was given.
   void Drain();
 
   Holdings holdings() const;
@@ -65,14 +67,13 @@ class SimBackend final : public ForwardingBackend {
  private:
   explicit SimBackend(const std::shared_ptr<internal::SimMachine>& machine);
 
-  mutable std::mutex mu_;
-  // All guarded by mu_.
-  internal::SimMachine& machine_;  // The base class owns it.
-  uint64_t calls_ = 0;
-  uint64_t failing_index_ = 0;
-  absl::Status failure_;
-  std::optional<Call> failed_call_;
-  absl::Status aborted_;
+  mutable internal::Mutex mu_;
+  internal::SimMachine& machine_ ABSL_GUARDED_BY(mu_);  // The base class owns it.
+  uint64_t calls_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t failing_index_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Status failure_ ABSL_GUARDED_BY(mu_);
+  std::optional<Call> failed_call_ ABSL_GUARDED_BY(mu_);
+  absl::Status aborted_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate

@@ -1,7 +1,7 @@
-// Gives a label in the timeline to the work that is submitted to a stream during its life, or with
-// no stream to what the calling thread does.
+// Labels part of the timeline: the work submitted to a stream while the span exists or, with no
+// stream, what the calling thread does meanwhile.
 //
-// With no tracer it costs one virtual call. The backend and the stream must outlive it.
+// With no tracer a span costs one virtual call. The backend and the stream must outlive the span.
 
 #ifndef TIDEGATE_DEVICE_TRACE_SPAN_H_
 #define TIDEGATE_DEVICE_TRACE_SPAN_H_
@@ -16,7 +16,8 @@ namespace tidegate {
 
 class TraceSpan {
  public:
-  // With `awaited` it is a wait, and gets an arrow from the transfer that filled that address.
+  // If `awaited` is set, the span is drawn as a wait, with an arrow from the transfer that filled
+  // that address.
   TraceSpan(Backend& backend, std::optional<StreamHandle> stream, std::string_view label,
             const void* awaited = nullptr)
       : awaited_(awaited) {
@@ -35,7 +36,7 @@ class TraceSpan {
   }
 
  private:
-  // Null if nothing listens.
+  // Null if the backend wants no annotations.
   Backend* backend_ = nullptr;
   std::optional<StreamHandle> stream_;
   std::string label_;

@@ -1,9 +1,10 @@
 // Records when work ran on each stream and what became of each block of memory, and writes that as
 // a timeline for Perfetto or as a snapshot for PyTorch's memory viewer.
 //
-// It wraps any backend, and may outlive it or watch several. It reads the clock from host functions
-// that it puts on the stream before and after each piece of work, so tracing slows short work down.
-// Each call that it watches takes one lock. Copies share their records. Thread-safe.
+// A tracer wraps any backend, and may outlive it or watch several. It reads the clock from host
+// functions that it puts on the stream before and after each piece of work, so tracing slows short
+// work down. Each call that it watches takes one lock. Copies of a tracer share their records.
+// Thread-safe.
 
 #ifndef TIDEGATE_DEVICE_TRACE_TRACER_H_
 #define TIDEGATE_DEVICE_TRACE_TRACER_H_
@@ -24,7 +25,7 @@ class Recording;
 struct TraceOptions {
   // Recording stops when the records take this much host memory.
   Bytes limit = 256_MiB;
-  // Says so when a file is then written. It may be null.
+  // Receives a warning when a file is written after the limit was reached. It may be null.
   WarningSink warn = WarnOnStandardError;
 };
 
@@ -32,11 +33,12 @@ class Tracer {
  public:
   explicit Tracer(TraceOptions options = {});
 
-  // What goes through the result is recorded. REQUIRES: `inner` is not null.
+  // Returns a backend that records each call and passes it to `inner`. REQUIRES: `inner` is not
+  // null.
   std::shared_ptr<Backend> Wrap(std::shared_ptr<Backend> inner) const;
 
-  // Each writes all that has happened so far, and waits for no stream. The file takes the place of
-  // an older one only once it is whole. After a fork they fail in the child.
+  // Each writes all that has happened so far, without waiting for any stream. An existing file is
+  // replaced atomically. Both fail in the child of a fork.
   absl::Status WriteTrace(const std::string& path) const;
   absl::Status WriteSnapshot(const std::string& path) const;
 

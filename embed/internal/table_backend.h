@@ -1,4 +1,5 @@
-// A Backend over a table of the caller's C functions. Its memory comes in segments. Thread-safe.
+// A Backend over a table of the caller's C functions. It cannot map memory, and has no timed
+// events. Thread-safe.
 
 #ifndef TIDEGATE_EMBED_INTERNAL_TABLE_BACKEND_H_
 #define TIDEGATE_EMBED_INTERNAL_TABLE_BACKEND_H_
@@ -15,7 +16,7 @@ class TableBackend : public Backend {
  public:
   static absl::StatusOr<std::shared_ptr<TableBackend>> Create(const tg_backend& table);
 
-  // From now on the destructor closes the table's context.
+  // Takes ownership of the table's context, which the destructor will then close.
   virtual void Adopt() = 0;
 };
 

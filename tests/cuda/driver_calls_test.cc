@@ -9,6 +9,7 @@
 #include "tidegate/tests/cuda/host_program.h"
 #include "tidegate/tests/fake_cuda/fake_cuda.h"
 #include "tidegate/tests/support/gate.h"
+#include "tidegate/tests/support/instant_clock.h"
 
 namespace tidegate::test {
 namespace {
@@ -127,21 +128,8 @@ class SlowEvents final : public ForwardingBackend {
   int queries_to_refuse_ = 0;
 };
 
-// Time passes only in waits, so a busy machine cannot end one early.
-class CountingClock final : public Clock {
- public:
-  absl::Duration Now() override { return now_; }
-  void WaitFor(std::condition_variable& /*signal*/, std::unique_lock<std::mutex>& /*lock*/,
-               absl::Duration duration) override {
-    now_ += duration;
-  }
-
- private:
-  absl::Duration now_;
-};
-
 TEST(DriverTrimTest, TrimmingGivesBackWhatAnIdleLazyStreamHasFreed) {
-  CountingClock clock;
+  InstantClock clock;
   const auto runtime =
       Must(Runtime::Open(DeviceChoice{std::make_shared<SlowEvents>(Must(OpenFakeCuda()))},
                          {.sync = {.polling = Polling::kManual, .clock = &clock}}));

@@ -49,6 +49,12 @@ EventHandle BackendFixture::NewEvent(int device) {
   return event;
 }
 
+EventHandle BackendFixture::NewTimedEvent(int device) {
+  const EventHandle event = Must(backend_->CreateTimedEvent(device));
+  releases_.emplace_back([=, this] { return backend_->DestroyEvent(event); });
+  return event;
+}
+
 std::byte* BackendFixture::NewMemory(int device) {
   std::byte* address = Must(backend_->Allocate(device, kSize));
   releases_.emplace_back([=, this] { return backend_->Free(device, address, kSize); });

@@ -53,6 +53,7 @@ class BackendFixture : public testing::Test {
 
   StreamHandle NewStream(int device = 0);
   EventHandle NewEvent(int device = 0);
+  EventHandle NewTimedEvent(int device = 0);
   // kSize bytes each. The host memory is pinned, and each of its words is `value`.
   std::byte* NewMemory(int device = 0);
   std::span<uint32_t> NewPinned(uint32_t value = 0);

@@ -32,6 +32,7 @@ TEST_P(BackendTest, RefusesADeviceThatIsNotThere) {
     EXPECT_ERROR(backend_->DescribeDevice(device), kInvalidArgument, "device");
     EXPECT_ERROR(backend_->CreateStream(device, "none"), kInvalidArgument, "device");
     EXPECT_ERROR(backend_->CreateEvent(device), kInvalidArgument, "device");
+    EXPECT_ERROR(backend_->CreateTimedEvent(device), kInvalidArgument, "device");
     EXPECT_ERROR(backend_->Allocate(device, kSize), kInvalidArgument, "device");
     EXPECT_ERROR(backend_->Reserve(device, Info().granule), kInvalidArgument, "device");
     EXPECT_ERROR(backend_->EnablePeerAccess(0, device), kInvalidArgument, "device");
@@ -74,6 +75,49 @@ TEST_P(BackendTest, AnEventNeverRecordedIsCompleteAndHoldsNothingUp) {
   EXPECT_TRUE(Must(backend_->QueryEvent(event)));
   ASSERT_OK(backend_->WaitEvent(stream, event));
   Finish(stream);
+}
+
+TEST_P(BackendTest, TimedEventsOrderWorkAndAreTimedAcrossStreams) {
+  const StreamHandle first = NewStream();
+  const StreamHandle second = NewStream();
+  const EventHandle start = NewTimedEvent();
+  const EventHandle filled = NewTimedEvent();
+  const EventHandle end = NewTimedEvent();
+  std::byte* memory = NewMemory();
+  ASSERT_OK(backend_->RecordEvent(start, first));
+  ASSERT_OK(backend_->Fill(first, memory, std::byte{1}, kSize));
+  ASSERT_OK(backend_->RecordEvent(filled, first));
+  ASSERT_OK(backend_->WaitEvent(second, filled));
+  EXPECT_EQ(Read(second, memory), All(0x01010101));
+  ASSERT_OK(backend_->RecordEvent(end, second));
+  for (const EventHandle event : {start, filled, end}) Await(event);
+
+  const absl::Duration fill = Must(backend_->ElapsedTime(start, filled));
+  const absl::Duration whole = Must(backend_->ElapsedTime(start, end));
+  EXPECT_GE(fill, absl::ZeroDuration());
+  EXPECT_GT(whole, fill);
+  EXPECT_EQ(Must(backend_->ElapsedTime(start, start)), absl::ZeroDuration());
+  EXPECT_LT(Must(backend_->ElapsedTime(end, start)), absl::ZeroDuration());
+
+  // A new record replaces the event's time.
+  ASSERT_OK(backend_->RecordEvent(start, second));
+  Await(start);
+  EXPECT_GE(Must(backend_->ElapsedTime(end, start)), absl::ZeroDuration());
+}
+
+TEST_P(BackendTest, OnlyRecordedTimedEventsOfOneDeviceHaveAnElapsedTime) {
+  const auto recorded = [this](EventHandle event) {
+    EXPECT_OK(backend_->RecordEvent(event, NewStream(event.device)));
+    Await(event);
+    return event;
+  };
+  const EventHandle timed = recorded(NewTimedEvent());
+  std::vector<EventHandle> refused = {recorded(NewEvent()), NewTimedEvent()};
+  if (backend_->device_count() > 1) refused.push_back(recorded(NewTimedEvent(1)));
+  for (const EventHandle event : refused) {
+    EXPECT_ERROR(backend_->ElapsedTime(timed, event), kInvalidArgument, "");
+    EXPECT_ERROR(backend_->ElapsedTime(event, timed), kInvalidArgument, "");
+  }
 }
 
 TEST_P(BackendTest, HostFunctionsRunOnceInOrderAndAreThenDestroyed) {

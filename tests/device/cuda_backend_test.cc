@@ -117,6 +117,10 @@ TEST_F(CudaTest, NothingBreaksTheCaptureOfAGraph) {
 
   // The stand-in aborts if any of these is made in the default capture mode.
   const StreamHandle other = NewStream(1);
+  const EventHandle timed = NewTimedEvent(1);
+  ASSERT_OK(backend_->RecordEvent(timed, other));
+  Await(timed);
+  EXPECT_OK(backend_->ElapsedTime(timed, timed));
   std::byte* memory = NewMapped(1);
   NewMemory();
   NewPinned();

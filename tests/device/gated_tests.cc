@@ -68,6 +68,22 @@ TEST_P(GatedBackendTest, AnEventCoversOnlyTheWorkBeforeItsLastRecord) {
   Await(event);
 }
 
+TEST_P(GatedBackendTest, ATimedEventTakesItsTimeWhenItsStreamReachesIt) {
+  const StreamHandle held = NewStream();
+  const StreamHandle free = NewStream();
+  const EventHandle recorded_first = NewTimedEvent();
+  const EventHandle reached_first = NewTimedEvent();
+  Gate gate(*backend_, held);
+  ASSERT_OK(backend_->RecordEvent(recorded_first, held));
+  ASSERT_OK(backend_->RecordEvent(reached_first, free));
+  Await(reached_first);
+  EXPECT_FALSE(Must(backend_->QueryEvent(recorded_first)));
+  EXPECT_ERROR(backend_->ElapsedTime(reached_first, recorded_first), kFailedPrecondition, "");
+  gate.Open();
+  Await(recorded_first);
+  EXPECT_GT(Must(backend_->ElapsedTime(reached_first, recorded_first)), absl::ZeroDuration());
+}
+
 TEST_P(GatedBackendTest, AWaitOutlivesItsEventAndCrossesDevices) {
   for (const int device : {0, backend_->device_count() - 1}) {
     const StreamHandle producer = NewStream(0);

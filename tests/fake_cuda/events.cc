@@ -1,7 +1,9 @@
 // Events, and waits on them.
 
+#include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "tidegate/tests/fake_cuda/capture.h"
@@ -11,11 +13,16 @@
 namespace tidegate::fake_cuda {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 struct Event {
   int device = 0;
+  bool timed = false;
   Position position;
   // Stands for `position` if the last record was captured.
   std::optional<CapturedPosition> captured;
+  // For a timed event that was recorded. The stream sets the value when it reaches the record.
+  std::shared_ptr<Clock::time_point> time;
 };
 
 struct Events {
@@ -36,9 +43,11 @@ Event& FindOwn(CUevent handle) {
 }
 
 CUresult EventCreate(CUevent* handle, unsigned int flags) {
-  Require(flags == CU_EVENT_DISABLE_TIMING, "the stand-in has only untimed events");
+  Require(flags == CU_EVENT_DISABLE_TIMING || flags == CU_EVENT_DEFAULT,
+          "the stand-in has no blocking or interprocess events");
   *handle = ToHandle<CUevent>(Shared<Events>().next_handle++);
-  Shared<Events>().events[*handle] = {.device = CurrentDevice()};
+  Shared<Events>().events[*handle] = {.device = CurrentDevice(),
+                                      .timed = flags == CU_EVENT_DEFAULT};
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(EventCreate, 2000, kRelaxed);
@@ -59,6 +68,10 @@ CUresult EventRecord(CUevent handle, CUstream stream) {
   }
   if (CaptureIsInvalidated(*UseStream(stream))) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   event.captured = CapturedEnd(*UseStream(stream));
+  if (event.timed && !event.captured) {
+    event.time = std::make_shared<Clock::time_point>();
+    Enqueue(stream, {.work = [time = event.time] { *time = Clock::now(); }});
+  }
   event.position = event.captured ? Position{} : End(stream);
   return CUDA_SUCCESS;
 }
@@ -70,6 +83,19 @@ CUresult EventQuery(CUevent handle) {
   return Query(event.position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 FAKE_CUDA_EXPORT(EventQuery, 2000, kRelaxed);
+
+CUresult EventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  const Event& first = Find(start);
+  const Event& last = Find(end);
+  if (first.captured || last.captured) return CUDA_ERROR_CAPTURED_EVENT;
+  if (first.time == nullptr || last.time == nullptr || first.device != last.device)
+    return CUDA_ERROR_INVALID_HANDLE;
+  FindOwn(start);
+  if (!Query(first.position) || !Query(last.position)) return CUDA_ERROR_NOT_READY;
+  *milliseconds = std::chrono::duration<float, std::milli>(*last.time - *first.time).count();
+  return CUDA_SUCCESS;
+}
+FAKE_CUDA_EXPORT(EventElapsedTime, 2000, kRelaxed);
 
 CUresult StreamWaitEvent(CUstream stream, CUevent handle, unsigned int flags) {
   Require(flags == CU_EVENT_WAIT_DEFAULT, "external events are not in the stand-in");

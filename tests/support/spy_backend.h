@@ -20,7 +20,7 @@ using Call = ForwardingBackend::Call;
 
 class SpyBackend final : public ForwardingBackend {
  public:
-  // It is given the call itself, to make or not. It runs under whatever locks the caller holds.
+  // A hook is given the real call, and may make it or not. It runs under the caller's locks.
   using Hook = std::function<absl::Status(absl::FunctionRef<absl::Status()> forward)>;
 
   using ForwardingBackend::ForwardingBackend;
@@ -32,7 +32,7 @@ class SpyBackend final : public ForwardingBackend {
     return sum;
   }
 
-  // Stands in for the next call of this kind, once.
+  // Runs `hook` in place of the next call of this kind.
   void OnNext(Call call, Hook hook) {
     const std::scoped_lock lock(mu_);
     hooks_[Index(call)] = std::move(hook);
@@ -40,7 +40,7 @@ class SpyBackend final : public ForwardingBackend {
   void FailNext(Call call, const absl::Status& error) {
     OnNext(call, [error](auto) { return error; });
   }
-  // Until it is given an OK status.
+  // Fails every call of this kind, until this is called again with an OK status.
   void FailEvery(Call call, absl::Status error) {
     const std::scoped_lock lock(mu_);
     errors_[Index(call)] = std::move(error);

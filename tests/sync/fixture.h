@@ -14,23 +14,11 @@
 #include "gtest/gtest.h"
 #include "tidegate/sync/sync_manager.h"
 #include "tidegate/tests/support/gate.h"
+#include "tidegate/tests/support/instant_clock.h"
 #include "tidegate/tests/support/spy_backend.h"
 #include "tidegate/tests/support/status_matchers.h"
 
 namespace tidegate::test {
-
-// Time passes only in pauses, and at once.
-class InstantClock final : public Clock {
- public:
-  absl::Duration Now() override { return now_; }
-  void WaitFor(std::condition_variable& /*signal*/, std::unique_lock<std::mutex>& /*lock*/,
-               absl::Duration duration) override {
-    now_ += duration;
-  }
-
- private:
-  absl::Duration now_;
-};
 
 // Yields until another thread makes `condition` true.
 void Await(const std::function<bool()>& condition);

@@ -1,7 +1,7 @@
 // Which accesses happen before which: vector clocks, built from records, waits and queries.
 //
 // A stream's clock ticks once for each access. A successful query counts for every thread, since
-// how threads tell each other is out of sight. Not thread-safe.
+// the checker cannot see how threads tell each other of it. Not thread-safe.
 
 #ifndef TIDEGATE_DEVICE_CHECK_INTERNAL_ORDER_H_
 #define TIDEGATE_DEVICE_CHECK_INTERNAL_ORDER_H_
@@ -15,35 +15,38 @@
 
 namespace tidegate::internal::check {
 
-// A stream, or the host. Never reused.
+// Identifies whoever makes an access: a stream, or the host. Numbers are never reused.
 using Actor = uint64_t;
 inline constexpr Actor kHost = 0;
 
+// One tick of one actor's clock.
 struct Moment {
   Actor actor = kHost;
   uint64_t tick = 0;
 };
 
-// At most one moment for each actor.
+// A set of moments, with at most one for each actor.
 using VectorClock = absl::InlinedVector<Moment, 4>;
 
 class Order {
  public:
   Actor Add(std::string name);
-  // The stream takes no more work, and is forgotten once what it has is complete.
+  // Notes that the stream takes no more work. It is forgotten once its work is complete.
   void End(Actor actor);
   // Whether forgetting the stream would lose nothing.
   bool IsIdle(Actor actor) const;
 
-  // The moment of a new access. One by the host is complete at once.
+  // Returns the moment of a new access. An access by the host is complete at once.
   Moment Tick(Actor actor);
-  // All that a record on the stream would follow.
+  // The unfinished work that an event recorded on the stream now would cover.
   VectorClock Capture(Actor actor) const;
+  // Notes that the stream waits for the work in `clock`.
   void Follow(Actor actor, const VectorClock& clock);
+  // Notes that the host has seen the work in `clock` complete.
   void Complete(const VectorClock& clock);
 
   bool IsComplete(Moment moment) const;
-  // Whether all that `actor` does from now on follows the moment.
+  // Whether the moment happens before everything that `actor` does from now on.
   bool Precedes(Moment moment, Actor actor) const;
 
   std::string Name(Actor actor) const;

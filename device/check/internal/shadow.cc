@@ -14,7 +14,7 @@ uintptr_t Begin(const Annotation& annotation) {
   return reinterpret_cast<uintptr_t>(annotation.address);
 }
 
-// A size that is too large stops at the last address.
+// The end of a range that would overflow is clamped to the last address.
 uintptr_t End(const Annotation& annotation) {
   return Begin(annotation) + std::min<uintptr_t>(annotation.size.count(), ~Begin(annotation));
 }
@@ -41,7 +41,7 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
   const Range range = Carve(annotation);
   if (range.empty()) return std::nullopt;
   const What what = annotation.what;
-  // What the host did is over, so nothing later can race with it.
+  // A host access is complete at once, so nothing later can race with it and it needs no entry.
   EntryPointer entry;
   if (what == What::kAllocate || what == What::kFree) {
     entry = NewEntry(annotation, Moment(), range.front().second);
@@ -53,7 +53,8 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
   for (auto& [begin, cell] : range) {
     switch (what) {
       case What::kAllocate:
-        // The old uses stay: any other stream of the new owner's must follow them too.
+        // The previous owner's uses are kept, because every stream that the new owner uses must be
+        // ordered after them too.
         CheckUses(cell, annotation, actor, race);
         cell.owner = entry;
         break;
@@ -61,13 +62,14 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
         cell.owner = entry;
         break;
       case What::kBorrow:
-        ++cell.loans;
+        ++cell.borrows;
         break;
       case What::kRelease:
-        // Memory that is lent twice, or lent from a pool, outlives this loan.
-        if (cell.loans > 0) {
-          --cell.loans;
-          if (cell.loans > 0 || cell.owner != nullptr) break;
+        // The check waits if the bytes are still borrowed elsewhere, or belong to a live
+        // allocation.
+        if (cell.borrows > 0) {
+          --cell.borrows;
+          if (cell.borrows > 0 || cell.owner != nullptr) break;
         }
         CheckUses(cell, annotation, kHost, race);
         cell = {.end = cell.end};
@@ -76,7 +78,8 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
       case What::kWrite:
         CheckOwner(cell, annotation, actor, race);
         CheckUses(cell, annotation, actor, race);
-        // Whatever would race with a use that this one follows and covers races with this one.
+        // An earlier use can be dropped if this access is ordered after it and conflicts with all
+        // that it does: whatever would race with that use then races with this one.
         EraseIf(cell.uses, [&](const EntryPointer& use) {
           const bool covered = what == What::kWrite || use->access.what == What::kRead;
           return covered ? order_.Precedes(use->moment, actor) : order_.IsComplete(use->moment);
@@ -85,7 +88,7 @@ std::optional<Race> Shadow::Apply(const Annotation& annotation, Actor actor) {
         break;
     }
   }
-  Tidy(range);
+  Coalesce(range);
   return race;
 }
 
@@ -149,15 +152,15 @@ Shadow::Range Shadow::Overlapping(const Annotation& annotation) {
   return {first, cells_.lower_bound(End(annotation))};
 }
 
-void Shadow::Tidy(Range range) {
+void Shadow::Coalesce(Range range) {
   auto kept = range.end();
   for (auto it = range.begin(); it != range.end();) {
     const Cell& cell = it->second;
     const auto continues = [&](const Cell& before) {
       return before.end == it->first && before.owner == cell.owner && before.uses == cell.uses &&
-             before.loans == cell.loans;
+             before.borrows == cell.borrows;
     };
-    if (cell.owner == nullptr && cell.uses.empty() && cell.loans == 0) {
+    if (cell.owner == nullptr && cell.uses.empty() && cell.borrows == 0) {
       it = cells_.erase(it);
     } else if (kept != range.end() && continues(kept->second)) {
       kept->second.end = cell.end;
@@ -173,8 +176,8 @@ void Shadow::SweepIfDue() {
   for (auto& [begin, cell] : cells_) {
     EraseIf(cell.uses, [this](const EntryPointer& use) { return order_.IsComplete(use->moment); });
   }
-  Tidy({cells_.begin(), cells_.end()});
-  sweep_at_ = std::max(kHarmlessCells, 2 * cells_.size());
+  Coalesce({cells_.begin(), cells_.end()});
+  sweep_at_ = std::max(kMinSweepSize, 2 * cells_.size());
 }
 
 Shadow::EntryPointer Shadow::NewEntry(const Annotation& annotation, Moment moment,
@@ -202,7 +205,8 @@ void Shadow::CheckUses(const Cell& cell, const Annotation& annotation, Actor act
 
 void Shadow::Report(Race::Kind kind, Entry& earlier, const Cell& cell, const Annotation& annotation,
                     Actor actor, std::optional<Race>& race) const {
-  // A view announces one use twice, and a copy may span many cells.
+  // Each pair is reported once, though a view announces its use twice and a copy may span many
+  // cells.
   if (std::ranges::count(earlier.reported_to, actor) > 0) return;
   earlier.reported_to.push_back(actor);
   if (race) return;

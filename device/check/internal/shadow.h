@@ -1,7 +1,8 @@
-// What is known of every byte: who owns it, its last write, and the reads since.
+// The checker's shadow memory. For every byte it holds the owner, the last write, and the reads
+// since.
 //
-// Bytes with the same history share one entry. Work that is complete is swept out whenever the
-// entries have doubled. Not thread-safe.
+// Adjacent bytes with the same history share one cell. Completed work is swept out whenever the
+// number of cells has doubled. Not thread-safe.
 
 #ifndef TIDEGATE_DEVICE_CHECK_INTERNAL_SHADOW_H_
 #define TIDEGATE_DEVICE_CHECK_INTERNAL_SHADOW_H_
@@ -36,14 +37,14 @@ class Shadow {
 
   // Drops all history, since the addresses may come back as any other memory.
   void Forget(const Annotation& annotation);
-  // The addresses stay reserved, so any use of them is an error until they are forgotten.
+  // Notes that the range is reserved but unmapped. Any use of it is an error until Forget().
   void MarkUnmapped(const Annotation& annotation);
 
   size_t size() const { return cells_.size(); }
 
  private:
   struct Entry {
-    // Without its stream's name, which is looked up for a report.
+    // Its stream's name is left unset, and looked up only for a report.
     Race::Access access;
     Moment moment;
     absl::InlinedVector<Actor, 1> reported_to;
@@ -54,21 +55,23 @@ class Shadow {
     uintptr_t end = 0;
     // The allocation, or the free or unmapping that followed it. Null for unknown memory.
     EntryPointer owner;
-    // The last write and the reads since, and whatever raced with them. They outlast their owner.
+    // The last write, the reads since, and any access that raced with them. They are kept after a
+    // free, so that the next owner is checked against them.
     absl::InlinedVector<EntryPointer, 2> uses;
-    uint32_t loans = 0;
+    // How many borrowed ranges cover the cell.
+    uint32_t borrows = 0;
   };
   using Cells = std::map<uintptr_t, Cell>;
   using Range = std::ranges::subrange<Cells::iterator>;
 
-  // Makes the annotation's bytes a whole number of cells, with no gaps.
+  // Splits and adds cells until they cover exactly the annotation's bytes, and returns those cells.
   Range Carve(const Annotation& annotation);
   // Makes `at` a boundary, and returns the first cell from there on.
   Cells::iterator Split(uintptr_t at);
-  // The cells that overlap the bytes, as they are.
+  // Returns the cells that overlap the annotation's bytes, without changing any.
   Range Overlapping(const Annotation& annotation);
   // Joins neighbours that have the same history, and drops cells that have none.
-  void Tidy(Range range);
+  void Coalesce(Range range);
   void SweepIfDue();
 
   static EntryPointer NewEntry(const Annotation& annotation, Moment moment, const Cell& first);
@@ -79,11 +82,12 @@ class Shadow {
   void Report(Race::Kind kind, Entry& earlier, const Cell& cell, const Annotation& annotation,
               Actor actor, std::optional<Race>& race) const;
 
-  static constexpr size_t kHarmlessCells = 1024;
+  // A table smaller than this is not worth sweeping.
+  static constexpr size_t kMinSweepSize = 1024;
 
   Order& order_;
   Cells cells_;
-  size_t sweep_at_ = kHarmlessCells;
+  size_t sweep_at_ = kMinSweepSize;
 };
 
 }  // namespace tidegate::internal::check

@@ -51,7 +51,7 @@ void StreamTable::SweepIfDue() {
   });
   absl::erase_if(foreign_ids_,
                  [this](const auto& pair) { return !foreign_actors_.contains(pair.second); });
-  sweep_at_ = std::max(kHarmlessStreams, 2 * (foreign_ids_.size() + foreign_actors_.size()));
+  sweep_at_ = std::max(kMinSweepSize, 2 * (foreign_ids_.size() + foreign_actors_.size()));
 }
 
 }  // namespace tidegate::internal::check

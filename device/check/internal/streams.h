@@ -1,8 +1,8 @@
-// Which actor a stream's handle stands for.
+// Maps stream handles to actors.
 //
-// An own stream is known from its creation to its destruction. Someone else's is known by its id,
-// because its handle may be an alias or be reused, and is forgotten when idle, because its end is
-// never seen. Not thread-safe.
+// A stream that was created through the checker (an own stream) is known from its creation to its
+// destruction. An imported stream is known by its id, because its handle may be an alias or be
+// reused. The checker never sees it destroyed, so it is forgotten when idle. Not thread-safe.
 
 #ifndef TIDEGATE_DEVICE_CHECK_INTERNAL_STREAMS_H_
 #define TIDEGATE_DEVICE_CHECK_INTERNAL_STREAMS_H_
@@ -21,9 +21,10 @@ namespace tidegate::internal::check {
 
 class StreamTable {
  public:
-  // Stays good while the caller's lock is dropped, during which an idle stream may be forgotten.
+  // Identifies a stream even after the caller has dropped its lock. An Actor would not, because an
+  // idle imported stream may be forgotten meanwhile.
   struct Name {
-    // The actor of an own stream, or the id of another's.
+    // The actor of an own stream, or the id of an imported one.
     uint64_t number = 0;
     bool own = false;
   };
@@ -35,12 +36,13 @@ class StreamTable {
   void RemoveOwn(StreamHandle stream, Actor actor);
   std::optional<Actor> FindOwn(StreamHandle stream) const;
 
-  // Unset if only the backend can tell, whose answer goes to Identify().
+  // Returns nothing for a handle that is not known. The caller then asks the backend, and passes
+  // the answer to Identify().
   std::optional<Name> Find(StreamHandle stream) const;
   Name Identify(StreamHandle stream, const StreamInfo& info);
   Actor ActorOf(Name name);
 
-  // The handles of others' streams; Order counts the streams themselves.
+  // The number of imported handles. Order counts the streams themselves.
   size_t size() const { return foreign_ids_.size(); }
 
  private:
@@ -49,13 +51,14 @@ class StreamTable {
 
   void SweepIfDue();
 
-  static constexpr size_t kHarmlessStreams = 64;
+  // A table smaller than this is not worth sweeping.
+  static constexpr size_t kMinSweepSize = 64;
 
   Order& order_;
   absl::flat_hash_map<Key, Actor> own_;
   absl::flat_hash_map<Key, uint64_t> foreign_ids_;
   absl::flat_hash_map<uint64_t, Actor> foreign_actors_;
-  size_t sweep_at_ = kHarmlessStreams;
+  size_t sweep_at_ = kMinSweepSize;
 };
 
 }  // namespace tidegate::internal::check

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <iterator>
-#include <mutex>
 #include <optional>
 
 #include "absl/status/status.h"
@@ -56,7 +55,7 @@ absl::Status CudaAddressSpace::WithRange(const std::byte* address, Bytes size, W
                         size.count(), address, granule_));
   }
   return context_.EnterRelaxed([&] {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return work();
   });
 }
@@ -71,6 +70,7 @@ absl::StatusOr<std::byte*> CudaAddressSpace::Reserve(Bytes size) {
 
 absl::Status CudaAddressSpace::Unreserve(std::byte* address, Bytes size) {
   return WithRange(address, size, [&] {
+    mutex_.AssertHeld();
     if (MappedWithin(address, size) != 0_B) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s: part of the range at %p is still mapped. Unmap it first", context_.name(), address));
@@ -81,6 +81,7 @@ absl::Status CudaAddressSpace::Unreserve(std::byte* address, Bytes size) {
 
 absl::Status CudaAddressSpace::Map(std::byte* address, Bytes size) {
   return WithRange(address, size, [&] {
+    mutex_.AssertHeld();
     if (MappedWithin(address, size) != 0_B) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s: part of the %v at %p is already mapped", context_.name(), size, address));
@@ -107,6 +108,7 @@ absl::Status CudaAddressSpace::Map(std::byte* address, Bytes size) {
 
 absl::Status CudaAddressSpace::Unmap(std::byte* address, Bytes size) {
   return WithRange(address, size, [&] {
+    mutex_.AssertHeld();
     if (MappedWithin(address, size) != size) {
       return absl::InvalidArgumentError(absl::StrFormat("%s: part of the %v at %p is not mapped",
                                                         context_.name(), size, address));
@@ -114,7 +116,8 @@ absl::Status CudaAddressSpace::Unmap(std::byte* address, Bytes size) {
     for (Bytes done; done < size; done += granule_) {
       if (absl::Status status = UnmapGranule(ToDevicePointer(address) + done.count());
           !status.ok()) {
-        // Half an unmap cannot be undone, and only kAborted admits to having had an effect.
+        // A partial unmap cannot be undone. Any error but kAborted promises that the call had no
+        // effect, so the device is marked as failed.
         return done == 0_B ? status : context_.Fail(status.message());
       }
     }
@@ -124,7 +127,7 @@ absl::Status CudaAddressSpace::Unmap(std::byte* address, Bytes size) {
 
 absl::Status CudaAddressSpace::ShareWith(CUdevice peer) {
   return context_.EnterRelaxed([&] {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (std::ranges::any_of(access_, [&](const auto& has) { return has.location.id == peer; })) {
       return absl::OkStatus();
     }
@@ -149,7 +152,7 @@ absl::Status CudaAddressSpace::MapGranule(CUdeviceptr address) {
   TG_RETURN_IF_ERROR(context_.Call(driver_.MemCreate, &handle, granule_.count(), &memory, 0));
   absl::Status status = context_.Call(driver_.MemMap, address, granule_.count(), 0, handle, 0);
   if (status.ok()) mapped_.insert(address);
-  // The mapping alone now keeps the memory, so unmapping frees it.
+  // Once the handle is released only the mapping keeps the memory alive, so unmapping frees it.
   status.Update(context_.Call(driver_.MemRelease, handle));
   return status;
 }

@@ -6,7 +6,6 @@
 #define TIDEGATE_DEVICE_CUDA_INTERNAL_ADDRESS_SPACE_H_
 
 #include <cstddef>
-#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -14,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/cuda/internal/context.h"
 #include "tidegate/device/cuda/internal/driver.h"
 
@@ -25,16 +25,17 @@ absl::StatusOr<std::optional<Bytes>> QueryCudaGranularity(const CudaDriver& driv
 
 class CudaAddressSpace {
  public:
-  // `context` must outlive it. REQUIRES: the device can map in units of `granule`.
+  // `context` must outlive this object. REQUIRES: the device can map in units of `granule`.
   CudaAddressSpace(CudaContext& context, Bytes granule);
 
-  // As in Backend.
+  // These behave as Backend's methods do.
   absl::StatusOr<std::byte*> Reserve(Bytes size);
   absl::Status Unreserve(std::byte* address, Bytes size);
   absl::Status Map(std::byte* address, Bytes size);
   absl::Status Unmap(std::byte* address, Bytes size);
 
-  // Opens present and future mappings to `peer`. Enabling a peer's context covers none of them.
+  // Gives the device `peer` access to present and future mappings. cuCtxEnablePeerAccess() does not
+  // cover mapped memory.
   absl::Status ShareWith(CUdevice peer);
 
  private:
@@ -42,19 +43,21 @@ class CudaAddressSpace {
   template <typename Work>
   absl::Status WithRange(const std::byte* address, Bytes size, Work work);
 
-  // REQUIRES: WithRange() is the caller.
-  Bytes MappedWithin(const std::byte* address, Bytes size) const;
-  absl::Status MapGranule(CUdeviceptr address);
-  absl::Status UnmapGranule(CUdeviceptr address);
+  // These three also require that the context is current.
+  Bytes MappedWithin(const std::byte* address, Bytes size) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status MapGranule(CUdeviceptr address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status UnmapGranule(CUdeviceptr address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   CudaContext& context_;
   const CudaDriver& driver_;
   const Bytes granule_;
 
-  // Held across slow calls. No submission, record or query takes it.
-  std::mutex mutex_;
-  absl::btree_set<CUdeviceptr> mapped_;  // Guarded by mutex_.
-  std::vector<CUmemAccessDesc> access_;  // Guarded by mutex_.
+  // This is held across slow driver calls, so no submission, record or query takes it.
+  Mutex mutex_;
+  absl::btree_set<CUdeviceptr> mapped_ ABSL_GUARDED_BY(mutex_);
+  // The devices that may read and write each new mapping.
+  std::vector<CUmemAccessDesc> access_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tidegate::internal

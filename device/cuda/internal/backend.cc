@@ -17,7 +17,8 @@
 namespace tidegate::internal {
 namespace {
 
-// Without mapping, the granule only sizes plain segments.
+// The granule of a device that cannot map memory. There it only sets the size of the pool's
+// segments.
 constexpr Bytes kPlainGranule = 2_MiB;
 constexpr Bytes kSmallestGranule = 256_B;
 
@@ -69,7 +70,7 @@ absl::Status CudaBackend::Batch(int device, absl::FunctionRef<absl::Status()> ca
   std::optional<absl::Status> result;
   if (const absl::StatusOr<CudaContext*> context = FindContext(device); context.ok())
     (*context)->Enter([&] { return result.emplace(calls()); }).IgnoreError();
-  // If the context cannot be entered, each call finds that out for itself.
+  // If the context cannot be entered, the calls still run, and each one reports that error itself.
   return result ? *std::move(result) : calls();
 }
 

@@ -16,6 +16,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/backend.h"
@@ -32,7 +33,7 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaDriver& driver) : driver_(driver) {}
 
-  // Call it once, before anything else. It starts no context.
+  // Must be called once, before any other method. It starts no context.
   absl::Status FindDevices(std::optional<Bytes> granule);
 
   int device_count() const override { return driver_.device_count; }
@@ -44,6 +45,8 @@ class CudaBackend final : public Backend {
   absl::StatusOr<StreamInfo> DescribeStream(StreamHandle stream) override;
 
   absl::StatusOr<EventHandle> CreateEvent(int device) override;
+  absl::StatusOr<EventHandle> CreateTimedEvent(int device) override;
+  absl::StatusOr<absl::Duration> ElapsedTime(EventHandle from, EventHandle to) override;
   absl::Status DestroyEvent(EventHandle event) override;
   absl::Status RecordEvent(EventHandle event, StreamHandle stream) override;
   absl::StatusOr<bool> QueryEvent(EventHandle event) override;
@@ -74,7 +77,7 @@ class CudaBackend final : public Backend {
     const DeviceInfo info;
     CudaContext context;
     CudaKernelCache kernels;
-    // Absent if the device cannot map.
+    // Unset if the device has no virtual memory management.
     std::optional<CudaAddressSpace> address_space;
     // The id of the legacy stream, or 0 until the driver has been asked.
     std::atomic<uint64_t> legacy_stream_id = 0;
@@ -85,7 +88,8 @@ class CudaBackend final : public Backend {
   absl::StatusOr<CudaAddressSpace*> FindAddressSpace(int device);
   int PinningDevice();
 
-  // One driver call in the device's context; see CudaContext for the two kinds.
+  // Each of these makes one driver call with the device's context current.
+  // CudaContext::EnterRelaxed() says which calls need the second.
   template <typename... Arguments>
   absl::Status Call(int device, Arguments... arguments) {
     TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(device));

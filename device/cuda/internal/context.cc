@@ -27,7 +27,7 @@ absl::StatusOr<CUcontext> CudaContext::Get() {
   TG_RETURN_IF_ERROR(CheckProcessMayUseCuda());
   if (failed_.load(std::memory_order_acquire)) return absl::AbortedError(failure_);
   if (!started()) [[unlikely]] {
-    const std::scoped_lock lock(start_mutex_);
+    const MutexLock lock(start_mutex_);
     if (!started()) {
       CUcontext context = nullptr;
       TG_RETURN_IF_ERROR(

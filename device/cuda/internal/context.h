@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/driver.h"
 #include "tidegate/device/cuda/internal/thread_guard.h"
@@ -19,7 +20,7 @@ namespace tidegate::internal {
 
 class CudaContext {
  public:
-  // `driver` must outlive it. `name` starts every error message.
+  // `driver` must outlive the context. `name` starts every error message.
   CudaContext(const CudaDriver& driver, CUdevice device, std::string name);
   CudaContext(const CudaContext&) = delete;
   CudaContext& operator=(const CudaContext&) = delete;
@@ -30,7 +31,7 @@ class CudaContext {
   const std::string& name() const { return name_; }
   bool started() const { return context_.load(std::memory_order_acquire) != nullptr; }
 
-  // The context, started on first use; or the reason why it may not be used.
+  // Returns the context, which is started on first use, or the reason why it may not be used.
   absl::StatusOr<CUcontext> Get();
 
   // Calls `work`, which returns a status, with the context current.
@@ -42,8 +43,8 @@ class CudaContext {
     return work();
   }
 
-  // As Enter(), for queries and for whatever makes or frees a resource. In the default capture
-  // mode those break a graph capture on any thread.
+  // Like Enter(), but in the relaxed capture mode. Use it for queries and for calls that create or
+  // free a resource: in the default mode those break a graph capture on any thread.
   template <typename Work>
   std::invoke_result_t<Work> EnterRelaxed(Work work) {
     return Enter([&] { return Relaxed(work); });
@@ -54,16 +55,17 @@ class CudaContext {
     return Check(function.name, function.call(arguments...));
   }
 
-  // The status for a call's result. An error that loses the context is remembered.
+  // Converts a call's result to a status. If the error has destroyed the context, every later call
+  // returns it too.
   absl::Status Check(const char* call, CUresult result) {
     return result == CUDA_SUCCESS ? absl::OkStatus() : Report(call, result);
   }
 
-  // An error that says "cannot `action` a stream that is capturing", if the stream is.
-  // REQUIRES: the context is current.
+  // If the stream is capturing a graph, returns an error that says "cannot `action` a stream that
+  // is capturing". REQUIRES: the context is current.
   absl::Status CheckNotCapturing(CUstream stream, std::string_view action);
 
-  // Fails the device for good, and returns the first such failure.
+  // Marks the device as failed for good, and returns the first failure that it had.
   absl::Status Fail(std::string_view reason);
 
  private:
@@ -82,7 +84,7 @@ class CudaContext {
   const CUdevice device_;
   const std::string name_;
 
-  std::mutex start_mutex_;
+  Mutex start_mutex_;
   std::atomic<CUcontext> context_ = nullptr;  // Written once, under start_mutex_.
 
   std::once_flag fail_once_;

@@ -16,7 +16,8 @@
 namespace tidegate::internal {
 namespace {
 
-// The process that started the driver, if any has. Even a new backend cannot use CUDA in its child.
+// The process that started the driver, or null. A forked child of that process cannot use CUDA,
+// even through a new backend.
 std::atomic<const ProcessStamp*> driver_process = nullptr;
 
 void NoteDriverStarted() {
@@ -55,7 +56,7 @@ absl::Status ResolveAll(PFN_cuGetProcAddress_v12000 lookup, CudaDriver& driver) 
 
 absl::Status Load(const std::string& library, CudaDriver& driver) {
   TG_RETURN_IF_ERROR(CheckProcessMayUseCuda());
-  // Never closed: the driver has threads and exit handlers of its own.
+  // The library is never closed, because the driver has threads and exit handlers of its own.
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.

@@ -12,7 +12,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-// Nothing here is newer than CUDA 12.0. The names lack "cu" because cuda.h makes macros of those.
+// No function here is newer than CUDA 12.0. The names omit "cu" because cuda.h defines the full
+// names as macros.
 #define TG_CUDA_REQUIRED_FUNCTIONS(X) \
   X(CtxEnablePeerAccess, 4000)        \
   X(CtxGetCurrent, 4000)              \
@@ -29,6 +30,7 @@
   X(DriverGetVersion, 2020)           \
   X(EventCreate, 2000)                \
   X(EventDestroy, 4000)               \
+  X(EventElapsedTime, 2000)           \
   X(EventQuery, 2000)                 \
   X(EventRecord, 2000)                \
   X(GetErrorName, 6000)               \
@@ -74,7 +76,7 @@ struct CudaFunction {
   Pointer call = nullptr;
 };
 
-// Immutable once loaded.
+// The table of the driver's functions. It does not change once it is loaded.
 struct CudaDriver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
 #define TG_CUDA_DECLARE(name, version) CudaFunction<PFN_cu##name##_v##version> name{"cu" #name};
@@ -82,7 +84,7 @@ struct CudaDriver {
   TG_CUDA_MAPPING_FUNCTIONS(TG_CUDA_DECLARE)
 #undef TG_CUDA_DECLARE
 
-  // 1000 * major + 10 * minor.
+  // The CUDA version that the driver supports, as 1000 * major + 10 * minor.
   int version = 0;
   int device_count = 0;
   bool has_mapping_functions = true;
@@ -91,7 +93,7 @@ struct CudaDriver {
 // Loads and initialises the driver, which then stays loaded. Every failure is kUnavailable.
 absl::StatusOr<CudaDriver> LoadCudaDriver(const std::string& library);
 
-// An error once the driver must be left alone: in the child of a fork, and while the process
+// Returns an error if the driver must not be called: in the child of a fork, and while the process
 // exits. It takes no lock.
 absl::Status CheckProcessMayUseCuda();
 

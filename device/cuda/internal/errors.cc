@@ -42,8 +42,10 @@ absl::StatusCode CodeOf(CUresult result) {
       return absl::StatusCode::kNotFound;
     case CUDA_ERROR_DEVICE_UNAVAILABLE:
       return absl::StatusCode::kUnavailable;
+    case CUDA_ERROR_CAPTURED_EVENT:
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
     case CUDA_ERROR_NOT_PERMITTED:
+    case CUDA_ERROR_NOT_READY:
     case CUDA_ERROR_NOT_SUPPORTED:
     case CUDA_ERROR_PEER_ACCESS_UNSUPPORTED:
     case CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
@@ -59,7 +61,7 @@ absl::StatusCode CodeOf(CUresult result) {
 }
 
 std::string Describe(const CudaDriver& driver, CUresult result) {
-  // A stub cannot name its own error.
+  // The toolkit's stub library cannot describe errors, not even this one.
   if (result == CUDA_ERROR_STUB_LIBRARY) {
     return "the library is the toolkit's stub, not a driver. Take its folder off LD_LIBRARY_PATH";
   }

@@ -10,10 +10,10 @@
 
 namespace tidegate::internal {
 
-// kAborted is for the errors after which a context is lost, and for no others.
+// The code is kAborted exactly for CUDA's sticky errors, after which the context is unusable.
 absl::Status CudaStatus(const CudaDriver& driver, std::string_view call, CUresult result);
 
-// For calls that need no context. CudaContext::Call() is for the others.
+// Makes a driver call that needs no context. Use CudaContext::Call() for those that do.
 template <typename Pointer, typename... Arguments>
 absl::Status CallCuda(const CudaDriver& driver, const CudaFunction<Pointer>& function,
                       Arguments... arguments) {

@@ -1,7 +1,5 @@
 #include "tidegate/device/cuda/internal/kernel_cache.h"
 
-#include <mutex>
-
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
@@ -20,6 +18,7 @@ constexpr int kToolkitMajor = CUDA_VERSION / 1000;
 CudaKernelCache::~CudaKernelCache() {
   if (modules_.empty()) return;
   const auto unload = [&] {
+    const MutexLock lock(load_mutex_);
     absl::Status status;
     for (const auto& [image, module] : modules_) {
       status.Update(context_.Call(context_.driver().ModuleUnload, module));
@@ -30,7 +29,7 @@ CudaKernelCache::~CudaKernelCache() {
 }
 
 absl::StatusOr<CUfunction> CudaKernelCache::Get(const Kernel& kernel) {
-  // First, so that a forked child takes no lock.
+  // This check comes first, so that the child of a fork takes no lock.
   TG_RETURN_IF_ERROR(context_.Get().status());
   if (CUfunction function = Find(kernel)) return function;
   if (kernel.name == nullptr) return absl::InvalidArgumentError("a kernel needs a name");
@@ -40,7 +39,7 @@ absl::StatusOr<CUfunction> CudaKernelCache::Get(const Kernel& kernel) {
 }
 
 CUfunction CudaKernelCache::Find(const Kernel& kernel) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = functions_.find({kernel.cuda_image, kernel.name});
   return found == functions_.end() ? nullptr : found->second;
 }
@@ -53,7 +52,7 @@ absl::StatusOr<CUfunction> CudaKernelCache::Load(const Kernel& kernel) {
         "it was built with CUDA %d, and the driver supports CUDA %d.%d. Update the NVIDIA driver",
         kToolkitMajor, driver.version / 1000, driver.version % 1000 / 10));
   }
-  const std::scoped_lock load_lock(load_mutex_);
+  const MutexLock load_lock(load_mutex_);
   if (!modules_.contains(kernel.cuda_image)) {
     CUmodule module = nullptr;
     TG_RETURN_IF_ERROR(context_.Call(driver.ModuleLoadData, &module, kernel.cuda_image));
@@ -63,7 +62,7 @@ absl::StatusOr<CUfunction> CudaKernelCache::Load(const Kernel& kernel) {
   CUfunction function = nullptr;
   TG_RETURN_IF_ERROR(
       context_.Call(driver.ModuleGetFunction, &function, modules_[kernel.cuda_image], kernel.name));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   functions_[{kernel.cuda_image, kernel.name}] = function;
   return function;
 }

@@ -4,10 +4,10 @@
 #define TIDEGATE_DEVICE_CUDA_INTERNAL_KERNEL_CACHE_H_
 
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/cuda/internal/context.h"
 #include "tidegate/device/cuda/internal/driver.h"
 #include "tidegate/device/kernel.h"
@@ -16,13 +16,13 @@ namespace tidegate::internal {
 
 class CudaKernelCache {
  public:
-  // `context` must outlive it.
+  // `context` must outlive the cache.
   explicit CudaKernelCache(CudaContext& context) : context_(context) {}
   CudaKernelCache(const CudaKernelCache&) = delete;
   CudaKernelCache& operator=(const CudaKernelCache&) = delete;
   ~CudaKernelCache();
 
-  // Loads the kernel on first use. One that is loaded never waits for another's load.
+  // Loads the kernel on first use. Getting a kernel that is loaded never waits for another's load.
   absl::StatusOr<CUfunction> Get(const Kernel& kernel);
 
  private:
@@ -31,12 +31,14 @@ class CudaKernelCache {
 
   CudaContext& context_;
 
-  std::mutex load_mutex_;                    // Taken before mutex_.
-  std::map<const void*, CUmodule> modules_;  // By image. Guarded by load_mutex_.
+  // Held while the driver loads a module, which is slow. It is taken before mutex_.
+  Mutex load_mutex_;
+  // Keyed by the address of the kernel's image.
+  std::map<const void*, CUmodule> modules_ ABSL_GUARDED_BY(load_mutex_);
 
-  std::mutex mutex_;
-  // By image and name, both of which have static lifetime. Guarded by mutex_.
-  std::map<std::pair<const void*, const void*>, CUfunction> functions_;
+  Mutex mutex_;
+  // Keyed by the addresses of the kernel's image and name, which both have static lifetime.
+  std::map<std::pair<const void*, const void*>, CUfunction> functions_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tidegate::internal

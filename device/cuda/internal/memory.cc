@@ -74,8 +74,9 @@ absl::Status CudaBackend::EnablePeerAccess(int device, int owner) {
   return peer->address_space->ShareWith(user->device());
 }
 
-// A portable registration serves every device but is made in one context. Prefer one that is
-// running to starting another, and keep to it, so that Unpin() happens where Pin() did.
+// Returns the device in whose context host memory is pinned; a portable registration then serves
+// every device. A context that is running is preferred to starting another. The choice never
+// changes, so that Unpin() uses the same context as Pin().
 int CudaBackend::PinningDevice() {
   const auto running =
       std::ranges::find_if(devices_, [](const Device& device) { return device.context.started(); });

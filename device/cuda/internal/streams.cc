@@ -21,7 +21,7 @@ bool IsPerThread(StreamHandle stream) { return Native(stream) == CU_STREAM_PER_T
 
 absl::StatusOr<StreamHandle> CudaBackend::CreateStream(int device, std::string_view /*name*/) {
   CUstream stream = nullptr;
-  // Non-blocking, so that the host program's use of the legacy stream never holds up ours.
+  // The stream is non-blocking, so that the program's work on the legacy stream never holds it up.
   TG_RETURN_IF_ERROR(CallRelaxed(device, driver_.StreamCreate, &stream, CU_STREAM_NON_BLOCKING));
   return StreamHandle{.native = stream, .device = device};
 }
@@ -67,6 +67,24 @@ absl::StatusOr<EventHandle> CudaBackend::CreateEvent(int device) {
   return EventHandle{.native = event, .device = device};
 }
 
+absl::StatusOr<EventHandle> CudaBackend::CreateTimedEvent(int device) {
+  CUevent event = nullptr;
+  TG_RETURN_IF_ERROR(CallRelaxed(device, driver_.EventCreate, &event, CU_EVENT_DEFAULT));
+  return EventHandle{.native = event, .device = device};
+}
+
+absl::StatusOr<absl::Duration> CudaBackend::ElapsedTime(EventHandle from, EventHandle to) {
+  if (from.device != to.device) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "cannot time from an event of device %d to one of device %d", from.device, to.device));
+  }
+  float milliseconds = 0;
+  // The call asks whether the events are complete, so like a query it could break a graph capture.
+  TG_RETURN_IF_ERROR(
+      CallRelaxed(from.device, driver_.EventElapsedTime, &milliseconds, Native(from), Native(to)));
+  return absl::Milliseconds(static_cast<double>(milliseconds));
+}
+
 absl::Status CudaBackend::DestroyEvent(EventHandle event) {
   return CallRelaxed(event.device, driver_.EventDestroy, Native(event));
 }
@@ -79,8 +97,8 @@ absl::Status CudaBackend::RecordEvent(EventHandle event, StreamHandle stream) {
   }
   TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(stream.device));
   return context->Enter([&] {
-    // The driver would accept the record, but the event could never be queried. The legacy stream
-    // cannot capture.
+    // During a capture the driver would accept the record, but the event could never be queried.
+    // The legacy stream cannot capture, so it needs no check.
     if (!IsLegacy(stream))
       TG_RETURN_IF_ERROR(context->CheckNotCapturing(Native(stream), "record an event on"));
     return context->Call(driver_.EventRecord, Native(event), Native(stream));
@@ -110,7 +128,7 @@ absl::Status CudaBackend::Link(StreamHandle from, EventHandle via, StreamHandle 
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   TG_RETURN_IF_ERROR(Call(from.device, driver_.StreamIsCapturing, Native(from), &capture));
   if (capture == CU_STREAM_CAPTURE_STATUS_NONE) {
-    // A capture would not survive a wait for a stream that has not joined it yet.
+    // `from` is not capturing. If `to` is, waiting for work outside its capture would break that.
     TG_ASSIGN_OR_RETURN(CudaContext* const context, FindContext(to.device));
     TG_RETURN_IF_ERROR(
         context->Enter([&] { return context->CheckNotCapturing(Native(to), "add a wait to"); }));

@@ -1,8 +1,8 @@
 // Sets the calling thread up for driver calls, and leaves it as it was found.
 //
 // Guards nest, and an inner one does only what the outer ones have not done. So a batch of calls
-// asks for the current context once, and switches the capture mode at most once. Neither is changed
-// where it is right already.
+// asks for the current context once, and switches the capture mode at most once. A context or a
+// mode that is right already is left alone.
 
 #ifndef TIDEGATE_DEVICE_CUDA_INTERNAL_THREAD_GUARD_H_
 #define TIDEGATE_DEVICE_CUDA_INTERNAL_THREAD_GUARD_H_
@@ -24,7 +24,7 @@ class CudaThreadGuard {
   CudaThreadGuard& operator=(const CudaThreadGuard&) = delete;
   ~CudaThreadGuard();
 
-  // Until this guard ends. Call it at most once.
+  // Makes `context` current until this guard ends. Call it at most once for each guard.
   Result MakeCurrent(CUcontext context);
   // Switches to the relaxed capture mode, until the outermost guard ends.
   Result Relax();
@@ -35,7 +35,8 @@ class CudaThreadGuard {
   CudaThreadGuard* const enclosing_;
   // The outermost of this driver's guards, which owns the capture mode. It may be this one.
   CudaThreadGuard* outermost_ = this;
-  // Null until a guard has made one current.
+  // The thread's current context. Null until this guard or an outer one has asked the driver for
+  // it.
   CUcontext current_ = nullptr;
   bool pushed_ = false;
   bool relaxed_ = false;

@@ -52,7 +52,7 @@ absl::Status CudaBackend::Copy(StreamHandle stream, void* to, const void* from, 
     if (!target && !source) {
       TG_RETURN_IF_ERROR(
           context->CheckNotCapturing(Native(stream), "copy between host addresses on"));
-      // The driver would wait for the stream, even with both sides pinned.
+      // The driver's own copy between host addresses would block the caller, even with both pinned.
       return RunOnHost(stream, [=] { std::memcpy(to, from, size.count()); });
     }
     if (!target || !source || (target == stream.device && source == stream.device)) {
@@ -61,7 +61,7 @@ absl::Status CudaBackend::Copy(StreamHandle stream, void* to, const void* from, 
     }
     TG_RETURN_IF_ERROR(
         context->CheckNotCapturing(Native(stream), "copy another device's memory on"));
-    // Only the peer form reaches another device's mapped memory without peer access.
+    // Only cuMemcpyPeerAsync() reaches another device's mapped memory without peer access.
     TG_ASSIGN_OR_RETURN(CudaContext* const writer, FindContext(*target));
     TG_ASSIGN_OR_RETURN(CudaContext* const reader, FindContext(*source));
     TG_ASSIGN_OR_RETURN(CUcontext to_context, writer->Get());
@@ -89,7 +89,7 @@ absl::Status CudaBackend::RunOnHost(StreamHandle stream, HostFunction function) 
     TG_RETURN_IF_ERROR(context->CheckNotCapturing(Native(stream), "run a host function on"));
     return context->Call(driver_.LaunchHostFunc, Native(stream), RunAndDelete, owned.get());
   }));
-  // If the device fails first it leaks, like everything else that is then in flight.
+  // RunAndDelete() now owns the function. If the device fails before running it, it is leaked.
   std::ignore = owned.release();
   return absl::OkStatus();
 }
@@ -103,7 +103,8 @@ absl::Status CudaBackend::Launch(StreamHandle stream, const Kernel& kernel, Grid
                                  std::span<const std::byte> parameters) {
   TG_ASSIGN_OR_RETURN(Device* const device, FindDevice(stream.device));
   TG_ASSIGN_OR_RETURN(CUfunction function, device->kernels.Get(kernel));
-  // Passed as a buffer, so that the driver knows the size and never reads past the end.
+  // The parameters are passed as a buffer, so that the driver knows their size and never reads past
+  // the end.
   size_t size = parameters.size();
   std::array<void*, 5> buffer{CU_LAUNCH_PARAM_BUFFER_POINTER,
                               const_cast<std::byte*>(parameters.data()),

@@ -13,8 +13,9 @@
 namespace tidegate::internal {
 namespace {
 
-// A file that is missing or says "max" sets no limit. A container often sees its own group at the
-// mount point and nothing below it, which the last step of the walk covers.
+// Returns the lowest limit in `file` of the group and of each of its ancestors. A file that is
+// missing or says "max" sets no limit. A container often sees its own group at the mount point
+// itself, so that is read too.
 Bytes LowestLimit(std::string_view mount, std::string_view group, std::string_view file) {
   Bytes lowest = Bytes::Unlimited();
   while (true) {
@@ -33,7 +34,7 @@ Bytes CgroupMemoryLimit(std::string_view root) {
   Bytes lowest = Bytes::Unlimited();
   std::ifstream groups(absl::StrCat(root, "/proc/self/cgroup"));
   for (std::string line; std::getline(groups, line);) {
-    // "number:controllers:group", where version 2 lists no controllers.
+    // Each line is "number:controllers:group". Version 2 lists no controllers.
     const std::vector<std::string_view> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
     if (fields[1].empty()) {

@@ -9,8 +9,8 @@
 
 namespace tidegate::internal {
 
-// The lowest limit on the process's control group and those above it, in version 1 or 2, or
-// Bytes::Unlimited(). It reads `root`/proc and `root`/sys.
+// The lowest limit on the process's cgroup (version 1 or 2) and its ancestors, or
+// Bytes::Unlimited() if there is none. It reads `root`/proc and `root`/sys.
 Bytes CgroupMemoryLimit(std::string_view root = "");
 
 }  // namespace tidegate::internal

@@ -34,7 +34,8 @@ absl::Status BadRange(const std::byte* address, Bytes size, std::string_view pro
       absl::StrFormat("the range of %v at %p %s", size, address, problem));
 }
 
-// Fresh pages that the kernel is asked to back with huge ones. REQUIRES: `size` is whole pages.
+// Maps anonymous memory, and asks the kernel to back it with huge pages. REQUIRES: `size` is whole
+// pages.
 absl::StatusOr<std::byte*> NewMapping(Bytes size, Bytes alignment, int protection) {
   if (size > Bytes::Unlimited()) return Refused("reserve", size, ENOMEM);
   if (size >= kHugePage) alignment = std::max(alignment, kHugePage);
@@ -48,7 +49,7 @@ absl::StatusOr<std::byte*> NewMapping(Bytes size, Bytes alignment, int protectio
   std::byte* const address = start + head.count();
   if (head > 0_B) munmap(start, head.count());
   if (head < slack) munmap(address + size.count(), (slack - head).count());
-  // Only advice: a kernel without huge pages refuses it, and small pages do as well.
+  // The result is ignored: a kernel without huge pages refuses, and small pages work too.
   madvise(address, size.count(), MADV_HUGEPAGE);
   return address;
 }
@@ -75,9 +76,9 @@ absl::Status CheckWholeUnits(const std::byte* address, Bytes size, Bytes unit) {
 
 absl::StatusOr<std::byte*> DeviceMemory::Allocate(Bytes size) {
   if (size == 0_B) return absl::InvalidArgumentError("cannot allocate 0 bytes: ask for 1 or more");
-  // A size so large that rounding wraps around is refused as it stands.
+  // If rounding a huge size up overflows, the size is kept as it is, and then refused.
   const Bytes pages = std::max(size, RoundUp(size, PageSize()));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   TG_RETURN_IF_ERROR(CheckRoomFor(pages));
   TG_ASSIGN_OR_RETURN(std::byte* const address,
                       NewMapping(pages, PageSize(), PROT_READ | PROT_WRITE));
@@ -88,7 +89,7 @@ absl::StatusOr<std::byte*> DeviceMemory::Allocate(Bytes size) {
 
 absl::Status DeviceMemory::Free(std::byte* address, Bytes size) {
   const Bytes pages = RoundUp(size, PageSize());
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   TG_RETURN_IF_ERROR(DropMapping(allocations_, address, pages));
   used_ -= pages;
   return absl::OkStatus();
@@ -97,24 +98,25 @@ absl::Status DeviceMemory::Free(std::byte* address, Bytes size) {
 absl::StatusOr<std::byte*> DeviceMemory::Reserve(Bytes size) {
   TG_RETURN_IF_ERROR(CheckWholeUnits(nullptr, size, granule_));
   TG_ASSIGN_OR_RETURN(std::byte* const address, NewMapping(size, granule_, PROT_NONE));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   reservations_.emplace(address, size);
   return address;
 }
 
 absl::Status DeviceMemory::Unreserve(std::byte* address, Bytes size) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   TG_RETURN_IF_ERROR(CheckReserved(address, size));
   if (MappedIn(address, size) > 0_B) return BadRange(address, size, "must be unmapped first");
   return DropMapping(reservations_, address, size);
 }
 
 absl::Status DeviceMemory::Map(std::byte* address, Bytes size) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   TG_RETURN_IF_ERROR(CheckReserved(address, size));
   if (MappedIn(address, size) > 0_B) return BadRange(address, size, "is already mapped");
   TG_RETURN_IF_ERROR(CheckRoomFor(size));
-  // Pages arrive on first touch, so a stream's thread pays for them and the caller does not.
+  // The page faults come on first touch, so a stream's thread pays for them and the caller does
+  // not.
   if (mprotect(address, size.count(), PROT_READ | PROT_WRITE) != 0) {
     return Refused("map", size, errno);
   }
@@ -124,7 +126,7 @@ absl::Status DeviceMemory::Map(std::byte* address, Bytes size) {
 }
 
 absl::Status DeviceMemory::Unmap(std::byte* address, Bytes size) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   TG_RETURN_IF_ERROR(CheckReserved(address, size));
   if (MappedIn(address, size) != size) return BadRange(address, size, "is not all mapped");
   // A new mapping drops the pages even under mlockall(), where MADV_DONTNEED fails.

@@ -1,25 +1,25 @@
 // The memory of one host device: pages straight from the kernel, counted against a capacity.
 //
-// The methods mean what Backend's do. It remembers what it handed out, since a wrong address would
-// otherwise unmap some other part of the process. The destructor gives nothing back, because work
-// may still be running on it. Thread-safe.
+// The methods behave as Backend's do. Every range handed out is remembered, since a wrong address
+// would otherwise unmap some other part of the process. The destructor frees nothing, because work
+// may still be using the memory. Thread-safe.
 
 #ifndef TIDEGATE_DEVICE_HOST_INTERNAL_DEVICE_MEMORY_H_
 #define TIDEGATE_DEVICE_HOST_INTERNAL_DEVICE_MEMORY_H_
 
 #include <cstddef>
 #include <map>
-#include <mutex>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
 
 Bytes PageSize();
 
-// An error unless the range is one or more whole, aligned units.
+// Returns an error unless the range is one or more whole, aligned units.
 absl::Status CheckWholeUnits(const std::byte* address, Bytes size, Bytes unit);
 
 class DeviceMemory {
@@ -35,23 +35,25 @@ class DeviceMemory {
   absl::Status Unmap(std::byte* address, Bytes size);
 
  private:
-  // REQUIRES, in these four: mutex_ is held.
-  absl::Status CheckRoomFor(Bytes size) const;
-  absl::Status CheckReserved(std::byte* address, Bytes size) const;
-  Bytes MappedIn(std::byte* address, Bytes size) const;
-  // Makes `at` a boundary between two of the mapped stretches, if it is inside one.
-  void SplitAt(std::byte* at);
+  absl::Status CheckRoomFor(Bytes size) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckReserved(std::byte* address, Bytes size) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // How many of the range's bytes are mapped.
+  Bytes MappedIn(std::byte* address, Bytes size) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // If `at` lies inside an entry of mapped_, splits that entry in two there.
+  void SplitAt(std::byte* at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Bytes capacity_;
   const Bytes granule_;
 
-  // Held across system calls, which the kernel's lock on the address space would serialise anyway.
-  std::mutex mutex_;
-  Bytes used_;                                // Guarded by mutex_.
-  std::map<std::byte*, Bytes> allocations_;   // Guarded by mutex_.
-  std::map<std::byte*, Bytes> reservations_;  // Guarded by mutex_.
-  // From the start to the end of each stretch that is mapped. Guarded by mutex_.
-  std::map<std::byte*, std::byte*> mapped_;
+  // This is held across system calls, which the kernel would serialise anyway with its own lock on
+  // the address space.
+  Mutex mutex_;
+  Bytes used_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::byte*, Bytes> allocations_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::byte*, Bytes> reservations_ ABSL_GUARDED_BY(mutex_);
+  // The mapped ranges: the key is a range's start, and the value is its end.
+  std::map<std::byte*, std::byte*> mapped_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace tidegate::internal

@@ -9,7 +9,7 @@
 namespace tidegate::internal {
 namespace {
 
-// Unique in the process, so that one backend refuses the handles of another.
+// Ids are unique in the process, so that one backend refuses the handles of another.
 uint64_t NewStreamId() {
   static std::atomic<uint64_t> last = 0;
   return ++last;
@@ -34,7 +34,7 @@ HostStreams::~HostStreams() {
 absl::StatusOr<StreamHandle> HostStreams::CreateStream(int device, std::string_view name) {
   TG_ASSIGN_OR_RETURN(std::shared_ptr<WorkQueue> queue, WorkQueue::Start(name));
   const StreamHandle stream{.native = reinterpret_cast<void*>(NewStreamId()), .device = device};
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   streams_.emplace(stream.native, Stream{.device = device, .queue = std::move(queue)});
   return stream;
 }
@@ -42,7 +42,7 @@ absl::StatusOr<StreamHandle> HostStreams::CreateStream(int device, std::string_v
 absl::Status HostStreams::DestroyStream(StreamHandle stream) {
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> queue, Find(stream));
   queue->Close();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   streams_.erase(stream.native);
   return absl::OkStatus();
 }
@@ -57,16 +57,17 @@ absl::Status HostStreams::Submit(StreamHandle stream, WorkQueue::Task task) {
   return queue->Submit(std::move(task)) ? absl::OkStatus() : Unknown("stream", stream.native);
 }
 
-EventHandle HostStreams::CreateEvent(int device) {
+EventHandle HostStreams::CreateEvent(int device, bool timed) {
   auto event = std::make_unique<Event>();
+  event->timed = timed;
   const EventHandle handle{.native = event.get(), .device = device};
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   events_.emplace(handle.native, std::move(event));
   return handle;
 }
 
 absl::Status HostStreams::DestroyEvent(EventHandle event) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return events_.erase(event.native) == 1 ? absl::OkStatus() : Unknown("event", event.native);
 }
 
@@ -74,17 +75,53 @@ absl::Status HostStreams::RecordEvent(EventHandle event, StreamHandle stream) {
   TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
   TG_ASSIGN_OR_RETURN(std::shared_ptr<WorkQueue> queue, Find(stream));
   if (stream.device != event.device) return WrongDevice(stream, stream.device, event.device);
-  // The swap leaves the earlier queue, which may be the last reference, to die outside the lock.
-  const std::scoped_lock lock(state->lock);
+  std::shared_ptr<absl::Duration> time;
+  if (state->timed) {
+    time = std::make_shared<absl::Duration>();
+    const auto read_clock = [time, clock = &clock_] { *time = clock->Now(); };
+    // An idle stream has reached the event already, so its thread need not be woken.
+    if (queue->HasFinished(queue->submitted())) {
+      read_clock();
+    } else if (!queue->Submit(read_clock)) {
+      return Unknown("stream", stream.native);
+    }
+  }
+  // Swapping lets the previous queue be destroyed outside the lock, if this is its last reference.
+  const MutexLock lock(state->mutex);
   state->recorded.count = queue->submitted();
   state->recorded.queue.swap(queue);
+  state->time.swap(time);
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> HostStreams::QueryEvent(EventHandle event) {
   TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
-  const std::scoped_lock lock(state->lock);
+  const MutexLock lock(state->mutex);
   return state->recorded.reached();
+}
+
+absl::StatusOr<absl::Duration> HostStreams::ElapsedTime(EventHandle from, EventHandle to) {
+  if (from.device != to.device) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "cannot time from an event of device %d to one of device %d", from.device, to.device));
+  }
+  TG_ASSIGN_OR_RETURN(const absl::Duration start, TimeOf(from));
+  TG_ASSIGN_OR_RETURN(const absl::Duration end, TimeOf(to));
+  return end - start;
+}
+
+absl::StatusOr<absl::Duration> HostStreams::TimeOf(EventHandle event) {
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(event));
+  const MutexLock lock(state->mutex);
+  if (state->time == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("event %p is not a timed event that was recorded", event.native));
+  }
+  if (!state->recorded.reached()) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("event %p is not complete yet. Query it first", event.native));
+  }
+  return *state->time;
 }
 
 absl::Status HostStreams::WaitEvent(StreamHandle stream, EventHandle event) {
@@ -92,7 +129,7 @@ absl::Status HostStreams::WaitEvent(StreamHandle stream, EventHandle event) {
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> queue, Find(stream));
   Position awaited;
   {
-    const std::scoped_lock lock(state->lock);
+    const MutexLock lock(state->mutex);
     awaited = state->recorded;
   }
   if (awaited.queue == queue || awaited.reached()) return absl::OkStatus();
@@ -101,7 +138,7 @@ absl::Status HostStreams::WaitEvent(StreamHandle stream, EventHandle event) {
 }
 
 absl::StatusOr<std::shared_ptr<WorkQueue>> HostStreams::Find(StreamHandle stream) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = streams_.find(stream.native);
   if (found == streams_.end()) return Unknown("stream", stream.native);
   const auto& [device, queue] = found->second;

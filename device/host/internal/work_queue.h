@@ -12,11 +12,11 @@
 #include <deque>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <string_view>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
 
@@ -24,10 +24,10 @@ class WorkQueue {
  public:
   using Task = absl::AnyInvocable<void() &&>;
 
-  // A queue with a thread, which lives until Close().
+  // Creates a queue and starts its thread, which runs until Close().
   static absl::StatusOr<std::shared_ptr<WorkQueue>> Start(std::string_view name);
 
-  // False, and the task never runs, if the queue is closed.
+  // Returns false if the queue is closed. The task then never runs.
   [[nodiscard]] bool Submit(Task task);
   // The thread ends once it has run what is queued.
   void Close();
@@ -42,21 +42,24 @@ class WorkQueue {
   static constexpr uint64_t kNobodyWaits = std::numeric_limits<uint64_t>::max();
 
   void Run();
-  // Sleeps until there are tasks, and moves them all to `batch`. False if none will ever come.
+  // Sleeps until there are tasks, and moves them all to `batch`. Returns false once the queue is
+  // closed and empty.
   bool TakeBatch(std::deque<Task>& batch);
   void FinishOne();
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable has_work_;
   std::condition_variable has_progress_;
-  std::deque<Task> tasks_;               // Guarded by mutex_.
-  bool closed_ = false;                  // Guarded by mutex_.
+  std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<uint64_t> submitted_ = 0;  // Written under mutex_.
 
-  // On a cache line apart from what submitters write. A waiter stores wake_at_ and then loads
-  // finished_, and the thread does the reverse; sequential consistency makes one see the other.
+  // These two have their own cache line, away from what submitters write. A waiter stores wake_at_
+  // and then loads finished_, while the queue's thread stores finished_ and then loads wake_at_.
+  // Sequential consistency makes one of them see the other's store, so no wake-up is lost.
   alignas(64) std::atomic<uint64_t> finished_ = 0;
-  std::atomic<uint64_t> wake_at_ = kNobodyWaits;  // The least count awaited. Written under mutex_.
+  // The lowest count that any thread is waiting for. It is written under mutex_.
+  std::atomic<uint64_t> wake_at_ = kNobodyWaits;
 };
 
 }  // namespace tidegate::internal

@@ -59,6 +59,7 @@ SimMachine::SimMachine(const SimOptions& options) : options_(options), scheduler
 }
 
 void SimMachine::PassTime() {
+  now_ += absl::Microseconds(1);
   scheduler_.PassTime();
   if (!scheduler_.idle()) return;
   for (SimMemory& memory : memories_) memory.EndQuarantine();
@@ -101,28 +102,61 @@ absl::StatusOr<EventHandle> SimMachine::CreateEvent(int device) {
   return event;
 }
 
+absl::StatusOr<EventHandle> SimMachine::CreateTimedEvent(int device) {
+  TG_ASSIGN_OR_RETURN(const EventHandle event, CreateEvent(device));
+  events_[event.native].state.timed = true;
+  return event;
+}
+
+absl::StatusOr<absl::Duration> SimMachine::ElapsedTime(EventHandle from, EventHandle to) {
+  if (from.device != to.device) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "cannot time from an event of device %d to one of device %d", from.device, to.device));
+  }
+  TG_ASSIGN_OR_RETURN(const absl::Duration start, TimeOf(from));
+  TG_ASSIGN_OR_RETURN(const absl::Duration end, TimeOf(to));
+  return end - start;
+}
+
+absl::StatusOr<absl::Duration> SimMachine::TimeOf(EventHandle event) {
+  TG_ASSIGN_OR_RETURN(const Event* state, Find(events_, event));
+  if (state->time == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("event %p is not a timed event that was recorded", event.native));
+  }
+  if (!state->record.position.reached()) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("event %p is not complete yet. Query it first", event.native));
+  }
+  return *state->time;
+}
+
 absl::Status SimMachine::DestroyEvent(EventHandle event) { return Erase(events_, event); }
 
 absl::Status SimMachine::RecordEvent(EventHandle event, StreamHandle stream) {
-  TG_ASSIGN_OR_RETURN(SimScheduler::Event* const state, Find(events_, event));
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(events_, event));
   TG_ASSIGN_OR_RETURN(const auto* queue, Find(streams_, stream));
   if (event.device != stream.device) {
     return absl::InvalidArgumentError(
         absl::StrFormat("cannot record an event of device %d on a stream of device %d",
                         event.device, stream.device));
   }
-  *state = scheduler_.Record(*queue);
+  if (state->timed) {
+    state->time = std::make_shared<absl::Duration>();
+    scheduler_.Submit(*queue, [this, time = state->time] { *time = now_; });
+  }
+  state->record = scheduler_.Record(*queue);
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> SimMachine::QueryEvent(EventHandle event) {
-  TG_ASSIGN_OR_RETURN(SimScheduler::Event* const state, Find(events_, event));
-  return scheduler_.Query(*state);
+  TG_ASSIGN_OR_RETURN(Event* const state, Find(events_, event));
+  return scheduler_.Query(state->record);
 }
 
 absl::Status SimMachine::WaitEvent(StreamHandle stream, EventHandle event) {
-  TG_ASSIGN_OR_RETURN(const SimScheduler::Event* state, Find(events_, event));
-  return Submit(stream, state->position);
+  TG_ASSIGN_OR_RETURN(const Event* state, Find(events_, event));
+  return Submit(stream, state->record.position);
 }
 
 absl::StatusOr<std::byte*> SimMachine::Allocate(int device, Bytes size) {

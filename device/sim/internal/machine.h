@@ -1,6 +1,7 @@
 // The simulated devices, without the lock and the injected failures. Thread-compatible.
 //
-// It refuses every handle and range that it did not hand out, where a driver might not notice.
+// Every handle and range that the simulator did not hand out is refused, even where a real driver
+// might not notice.
 
 #ifndef TIDEGATE_DEVICE_SIM_INTERNAL_MACHINE_H_
 #define TIDEGATE_DEVICE_SIM_INTERNAL_MACHINE_H_
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/time/time.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/device/sim/internal/memory.h"
 #include "tidegate/device/sim/internal/scheduler.h"
@@ -25,6 +27,7 @@ class SimMachine final : public Backend {
  public:
   explicit SimMachine(const SimOptions& options);
 
+  // Advances the simulated clock by a microsecond, and lets queued work run.
   void PassTime();
 
   SimScheduler& scheduler() { return scheduler_; }
@@ -39,6 +42,8 @@ class SimMachine final : public Backend {
   absl::Status DestroyStream(StreamHandle stream) override;
   absl::StatusOr<StreamInfo> DescribeStream(StreamHandle stream) override;
   absl::StatusOr<EventHandle> CreateEvent(int device) override;
+  absl::StatusOr<EventHandle> CreateTimedEvent(int device) override;
+  absl::StatusOr<absl::Duration> ElapsedTime(EventHandle from, EventHandle to) override;
   absl::Status DestroyEvent(EventHandle event) override;
   absl::Status RecordEvent(EventHandle event, StreamHandle stream) override;
   absl::StatusOr<bool> QueryEvent(EventHandle event) override;
@@ -66,6 +71,14 @@ class SimMachine final : public Backend {
     State state;
   };
 
+  struct Event {
+    SimScheduler::Event record;
+    bool timed = false;
+    // For a timed event that was recorded: the value of now_ when its stream reached the record.
+    std::shared_ptr<absl::Duration> time;
+  };
+
+  absl::StatusOr<absl::Duration> TimeOf(EventHandle event);
   absl::Status CheckDevice(int device) const;
   absl::Status CheckCanMap(int device) const;
   absl::Status Submit(StreamHandle stream, SimScheduler::Task task);
@@ -74,9 +87,11 @@ class SimMachine final : public Backend {
   std::vector<SimMemory> memories_;  // One for each device.
   std::map<std::byte*, Bytes> pins_;
   SimScheduler scheduler_;
+  // The simulated clock, which timed events read.
+  absl::Duration now_;
   uintptr_t last_handle_ = 0;
   absl::flat_hash_map<void*, OnDevice<std::shared_ptr<SimScheduler::Queue>>> streams_;
-  absl::flat_hash_map<void*, OnDevice<SimScheduler::Event>> events_;
+  absl::flat_hash_map<void*, OnDevice<Event>> events_;
 };
 
 }  // namespace tidegate::internal

@@ -33,7 +33,8 @@ absl::Status SimMemory::CheckWholeUnits(const std::byte* address, Bytes size, By
 absl::StatusOr<std::byte*> SimMemory::Allocate(Bytes size) {
   if (size == 0_B) return absl::InvalidArgumentError("cannot allocate 0 bytes: ask for 1 or more");
   TG_RETURN_IF_ERROR(CheckRoomFor(size));
-  // A pool cuts at granule boundaries, which must fall in the same places in every run.
+  // A pool splits blocks at granule boundaries. Aligning to a granule puts those in the same places
+  // in every run.
   const Bytes alignment = size < granule_ ? 256_B : granule_;
   TG_ASSIGN_OR_RETURN(std::byte* const address, Add(allocations_, size, alignment));
   Poison(address, size);

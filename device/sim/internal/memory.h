@@ -1,8 +1,8 @@
 // One simulated device's memory. Thread-compatible.
 //
-// It comes from the heap, so a granule can be smaller than a page and mapping makes no system call.
-// What is not mapped is poisoned rather than protected: work that touches it reads wrong bytes,
-// which a test can report with its seed, instead of crashing.
+// The memory comes from the heap, so a granule can be smaller than a page and mapping makes no
+// system call. Unmapped memory is filled with kSimPoison rather than protected. Work that touches
+// it then reads wrong bytes instead of crashing, and the test can report its seed.
 
 #ifndef TIDEGATE_DEVICE_SIM_INTERNAL_MEMORY_H_
 #define TIDEGATE_DEVICE_SIM_INTERNAL_MEMORY_H_
@@ -28,7 +28,7 @@ class SimMemory {
   static absl::Status BadRange(const std::byte* address, Bytes size, std::string_view problem);
   static absl::Status CheckWholeUnits(const std::byte* address, Bytes size, Bytes unit);
 
-  // As in Backend.
+  // These behave as Backend's methods do.
   absl::StatusOr<std::byte*> Allocate(Bytes size);
   absl::Status Free(std::byte* address, Bytes size);
   absl::StatusOr<std::byte*> Reserve(Bytes size);
@@ -36,7 +36,8 @@ class SimMemory {
   absl::Status Map(std::byte* address, Bytes size) { return SetMapped(address, size, true); }
   absl::Status Unmap(std::byte* address, Bytes size) { return SetMapped(address, size, false); }
 
-  // Returns what was freed to the heap. REQUIRES: no work is queued, which might still touch it.
+  // Returns freed regions to the heap. REQUIRES: no work is queued, since it might still touch
+  // them.
   void EndQuarantine() { quarantine_.clear(); }
 
   Bytes used() const { return used_; }
@@ -49,10 +50,10 @@ class SimMemory {
   struct Region {
     std::unique_ptr<std::byte, FreeToHeap> memory;
     Bytes size;
-    // One for each granule of a reservation.
+    // For a reservation, whether each of its granules is mapped.
     std::vector<bool> mapped;
   };
-  // Descending, so that lower_bound() finds the region that an address may lie in.
+  // Sorted by descending address, so that lower_bound() finds the region that may hold an address.
   using Regions = std::map<std::byte*, Region, std::greater<>>;
 
   static absl::StatusOr<std::byte*> Add(Regions& regions, Bytes size, Bytes alignment);

@@ -6,21 +6,21 @@
 namespace tidegate::internal {
 namespace {
 
-SimSchedule ChooseSchedule(SplitMix64& dice) {
+SimSchedule ChooseSchedule(SplitMix64& generator) {
   using enum SimSchedule;
-  // Prompt work hides most mistakes, so it is rare.
+  // Running work at once hides most mistakes, so kPrompt is chosen least often.
   constexpr std::array kMix = {kPrompt,   kUneven,   kUneven,     kStarving,
                                kStarving, kStarving, kLastMoment, kLastMoment};
-  return kMix[dice.Below(kMix.size())];
+  return kMix[generator.Below(kMix.size())];
 }
 
 }  // namespace
 
 SimScheduler::SimScheduler(const SimOptions& options)
-    : dice_(options.seed), schedule_(options.schedule.value_or(ChooseSchedule(dice_))) {}
+    : random_(options.seed), schedule_(options.schedule.value_or(ChooseSchedule(random_))) {}
 
 SimScheduler::~SimScheduler() {
-  // Queues that wait for each other own each other.
+  // Queues that wait for each other form a cycle of shared pointers, which this breaks.
   for (const std::shared_ptr<Queue>& queue : busy_) queue->tasks.clear();
 }
 
@@ -29,9 +29,9 @@ uint32_t SimScheduler::ChoosePace() {
     case SimSchedule::kPrompt:
       return kFullPace;
     case SimSchedule::kUneven:
-      return kFullPace >> dice_.Below(7);
+      return kFullPace >> random_.Below(7);
     case SimSchedule::kStarving:
-      return dice_.OneIn(3) ? 0 : kFullPace;
+      return random_.OneIn(3) ? 0 : kFullPace;
     case SimSchedule::kLastMoment:
       break;
   }
@@ -48,16 +48,16 @@ void SimScheduler::Submit(const std::shared_ptr<Queue>& queue, Task task) {
 }
 
 SimScheduler::Event SimScheduler::Record(const std::shared_ptr<Queue>& queue) {
-  constexpr uint32_t kMostExcuses = 12;
-  // A task of its own, so that the event can finish later than the work before it.
+  constexpr uint32_t kMaxNotReady = 12;
+  // The record is an empty task, so that the event can complete later than the work before it.
   Submit(queue, Position());
-  return {{queue, queue->finished + queue->tasks.size()}, 1 + dice_.Below(kMostExcuses)};
+  return {{queue, queue->finished + queue->tasks.size()}, 1 + random_.Below(kMaxNotReady)};
 }
 
 bool SimScheduler::Query(Event& event) {
   if (event.position.reached()) return true;
-  if (event.excuses > 0) {
-    --event.excuses;
+  if (event.not_ready_answers > 0) {
+    --event.not_ready_answers;
     return false;
   }
   Reach(event.position);
@@ -67,10 +67,10 @@ bool SimScheduler::Query(Event& event) {
 
 void SimScheduler::PassTime() {
   if (schedule_ == SimSchedule::kLastMoment || idle()) return;
-  const size_t first = dice_.Below(busy_.size());
+  const size_t first = random_.Below(busy_.size());
   for (size_t i = 0; i < busy_.size(); ++i) {
     Queue& queue = *busy_[(first + i) % busy_.size()];
-    while (dice_.Below(kFullPace) < queue.pace && Step(queue)) {
+    while (random_.Below(kFullPace) < queue.pace && Step(queue)) {
     }
   }
   ForgetIdleQueues();
@@ -78,7 +78,7 @@ void SimScheduler::PassTime() {
 
 void SimScheduler::Drain() {
   for (; !idle(); ForgetIdleQueues()) {
-    const std::shared_ptr<Queue>& queue = busy_[dice_.Below(busy_.size())];
+    const std::shared_ptr<Queue>& queue = busy_[random_.Below(busy_.size())];
     Reach({queue, queue->finished + 1});
   }
 }
@@ -95,7 +95,7 @@ bool SimScheduler::Step(Queue& queue) {
   return true;
 }
 
-// A wait names only tasks that were submitted before it, so no queue is on the stack twice.
+// The recursion ends because a wait refers only to tasks that were submitted before it.
 void SimScheduler::Reach(const Position& position) {
   while (!position.reached()) {
     if (!Step(*position.queue)) Reach(std::get<Position>(position.queue->tasks.front()));

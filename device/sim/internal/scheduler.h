@@ -19,7 +19,8 @@ class SimScheduler {
  public:
   struct Queue;
 
-  // The first `count` tasks of a queue, or nothing.
+  // A place in a queue, which is reached when its first `count` tasks have finished. With no queue
+  // it counts as reached.
   struct Position {
     std::shared_ptr<Queue> queue;
     uint64_t count = 0;
@@ -27,14 +28,15 @@ class SimScheduler {
     bool reached() const { return queue == nullptr || queue->finished >= count; }
   };
 
-  // A position that is reported only after some queries have been put off.
+  // A recorded event. Query() may answer "not ready" this many more times before it must run the
+  // work.
   struct Event {
     Position position;
-    uint32_t excuses = 0;
+    uint32_t not_ready_answers = 0;
   };
 
   using Work = absl::AnyInvocable<void() &&>;
-  // A position holds the queue until it is reached.
+  // A task is either work to run, or a wait that blocks its queue until the position is reached.
   using Task = std::variant<Position, Work>;
 
   struct Queue {
@@ -52,7 +54,8 @@ class SimScheduler {
   std::shared_ptr<Queue> NewQueue();
   void Submit(const std::shared_ptr<Queue>& queue, Task task);
   Event Record(const std::shared_ptr<Queue>& queue);
-  // Out of excuses, it runs what the event needs and nothing else.
+  // Whether the event is complete. Once its "not ready" answers are used up, this runs the work
+  // that the event needs, and no other.
   bool Query(Event& event);
 
   // Lets every queue run at its pace.
@@ -64,14 +67,16 @@ class SimScheduler {
   static constexpr uint32_t kFullPace = 64;
 
   uint32_t ChoosePace();
-  // Runs the queue's next task, if it has one that is not held.
+  // Runs the queue's next task. Returns false if there is none, or if it is a wait that is not
+  // over.
   static bool Step(Queue& queue);
   static void Reach(const Position& position);
   void ForgetIdleQueues();
 
-  SplitMix64 dice_;
+  SplitMix64 random_;
   const SimSchedule schedule_;
-  // The queues that have tasks, which keeps those of destroyed streams alive.
+  // The queues that have tasks. This list keeps the queue of a destroyed stream alive until it is
+  // empty.
   std::vector<std::shared_ptr<Queue>> busy_;
 };
 

@@ -1,5 +1,6 @@
-// Seeded choices that are the same in every process and with every standard library, which neither
-// Abseil's generators nor the standard distributions promise. Thread-compatible.
+// A seeded random generator whose results are the same in every process and with every standard
+// library. Neither Abseil's generators nor the standard distributions promise that.
+// Thread-compatible.
 
 #ifndef TIDEGATE_DEVICE_SIM_INTERNAL_SPLIT_MIX_H_
 #define TIDEGATE_DEVICE_SIM_INTERNAL_SPLIT_MIX_H_
@@ -8,7 +9,7 @@
 
 namespace tidegate::internal {
 
-// SplitMix64, in which neighbouring seeds give unrelated sequences.
+// Neighbouring seeds give unrelated sequences.
 class SplitMix64 {
  public:
   explicit SplitMix64(uint64_t seed) : state_(seed) {}

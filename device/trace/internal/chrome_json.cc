@@ -1,5 +1,6 @@
-// The format has only processes and threads. So the host and each device is a process, and each
-// track is a thread, or several if its spans overlap without nesting, which a viewer would drop.
+// Chrome's trace format has only processes and threads. So the host and each device become a
+// process, and each track becomes a thread. A viewer drops spans that overlap without nesting, so a
+// track with such spans becomes several threads.
 
 #include "tidegate/device/trace/internal/chrome_json.h"
 
@@ -20,7 +21,7 @@
 namespace tidegate::internal::trace {
 namespace {
 
-// In the order of Span::Kind.
+// These names are in the order of Span::Kind.
 constexpr auto kCategories = std::to_array<std::string_view>(
     {"label", "copy", "fill", "kernel", "function", "event", "wait"});
 
@@ -66,14 +67,15 @@ class Writer {
     // The ends of the slices that are open, outermost first.
     std::vector<Nanoseconds> open;
   };
-  struct Place {
+  struct SliceLocation {
     int process = 0;
     int thread = 0;
-    // A moment at which it is the innermost slice, which is how an arrow names it.
+    // A time at which this is the innermost slice of its thread. An arrow finds its slice by such a
+    // time.
     Nanoseconds last = 0;
   };
 
-  // What has not begun is left out, and what has not ended runs to the present.
+  // A span that has not begun is left out, and one that has not ended is drawn up to the present.
   std::vector<Slice> SlicesInOrder() const {
     std::vector<bool> awaited(history_.spans.size());
     for (const Span& span : history_.spans) {
@@ -109,13 +111,13 @@ class Writer {
   void Slices() {
     const std::vector<Slice> slices = SlicesInOrder();
     std::vector<std::vector<Lane>> lanes(history_.tracks.size());
-    std::vector<Place> places(history_.spans.size());
+    std::vector<SliceLocation> locations(history_.spans.size());
     for (const Slice& slice : slices) {
       const Span& span = history_.spans[slice.id];
       const Track& track = history_.tracks[span.track];
-      const Place place = {ProcessOf(track.device), ThreadFor(slice, track, lanes[span.track]),
-                           slice.end - 1};
-      if (span.end != kNotYet && !span.untimed) places[slice.id] = place;
+      const SliceLocation place = {ProcessOf(track.device),
+                                   ThreadFor(slice, track, lanes[span.track]), slice.end - 1};
+      if (span.end != kNotYet && !span.untimed) locations[slice.id] = place;
       std::string details = absl::StrFormat(R"("bytes":%d)", span.size.count());
       if (span.size == 0_B) details.clear();
       for (const auto& [holds, name] :
@@ -129,11 +131,11 @@ class Writer {
     }
     for (const Slice& slice : slices) {
       const std::optional<SpanId> cause = history_.spans[slice.id].cause;
-      if (cause) Arrow(slice.id, places[*cause], places[slice.id]);
+      if (cause) Arrow(slice.id, locations[*cause], locations[slice.id]);
     }
   }
 
-  void Arrow(SpanId id, const Place& from, const Place& to) {
+  void Arrow(SpanId id, const SliceLocation& from, const SliceLocation& to) {
     if (from.thread == 0 || to.thread == 0 || from.last > to.last) return;
     const std::string common = absl::StrFormat(R"("cat":"wait","name":"wait","id":%d)", id + 1);
     // Perfetto points an arrow at whichever slice begins later, and a wait begins before its cause.
@@ -190,8 +192,8 @@ class Writer {
   std::string text_ = R"({"traceEvents":[)";
   std::string_view separator_;
   absl::btree_set<int> processes_ = {1};
-  // Above every process, since a viewer takes the thread with its process's number for the main
-  // one.
+  // Thread numbers start above every process number, because a viewer takes a thread with its
+  // process's number for the main thread.
   int next_thread_ = 10'000;
 };
 

@@ -1,4 +1,5 @@
-// What a tracer has recorded up to some moment. Plain values; the text is the recording's.
+// What a tracer has recorded up to some moment. These are plain values, whose string views point
+// into the recording.
 
 #ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_HISTORY_H_
 #define TIDEGATE_DEVICE_TRACE_INTERNAL_HISTORY_H_
@@ -14,29 +15,29 @@
 
 namespace tidegate::internal::trace {
 
-// Since the recording began.
+// A time, counted from the start of the recording.
 using Nanoseconds = int64_t;
 constexpr Nanoseconds kNotYet = -1;
 
-// Indexes, in the order of creation.
+// Indexes into History::tracks and History::spans.
 using TrackId = uint32_t;
 using SpanId = uint32_t;
 
 struct Track {
   std::string_view name;
-  // Unset for a thread of the host.
+  // The stream's device. Unset if the track is a thread of the host.
   std::optional<int> device;
 };
 
 struct Span {
-  // A record takes no time, and matters only as the cause of a wait.
+  // A kRecord span is an event's record. It takes no time, and matters only as the cause of a wait.
   enum class Kind : uint8_t { kLabel, kCopy, kFill, kKernel, kFunction, kRecord, kWait };
 
   Kind kind = Kind::kLabel;
-  // Its stream took no host function, so the times are those at which it was submitted.
+  // Whether the stream refused host functions, so that the times say when the work was submitted.
   bool untimed = false;
   TrackId track = 0;
-  // The span whose end it waited for.
+  // For a wait, the span whose end it waited for.
   std::optional<SpanId> cause;
   std::string_view label;
   Bytes size;
@@ -48,7 +49,7 @@ struct History {
   // When the recording began, since the Unix epoch.
   absl::Duration origin;
   Nanoseconds now = 0;
-  // How long after that the limit was reached, if it was.
+  // How long after `origin` the memory limit stopped the recording, if it did.
   std::optional<absl::Duration> stopped;
   std::vector<Track> tracks;
   std::vector<Span> spans;

@@ -15,20 +15,21 @@ namespace tidegate::internal {
 
 struct MemoryEvent {
   enum class What : uint8_t {
-    // A block's life. Each allocation gets the other two, in order, with its own address and size.
+    // The steps of a block's life. Each allocation is followed by the other two, in order, with the
+    // same address and size.
     kAllocated,
     kFreeRequested,
     kFreeCompleted,
-    // Granules of a reserved range.
+    // Granules of a reserved range were mapped or unmapped.
     kMapped,
     kUnmapped,
-    // Whole pieces, on a device that cannot map.
+    // A whole segment was allocated or freed, on a device that cannot map.
     kSegmentAllocated,
     kSegmentFreed,
   };
 
   What what = What::kAllocated;
-  // Since the Unix epoch.
+  // The time since the Unix epoch.
   absl::Duration time;
   // Unset for the pinned arena.
   std::optional<int> device;
@@ -36,9 +37,9 @@ struct MemoryEvent {
   Bytes size;
   // The number of the stream that a block was allocated on, from 1. 0 for none.
   uint32_t stream = 0;
-  // The tracer owns it. It may hold any bytes.
+  // The tracer owns the text, which need not be valid UTF-8.
   std::string_view label;
-  // Of the allocation or the free.
+  // Where the program allocated or freed the block.
   std::source_location where;
 };
 

@@ -20,7 +20,8 @@ auto FirstAfter(Blocks& blocks, uintptr_t address) {
 }  // namespace
 
 void MemoryLog::Add(const MemoryEvent& event) {
-  // Bytes that get a new owner or go away have lost the old one, even if its pool never said so.
+  // If bytes are allocated again or unmapped, their previous block is over, even if its pool never
+  // reported that.
   if (event.what != What::kFreeCompleted && event.what != What::kMapped &&
       event.what != What::kSegmentAllocated) {
     Advance(live_, event);

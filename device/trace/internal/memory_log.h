@@ -15,11 +15,11 @@ namespace tidegate::internal::trace {
 
 class MemoryLog {
  public:
-  // Of a free it needs only the time, the place and the bytes, which for a completion may be any
-  // that overlap the blocks.
+  // For a free, only the event's time, source location and byte range are used. A kFreeCompleted
+  // applies to every freed block that overlaps its range.
   void Add(const MemoryEvent& event);
 
-  // The block's allocation, or null if no live block holds the address.
+  // Returns the allocation of the live block that holds the address, or null.
   const MemoryEvent* Find(const void* address) const;
 
   const std::deque<MemoryEvent>& events() const { return events_; }
@@ -28,8 +28,8 @@ class MemoryLog {
   // Each block's last event, by its address.
   using Blocks = absl::btree_map<uintptr_t, const MemoryEvent*>;
 
-  // Takes the blocks that overlap `event` out of `blocks`, and gives each the next step of its
-  // life.
+  // Removes the blocks that overlap `event` from `blocks`, and logs the next step for each: a live
+  // block is freed, and a freed block completes.
   void Advance(Blocks& blocks, const MemoryEvent& event);
 
   std::deque<MemoryEvent> events_;

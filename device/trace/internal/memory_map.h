@@ -1,6 +1,6 @@
-// Follows the events of one device, and says which segments and blocks stand after them.
+// Replays one device's memory events, to find the segments and blocks that exist after them.
 //
-// It belongs to one thread.
+// Thread-compatible.
 
 #ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_MAP_H_
 #define TIDEGATE_DEVICE_TRACE_INTERNAL_MEMORY_MAP_H_
@@ -18,7 +18,7 @@ class MemoryMap {
   struct Block {
     uintptr_t address = 0;
     uint64_t size = 0;
-    // Null for a gap.
+    // The event that allocated the block. Null for free space.
     const MemoryEvent* allocation = nullptr;
     bool free_requested = false;
   };
@@ -26,26 +26,26 @@ class MemoryMap {
   struct Segment {
     uintptr_t address = 0;
     uint64_t size = 0;
-    // A run of mapped granules, rather than one whole piece.
+    // Whether the segment is a run of mapped granules, rather than one allocation.
     bool mapped = false;
-    // They fill the segment, in order.
+    // The blocks cover the whole segment, in order of address.
     std::vector<Block> blocks;
   };
 
-  // An allocation must outlive the map.
+  // The map keeps a pointer to each allocation's event, so that event must outlive the map.
   void Apply(const MemoryEvent& event);
 
-  // The parts of the event's bytes that are in no segment, each as an event that maps it.
+  // Returns a kMapped event for each part of the event's range that lies in no segment.
   std::vector<MemoryEvent> MapsMissingFor(const MemoryEvent& event) const;
 
-  // In order of address.
+  // Returns the segments in order of address.
   std::vector<Segment> Segments() const;
 
  private:
   void Add(Segment segment);
   void Remove(uintptr_t begin, uintptr_t end);
 
-  // Both by address.
+  // Both are keyed by address.
   std::map<uintptr_t, Segment> segments_;
   std::map<uintptr_t, Block> blocks_;
 };

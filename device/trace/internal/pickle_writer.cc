@@ -35,7 +35,7 @@ void PickleWriter::Integer(uint64_t value) {
     Opcode(kBinInt1, value, 1);
     return;
   }
-  // With room for a sign bit.
+  // The length leaves room for a sign bit.
   const int length = static_cast<int>(std::bit_width(value) / 8) + 1;
   bytes_ += kLong1;
   Opcode(static_cast<char>(length), value, length);
@@ -75,7 +75,8 @@ void PickleWriter::List(Body items) {
   items();
 }
 
-// One at a time: the viewer passes a batch as arguments, and a long one overflows its stack.
+// Items are appended one at a time: the viewer passes a batch as arguments, and a long batch
+// overflows its stack.
 void PickleWriter::Item(Body value) {
   value();
   bytes_ += kAppend;

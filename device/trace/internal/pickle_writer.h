@@ -1,6 +1,6 @@
 // Writes plain data as a pickle, with only the opcodes that PyTorch's viewer decodes in a browser.
 //
-// It belongs to one thread.
+// Thread-compatible.
 
 #ifndef TIDEGATE_DEVICE_TRACE_INTERNAL_PICKLE_WRITER_H_
 #define TIDEGATE_DEVICE_TRACE_INTERNAL_PICKLE_WRITER_H_
@@ -19,7 +19,7 @@ class PickleWriter {
   using Body = absl::FunctionRef<void()>;
 
   void Integer(uint64_t value);
-  // Any bytes. What is not printable UTF-8 is escaped.
+  // Accepts any bytes, and escapes those that are not printable UTF-8.
   void Text(std::string_view text);
 
   // `fields` calls Field() any number of times.
@@ -46,7 +46,7 @@ class PickleWriter {
   void Memoized(Memo& memo, std::string_view key, Body value);
   void Opcode(char opcode, uint64_t argument, int argument_bytes);
 
-  // Protocol 2, the oldest that the viewer reads.
+  // The pickle uses protocol 2, the oldest that the viewer reads.
   std::string bytes_ = "\x80\x02";
   Memo texts_;
   Memo shared_;

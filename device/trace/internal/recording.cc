@@ -19,7 +19,7 @@ namespace tidegate::internal::trace {
 namespace {
 
 constexpr size_t kLongestText = 1024;
-// What a record's place in the tables takes, roughly.
+// Roughly the bytes that a record takes in the hash tables, besides its own size.
 constexpr size_t kOverhead = 48;
 
 int64_t ThisThread() { return syscall(SYS_gettid); }
@@ -29,13 +29,14 @@ int64_t ThisThread() { return syscall(SYS_gettid); }
 std::shared_ptr<Recording> Recording::Create(Bytes limit) {
   return {std::make_unique<Recording>(limit).release(), [](Recording* last) {
             std::unique_ptr<Recording> owned(last);
-            // A thread that a fork left behind may have been in the middle of a change.
+            // In the child of a fork, a thread of the parent may have left the records half
+            // changed.
             if (!owned->process_.valid()) Leak(std::move(owned));
           }};
 }
 
 Recording::Recording(Bytes limit)
-    // Ids have 32 bits.
+    // The cap keeps ids within their 32 bits.
     : limit_(std::min(limit, 64_GiB)),
       origin_(absl::Now() - absl::UnixEpoch()),
       clock_at_origin_(Clock::Monotonic().Now()) {}
@@ -45,17 +46,22 @@ Nanoseconds Recording::Now() const {
 }
 
 void Recording::NameStream(StreamKey stream, std::string_view name) {
-  if (const auto lock = LockToAdd()) streams_[stream] = NewTrack(name, stream.handle.device);
+  if (!process_.valid()) return;
+  const MutexLock lock(mu_);
+  if (!ReachedLimit()) streams_[stream] = NewTrack(name, stream.handle.device);
 }
 
 void Recording::ForgetStream(StreamKey stream) {
-  if (const auto lock = LockToAdd()) streams_.erase(stream);
+  if (!process_.valid()) return;
+  const MutexLock lock(mu_);
+  if (!ReachedLimit()) streams_.erase(stream);
 }
 
 Entry* Recording::AddWork(StreamKey stream, Span::Kind kind, std::string_view label, Bytes size,
                           const void* to, const void* from) {
-  const auto lock = LockToAdd();
-  if (!lock) return nullptr;
+  if (!process_.valid()) return nullptr;
+  const MutexLock lock(mu_);
+  if (ReachedLimit()) return nullptr;
   const MemoryEvent* block = nullptr;
   for (const MemoryEvent* const side : {memory_.Find(to), memory_.Find(from)}) {
     if (side == nullptr || side->label.empty()) continue;
@@ -64,25 +70,27 @@ Entry* Recording::AddWork(StreamKey stream, Span::Kind kind, std::string_view la
   return Add(
       {.kind = kind,
        .track = TrackOf(stream),
-       .label = block == nullptr ? Keep(label) : Keep(absl::StrCat(label, " ", block->label)),
+       .label = block == nullptr ? Intern(label) : Intern(absl::StrCat(label, " ", block->label)),
        .size = size});
 }
 
 Entry* Recording::AddWait(StreamKey stream, EventKey event) {
-  const auto lock = LockToAdd();
-  if (!lock) return nullptr;
+  if (!process_.valid()) return nullptr;
+  const MutexLock lock(mu_);
+  if (ReachedLimit()) return nullptr;
   const auto record = records_.find(event);
   if (record == records_.end()) return nullptr;
   const Track source = tracks_[entries_[record->second].span.track];
   return Add({.kind = Span::Kind::kWait,
               .track = TrackOf(stream),
               .cause = record->second,
-              .label = Keep(absl::StrCat("wait for ", source.name))});
+              .label = Intern(absl::StrCat("wait for ", source.name))});
 }
 
 void Recording::SetRecord(EventKey event, const Entry* record) {
-  const auto lock = LockToAdd();
-  if (!lock) return;
+  if (!process_.valid()) return;
+  const MutexLock lock(mu_);
+  if (ReachedLimit()) return;
   if (record == nullptr) {
     records_.erase(event);
   } else {
@@ -91,23 +99,24 @@ void Recording::SetRecord(EventKey event, const Entry* record) {
 }
 
 Entry* Recording::Open(const void* backend, const Notice& notice) {
-  const auto lock = LockToAdd();
-  if (!lock) return nullptr;
+  if (!process_.valid()) return nullptr;
+  const MutexLock lock(mu_);
+  if (ReachedLimit()) return nullptr;
   Entry* const entry =
       Add({.kind = notice.size > 0_B ? Span::Kind::kCopy : Span::Kind::kLabel,
            .track = notice.stream ? TrackOf({backend, *notice.stream}) : TrackOfThisThread(),
-           .label = Keep(notice.label),
+           .label = Intern(notice.label),
            .size = notice.size});
   return open_[entry->span.label].emplace_back(entry);
 }
 
 Entry* Recording::Close(const void* backend, const Notice& notice) {
   if (!process_.valid()) return nullptr;
-  const std::scoped_lock lock(mu_);  // What began within the limit still ends.
+  const MutexLock lock(mu_);  // A span that has begun may end even after the limit.
   const auto open = open_.find(notice.label.substr(0, kLongestText));
   if (open == open_.end()) return nullptr;
   std::vector<Entry*>& entries = open->second;
-  const auto is_here = [&](const Entry* entry) {
+  const auto is_here = [&](const Entry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     const auto names = [&](const auto& tracks, const auto& key) {
       const auto track = tracks.find(key);
       return track != tracks.end() && track->second == entry->span.track;
@@ -116,10 +125,12 @@ Entry* Recording::Close(const void* backend, const Notice& notice) {
                          : names(threads_, ThisThread());
   };
   auto found = std::find_if(entries.rbegin(), entries.rend(), is_here);
-  // The disk may end on one thread what another began.
+  // A file transfer may begin on one host thread and end on another.
   if (found == entries.rend() && !notice.stream) {
     found = std::find_if(entries.rbegin(), entries.rend(),
-                         [this](const Entry* entry) { return !tracks_[entry->span.track].device; });
+                         [this](const Entry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+                           return !tracks_[entry->span.track].device;
+                         });
   }
   if (found == entries.rend()) return nullptr;
   Entry* const entry = *found;
@@ -127,9 +138,10 @@ Entry* Recording::Close(const void* backend, const Notice& notice) {
   if (entries.empty()) open_.erase(open);
 
   if (notice.size > 0_B) {
-    last_move_at_[notice.address] = entry->id;
-  } else if (const auto move = last_move_at_.find(notice.address); move != last_move_at_.end()) {
-    entry->span.cause = move->second;
+    last_transfer_to_[notice.address] = entry->id;
+  } else if (const auto transfer = last_transfer_to_.find(notice.address);
+             transfer != last_transfer_to_.end()) {
+    entry->span.cause = transfer->second;
     entry->span.kind = Span::Kind::kWait;
   }
   return entry;
@@ -137,17 +149,18 @@ Entry* Recording::Close(const void* backend, const Notice& notice) {
 
 void Recording::AddMemory(MemoryEvent event, std::optional<StreamKey> stream) {
   if (event.size == 0_B) return;
-  const auto lock = LockToAdd();
-  if (!lock) return;
+  if (!process_.valid()) return;
+  const MutexLock lock(mu_);
+  if (ReachedLimit()) return;
   event.time = origin_ + absl::Nanoseconds(Now());
-  event.label = Keep(event.label);
+  event.label = Intern(event.label);
   if (stream) event.stream = TrackOf(*stream) + 1;
   memory_.Add(event);
 }
 
 absl::StatusOr<History> Recording::Read() const {
   TG_RETURN_IF_ERROR(process_.Check());
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   History history = {.origin = origin_,
                      .stopped = stopped_,
                      .tracks = tracks_,
@@ -156,7 +169,7 @@ absl::StatusOr<History> Recording::Read() const {
   for (const Entry& entry : entries_) {
     Span& span = history.spans.emplace_back(entry.span);
     if (entry.cancelled) continue;
-    span.end = entry.end;  // First, so that what has ended is seen to have begun.
+    span.end = entry.end;  // Read first, so that a span with an end also has a beginning.
     span.begin = entry.begin;
     span.untimed = entry.untimed;
   }
@@ -164,19 +177,16 @@ absl::StatusOr<History> Recording::Read() const {
   return history;
 }
 
-std::unique_lock<std::mutex> Recording::LockToAdd() {
-  if (!process_.valid()) return {};
-  std::unique_lock lock(mu_);
+bool Recording::ReachedLimit() {
   const Bytes used =
       text_size_ + Bytes((tracks_.size() * (sizeof(Track) + kOverhead)) +
                          (entries_.size() * (sizeof(Entry) + kOverhead)) +
                          (memory_.events().size() * (sizeof(MemoryEvent) + kOverhead)));
   if (!stopped_ && used >= limit_) stopped_ = absl::Nanoseconds(Now());
-  if (stopped_) lock.unlock();
-  return lock;
+  return stopped_.has_value();
 }
 
-std::string_view Recording::Keep(std::string_view text) {
+std::string_view Recording::Intern(std::string_view text) {
   const auto [kept, is_new] = texts_.emplace(text.substr(0, kLongestText));
   if (is_new) text_size_ += Bytes(sizeof(std::string) + kept->size() + kOverhead);
   return *kept;
@@ -203,7 +213,7 @@ TrackId Recording::TrackOfThisThread() {
 }
 
 TrackId Recording::NewTrack(std::string_view name, std::optional<int> device) {
-  tracks_.push_back({Keep(name), device});
+  tracks_.push_back({Intern(name), device});
   return static_cast<TrackId>(tracks_.size() - 1);
 }
 

@@ -23,8 +23,8 @@ bool IsOfBlock(const MemoryEvent& event) {
          event.what == What::kFreeCompleted;
 }
 
-// The viewer fails on a block that is not inside one segment. The arena is pinned in chunks, which
-// a block may span, and on the host or after a refusal it is not pinned at all.
+// The viewer fails on a block that is not inside one segment, so segments are added where needed. A
+// block of the pinned arena may span several pinned chunks, or not be pinned at all.
 History WithEveryBlockInASegment(const History& history) {
   History whole;
   MemoryMap segments;
@@ -62,7 +62,8 @@ std::string_view ActionOf(What what) {
   return {};
 }
 
-// PyTorch's docstring says "active_awaiting_free", but it writes this, and the viewer reads this.
+// PyTorch's docstring names this state "active_awaiting_free", but its code and the viewer use the
+// name below.
 std::string_view StateOf(const MemoryMap::Block& block) {
   if (block.allocation == nullptr) return "inactive";
   return block.free_requested ? "active_pending_free" : "active_allocated";
@@ -96,7 +97,8 @@ void WriteEvent(PickleWriter& out, const MemoryEvent& event) {
     out.Field("action", ActionOf(event.what));
     out.Field("addr", event.address);
     out.Field("size", event.size.count());
-    // Segments serve every stream, and the viewer joins two only if their streams are the same.
+    // Our segments serve every stream. They all get the same one, because the viewer joins two
+    // segments only if their streams match.
     out.Field("stream", IsOfBlock(event) ? event.stream : 0);
     out.Field("time_us", absl::ToInt64Microseconds(event.time));
     WriteOrigin(out, event);
@@ -157,7 +159,7 @@ void WriteHistory(PickleWriter& out, const History& history) {
 }  // namespace
 
 std::string SnapshotOf(std::span<const MemoryEvent> events) {
-  // The viewer opens on device 0, so there always is one.
+  // The viewer opens on device 0, so the snapshot always has that device.
   int devices = 1;
   for (const MemoryEvent& event : events) devices = std::max(devices, event.device.value_or(0) + 1);
   const bool has_pinned = std::ranges::any_of(events, [](const auto& e) { return !e.device; });

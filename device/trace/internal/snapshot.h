@@ -10,7 +10,7 @@
 
 namespace tidegate::internal {
 
-// The bytes of a pickle: the events, and the segments and blocks that stand after the last.
+// Returns a pickle of the events, and of the segments and blocks that exist after the last one.
 //
 // The viewer knows only devices, so the pinned arena is shown as one more after the last, and
 // allocator_settings gives its number as "pinned_host_device".

@@ -28,7 +28,8 @@ class TracingBackend final : public ForwardingBackend {
     return stream;
   }
 
-  // These two forget first, because another thread may be given the same handle straight after.
+  // These two forget the handle first, because another thread may be given the same one as soon as
+  // it is destroyed.
   absl::Status DestroyStream(StreamHandle stream) override {
     recording_->ForgetStream({this, stream});
     return ForwardingBackend::DestroyStream(stream);
@@ -64,7 +65,7 @@ class TracingBackend final : public ForwardingBackend {
   }
 
   absl::Status Free(int device, std::byte* address, Bytes size) override {
-    // First, because the addresses may then be another thread's.
+    // The free is noted first, because afterwards another thread may be given the same addresses.
     NoteMemory(What::kSegmentFreed, device, address, size);
     absl::Status status = ForwardingBackend::Free(device, address, size);
     if (!status.ok()) NoteMemory(What::kSegmentAllocated, device, address, size);
@@ -148,8 +149,8 @@ class TracingBackend final : public ForwardingBackend {
   }
 
  private:
-  // Sets `time` when the stream gets here. One that captures a graph refuses, and is left as it
-  // was.
+  // Sets `time` when the stream reaches this place. If the stream refuses the host function, as it
+  // does during a graph capture, the present time is used and the entry is marked as untimed.
   void Stamp(std::optional<StreamHandle> stream, Entry& entry, std::atomic<Nanoseconds>& time) {
     if (stream) {
       const auto stamp = [recording = recording_, &time] { time = recording->Now(); };
@@ -160,7 +161,8 @@ class TracingBackend final : public ForwardingBackend {
   }
 
   void Begin(std::optional<StreamHandle> stream, Entry& entry) {
-    // It does nothing unless a profiler is attached, which ties the range to the work in it.
+    // NVTX does nothing unless a profiler is attached, which then links the range to the work
+    // submitted in it.
     entry.nvtx_range = nvtxRangeStartA(std::string(entry.span.label).c_str());
     Stamp(stream, entry, entry.begin);
   }
@@ -179,7 +181,7 @@ class TracingBackend final : public ForwardingBackend {
     return status;
   }
 
-  // Before the event, so that whoever sees that complete finds the time there.
+  // Call this before recording the event, so that the time is set once the event is complete.
   const Entry* NoteRecord(StreamHandle stream) {
     Entry* const entry = recording_->AddWork({this, stream}, Kind::kRecord, "event");
     if (entry != nullptr) Stamp(stream, *entry, entry->end);

@@ -1,4 +1,4 @@
-// The runtime's events. To the driver's they add timing, and sharing between processes.
+// The runtime's events. They are the driver's, and can also be shared between processes.
 
 #include <sys/mman.h>
 
@@ -17,7 +17,6 @@
 namespace tidegate::emulated_gpu {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using fake_cuda::Position;
 
 // What all processes know of a shared event: how many records were submitted, and the number of
@@ -28,9 +27,6 @@ struct Progress {
 };
 
 struct Event {
-  bool timed = false;
-  // Set by the stream when it reaches the last record. Null before the first.
-  std::shared_ptr<Clock::time_point> time;
   // Null unless the event is shared.
   std::shared_ptr<Progress> progress;
   SharedRange range;
@@ -42,17 +38,18 @@ struct Events {
   uint64_t next_offset = 0;
 };
 
-// An event that the driver created is untimed and not shared.
+// An event that the driver created is not shared.
 Event& Find(cudaEvent_t handle) { return Shared<Events>().events[handle]; }
 
-cudaError_t Create(cudaEvent_t* handle, Event event) {
+cudaError_t Create(cudaEvent_t* handle, Event event,
+                   CUevent_flags flags = CU_EVENT_DISABLE_TIMING) {
   if (event.range.size != 0) {
     void* page = MapShared(event.range, nullptr);
     if (page == nullptr) return cudaErrorMapBufferObjectFailed;
     event.progress = {static_cast<Progress*>(page),
                       [size = event.range.size](Progress* start) { munmap(start, size); }};
   }
-  const CUresult result = EMULATED_DRIVER(EventCreate, 2000)(handle, CU_EVENT_DISABLE_TIMING);
+  const CUresult result = EMULATED_DRIVER(EventCreate, 2000)(handle, flags);
   Find(*handle) = std::move(event);
   return ToError(result);
 }
@@ -72,21 +69,15 @@ cudaError_t Record(cudaEvent_t handle, cudaStream_t stream) {
   const CUresult result = EMULATED_DRIVER(EventRecord, 2000)(handle, stream);
   Event& event = Find(handle);
   if (result != CUDA_SUCCESS || !fake_cuda::RecordedPosition(handle)) return ToError(result);
-  if (event.timed) {
-    event.time = std::make_shared<Clock::time_point>();
-    fake_cuda::Enqueue(stream, {.work = [time = event.time] { *time = Clock::now(); }});
-  } else if (event.progress != nullptr) {
-    fake_cuda::Enqueue(
-        stream, {.work = [progress = event.progress, record = ++event.progress->recorded] {
-          uint64_t seen = progress->completed;
-          while (seen < record && !progress->completed.compare_exchange_weak(seen, record)) {
-          }
-        }});
-    // Another process may be waiting, which this one cannot see.
-    fake_cuda::Demand(fake_cuda::End(stream));
-  } else {
-    return cudaSuccess;
-  }
+  if (event.progress == nullptr) return cudaSuccess;
+  fake_cuda::Enqueue(
+      stream, {.work = [progress = event.progress, record = ++event.progress->recorded] {
+        uint64_t seen = progress->completed;
+        while (seen < record && !progress->completed.compare_exchange_weak(seen, record)) {
+        }
+      }});
+  // Another process may be waiting, which this one cannot see.
+  fake_cuda::Demand(fake_cuda::End(stream));
   // Again, so that the event is complete only after that work.
   return ToError(EMULATED_DRIVER(EventRecord, 2000)(handle, stream));
 }
@@ -108,7 +99,8 @@ extern "C" {
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
   return Enter(__func__, Needs::kContext, [&] {
     const bool timed = (flags & cudaEventDisableTiming) == 0;
-    if ((flags & cudaEventInterprocess) == 0) return Create(event, {.timed = timed});
+    if ((flags & cudaEventInterprocess) == 0)
+      return Create(event, {}, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
     if (timed) return cudaErrorInvalidValue;
     const SharedRange range = OwnRange(Shared<Events>().next_offset, sizeof(Progress));
     Shared<Events>().next_offset += range.size;
@@ -168,13 +160,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return Enter(__func__, Needs::kRelaxed, [&] {
-    for (cudaEvent_t event : {start, end}) {
-      if (Find(event).time == nullptr) return cudaErrorInvalidResourceHandle;
-      if (const cudaError_t error = Query(event); error != cudaSuccess) return error;
-    }
-    *milliseconds =
-        std::chrono::duration<float, std::milli>(*Find(end).time - *Find(start).time).count();
-    return cudaSuccess;
+    const DeviceScope scope(fake_cuda::DeviceOf(start));
+    if (const cudaError_t failure = DeviceFailure(); failure != cudaSuccess) return failure;
+    return ToError(EMULATED_DRIVER(EventElapsedTime, 2000)(milliseconds, start, end));
   });
 }
 
