@@ -3,97 +3,133 @@
 #include <algorithm>
 #include <utility>
 
-#include "tidegate/base/clock.h"
+#include "absl/status/statusor.h"
 
 namespace tidegate::internal {
+namespace {
 
-template <typename Use>
-void StallTimer::ReadClock(const std::optional<Stream>& stream, const Use& use) {
-  if (current_ == nullptr) return;
-  const auto read = [clock = &*sync_.options().clock, use](Record& record, size_t due) {
-    const absl::Duration now = clock->Now();
-    const std::scoped_lock lock(record.mu);
-    record.readings_due -= due;
-    record.end = std::max(record.end, now);
-    use(record, now);
-  };
-  // A graph would take the reading again at every launch.
-  if (!stream || sync_.IsCapturing(*stream) || !sync_.Check(*stream).ok()) {
-    read(*current_, 0);
+// A long pass collects whenever this many more events are pending, so that they can be reused.
+constexpr size_t kCollectEvery = 64;
+
+}  // namespace
+
+DeviceClock* StallTimer::Pass::FindClock(int device) {
+  auto* const found = std::ranges::find(clocks, device, &DeviceClock::device);
+  return found == clocks.end() ? nullptr : found;
+}
+
+void StallTimer::Pass::Apply(Purpose purpose, WaitState* wait, int device, absl::Duration time) {
+  if (purpose == Purpose::kWaitBegins) {
+    wait->begin = time;
+    wait->device = device;
+  } else if (purpose == Purpose::kWaitEnds && wait->begin && wait->device == device) {
+    // The clocks differ, and the wait is lost, only if its stream stopped taking events meanwhile.
+    waited += time - *wait->begin;
+  }
+}
+
+void StallTimer::Pass::AddTo(Totals& totals) const {
+  absl::Duration end = host_end;
+  for (const DeviceClock& clock : clocks) end = std::max(end, clock.end());
+  const absl::Duration time = end - (host_start ? *host_start : clocks.front().start());
+  PassTimes& times = totals.first.passes == 0 ? totals.first : totals.steady;
+  times.passes += std::min(1.0, static_cast<double>(leases) / static_cast<double>(steps));
+  times.time += time;
+  // Several streams can wait at once, so the sum of the waits can exceed the pass.
+  times.waited += std::clamp(waited, absl::ZeroDuration(), time);
+}
+
+void StallTimer::StartTiming(const std::optional<Stream>& stream, size_t steps) {
+  last_device_ = stream ? stream->device() : kHost;
+  if (std::exchange(in_pass_, true)) {
+    if (current_ != nullptr && current_->FindClock(last_device_) == nullptr)
+      Read(stream, Purpose::kBound, nullptr);
     return;
   }
-  {
-    const std::scoped_lock lock(current_->mu);
-    ++current_->readings_due;
-  }
-  const absl::Status queued =
-      sync_.backend().RunOnHost(stream->handle(), [read, record = current_] { read(*record, 1); });
-  if (!queued.ok()) read(*current_, 1);
+  ++pass_number_;
+  if (BacklogIsFull()) Collect();
+  if (BacklogIsFull()) return;
+  Pass& pass = passes_.emplace_back();
+  pass.steps = std::max<size_t>(steps, 1);
+  pass.may_end_after = std::min(pass.steps, fewest_leases_);
+  current_ = &pass;
+  Read(stream, Purpose::kBound, nullptr);
 }
 
-void StallTimer::NoteLease(const std::optional<Stream>& stream, size_t steps) {
-  // A prime, so that the sample is not in step with gradient accumulation.
-  constexpr size_t kEvery = 17;
-  if (resting_) return;
-  if (current_ == nullptr) {
-    ++passes_;
-    resting_ = passes_ > kEvery && passes_ % kEvery != 0 && stream;
-    if (resting_) return;
-    current_ = records_.emplace_back(std::make_shared<Record>());
-    current_->steps = std::max<size_t>(steps, 1);
-    ReadClock(stream, [](Record& record, absl::Duration now) { record.begin = now; });
+void StallTimer::Read(const std::optional<Stream>& stream, Purpose purpose, const Wait& wait) {
+  Pass& pass = *current_;
+  const absl::Duration now = clock_.Now();
+  std::optional<StreamTimer::Timestamp> timestamp = stream ? timer_.Record(*stream) : std::nullopt;
+  if (!timestamp) {
+    if (pass.clocks.empty() && !pass.host_start) pass.host_start = now;
+    pass.host_end = now;
+    pass.Apply(purpose, wait.get(), kHost, now);
+    return;
   }
-  ++current_->leases;
+  const int device = timestamp->device();
+  if (pass.FindClock(device) == nullptr) pass.clocks.emplace_back(device, now);
+  ++pass.pending;
+  pending_.push_back({&pass, *std::move(timestamp), now, purpose, wait});
+  if (pending_.size() % kCollectEvery == 0) Collect();
+  if (BacklogIsFull()) current_ = nullptr;
 }
 
-void StallTimer::Extend(const std::optional<Stream>& stream) {
-  ReadClock(stream, [](Record& /*record*/, absl::Duration /*now*/) {});
+void StallTimer::Collect() const {
+  for (; !pending_.empty(); pending_.pop_front()) {
+    PendingReading& reading = pending_.front();
+    const absl::StatusOr<bool> reached = timer_.IsReached(reading.timestamp);
+    if (reached.ok() && !*reached) break;
+    Pass& pass = *reading.pass;
+    --pass.pending;
+    // An event that cannot be read is skipped. A failed device reports itself through the leases.
+    if (!reached.ok()) continue;
+    const int device = reading.timestamp.device();
+    const absl::StatusOr<absl::Duration> time =
+        pass.FindClock(device)->Add(timer_, std::move(reading.timestamp), reading.recorded_at);
+    if (time.ok()) pass.Apply(reading.purpose, reading.wait.get(), device, *time);
+  }
+  while (!passes_.empty() && &passes_.front() != current_ && passes_.front().pending == 0) {
+    passes_.front().AddTo(totals_);
+    passes_.pop_front();
+  }
 }
 
 void StallTimer::EndPass() {
+  if (!std::exchange(in_pass_, false)) return;
+  if (current_ != nullptr && (fewest_leases_ == 0 || current_->leases < fewest_leases_))
+    fewest_leases_ = current_->leases;
   current_ = nullptr;
-  resting_ = false;
-  while (!records_.empty() && AddTo(totals_, *records_.front())) records_.pop_front();
+  Collect();
 }
 
 void StallTimer::Restart() {
+  in_pass_ = false;
   current_ = nullptr;
-  resting_ = false;
-  records_.clear();
+  fewest_leases_ = 0;
+  pending_.clear();
+  passes_.clear();
   totals_ = {};
-  passes_ = 0;
 }
 
 StallTimer::Wait StallTimer::BeginWait(const std::optional<Stream>& stream) {
-  Wait wait = std::make_shared<Wait::element_type>();
-  ReadClock(stream, [wait](Record& /*record*/, absl::Duration now) { *wait = now; });
+  if (current_ == nullptr) return nullptr;
+  // The share of a pass that was spent waiting is only right if the pass's end is known exactly.
+  current_->may_end_after = 0;
+  Wait wait = std::make_shared<WaitState>();
+  wait->pass_number = pass_number_;
+  Read(stream, Purpose::kWaitBegins, wait);
   return wait;
 }
 
-void StallTimer::EndWait(const std::optional<Stream>& stream, Wait wait) {
-  ReadClock(stream, [wait = std::move(wait)](Record& record, absl::Duration now) {
-    record.waited += now - wait->value_or(now);
-  });
-}
-
-bool StallTimer::AddTo(Totals& totals, Record& record) {
-  const std::scoped_lock lock(record.mu);
-  if (record.readings_due > 0) return false;
-  PassTimes& times = totals.first.passes == 0 ? totals.first : totals.steady;
-  const absl::Duration time = record.end - record.begin;
-  times.passes +=
-      std::min(1.0, static_cast<double>(record.leases) / static_cast<double>(record.steps));
-  times.time += time;
-  // Several streams can wait at once.
-  times.waited += std::clamp(record.waited, absl::ZeroDuration(), time);
-  return true;
+void StallTimer::EndWait(const std::optional<Stream>& stream, const Wait& wait) {
+  if (wait != nullptr && current_ != nullptr && wait->pass_number == pass_number_)
+    Read(stream, Purpose::kWaitEnds, wait);
 }
 
 StallTimer::Totals StallTimer::totals() const {
+  Collect();
   Totals totals = totals_;
-  for (const std::shared_ptr<Record>& record : records_) {
-    if (!AddTo(totals, *record)) break;
-  }
+  if (!passes_.empty() && passes_.front().pending == 0) passes_.front().AddTo(totals);
   return totals;
 }
 
