@@ -1,11 +1,12 @@
-"""Compiles CUDA kernels to fatbins and embeds them. Nothing links against CUDA."""
+"""Compiles CUDA: the library's kernels, to embedded fatbins that link no CUDA, and examples, to objects."""
 
 load(":rules.bzl", "tg_library")
 
-# Machine code for the first GPU of each family up to Hopper. The driver compiles the PTX for the rest.
-_ARCHITECTURES = ["-gencode=arch=compute_%d,code=sm_%d" % (sm, sm) for sm in [75, 80, 90]] + [
-    "-gencode=arch=compute_75,code=compute_75",
-]
+# Machine code for the first GPU of each family up to Hopper.
+_MACHINE_CODE = ["-gencode=arch=compute_%d,code=sm_%d" % (sm, sm) for sm in [75, 80, 90]]
+
+# The driver compiles this for any GPU that has no machine code.
+_PTX = "-gencode=arch=compute_75,code=compute_75"
 
 _HEADER = """#ifndef {guard}
 #define {guard}
@@ -25,31 +26,57 @@ _EMBED = """set -eu
 } >"$3"
 """
 
-def _image_impl(ctx):
+# The attributes that _nvcc() reads.
+_NVCC_ATTRS = {
+    "deps": attr.label_list(providers = [CcInfo]),
+    "src": attr.label(allow_single_file = [".cu"]),
+    "_nvcc": attr.label(default = "@tidegate_nvcc//:nvcc", allow_single_file = True),
+}
+
+def _nvcc(ctx, extension, flags):
+    """Compiles `src` with the headers of `deps`, and returns the output file."""
     headers = cc_common.merge_compilation_contexts(
         compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
     )
-    fatbin = ctx.actions.declare_file(ctx.label.name + ".fatbin")
+    output = ctx.actions.declare_file(ctx.label.name + extension)
     args = ctx.actions.args()
-    args.add_all(["-fatbin", "-std=c++20", "--expt-relaxed-constexpr", "-Werror=all-warnings"])
-
-    # Fused multiply-adds would round differently from the same body on the processor.
-    args.add("-fmad=false")
-
-    # The stand-in driver looks for entry points in the image.
-    args.add("-no-compress")
-    args.add_all(_ARCHITECTURES)
+    args.add_all(flags + ["-Werror=all-warnings"])
+    args.add_all(headers.defines, format_each = "-D%s")
     args.add_all(headers.includes, format_each = "-I%s")
     args.add_all(headers.system_includes, before_each = "-isystem")
-    args.add_all([ctx.file.src, "-o", fatbin])
+    args.add_all([ctx.file.src, "-o", output])
     ctx.actions.run(
         executable = ctx.file._nvcc,
         arguments = [args],
         inputs = depset([ctx.file.src], transitive = [headers.headers]),
-        outputs = [fatbin],
+        outputs = [output],
         mnemonic = "CudaCompile",
         progress_message = "Compiling %{label} for CUDA",
     )
+    return output
+
+def _object_impl(ctx):
+    # Each further architecture would compile the program's templates again.
+    output = _nvcc(ctx, ".o", ["-c", "-std=c++17", "-Xcompiler=-fPIC", _PTX])
+    return [DefaultInfo(files = depset([output]))]
+
+tg_cuda_object = rule(
+    implementation = _object_impl,
+    doc = "Compiles a program for the CUDA runtime, such as Thrust's, to an object for a binary's `srcs`.",
+    attrs = _NVCC_ATTRS,
+)
+
+def _image_impl(ctx):
+    fatbin = _nvcc(ctx, ".fatbin", _MACHINE_CODE + [
+        _PTX,
+        "-fatbin",
+        "-std=c++20",
+        "--expt-relaxed-constexpr",
+        # Fused multiply-adds would round differently from the same body on the processor.
+        "-fmad=false",
+        # The stand-in driver looks for entry points in the image.
+        "-no-compress",
+    ])
     ctx.actions.run_shell(
         command = _EMBED,
         arguments = [ctx.attr.symbol, fatbin.path, ctx.outputs.source.path],
@@ -64,13 +91,10 @@ def _image_impl(ctx):
 
 _image = rule(
     implementation = _image_impl,
-    attrs = {
-        "deps": attr.label_list(providers = [CcInfo]),
+    attrs = _NVCC_ATTRS | {
         "header": attr.output(),
         "source": attr.output(),
-        "src": attr.label(allow_single_file = [".cu"]),
         "symbol": attr.string(),
-        "_nvcc": attr.label(default = "@tidegate_nvcc//:nvcc", allow_single_file = True),
     },
 )
 
