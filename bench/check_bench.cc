@@ -9,8 +9,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "tidegate/bench/support.h"
 #include "tidegate/offload/checkpoint.h"
-#include "tidegate/tools/stream_checkpoint.h"
-#include "tidegate/tools/synthetic_checkpoint.h"
+#include "tidegate/tools/checkpoint/stream_checkpoint.h"
+#include "tidegate/tools/checkpoint/synthetic_checkpoint.h"
 
 namespace tidegate::bench {
 namespace {

@@ -13,12 +13,12 @@
 #include "tidegate/adapters/torch.h"
 #include "tidegate/bench/support.h"
 #include "tidegate/tidegate.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
 
 namespace tidegate::bench {
 namespace {
 
-using tools::Trace;
+using tools::AllocationList;
 
 void MustC(tg_status status) {
   if (status != TG_OK) [[unlikely]]
@@ -150,13 +150,15 @@ struct Dlpack : CRuntime {
 template <typename Way>
 class Replayer {
  public:
-  explicit Replayer(const Trace& trace) : trace_(trace), handles_(trace.blocks.size()) { Run(); }
+  explicit Replayer(const AllocationList& trace) : trace_(trace), handles_(trace.blocks.size()) {
+    Run();
+  }
 
   // Seconds for one allocation and its free.
   [[gnu::noinline]] double Run() {
     const double start = Seconds(CLOCK_THREAD_CPUTIME_ID);
-    for (const Trace::Operation& operation : trace_.operations) {
-      if (operation.kind == Trace::Operation::Kind::kAllocate) {
+    for (const AllocationList::Operation& operation : trace_.operations) {
+      if (operation.kind == AllocationList::Operation::Kind::kAllocate) {
         handles_[operation.block] = way_.Allocate(operation.size.count());
       } else {
         way_.Free(handles_[operation.block], operation.size.count());
@@ -166,7 +168,7 @@ class Replayer {
   }
 
  private:
-  const Trace& trace_;
+  const AllocationList& trace_;
   Way way_;
   std::vector<typename Way::Handle> handles_;
 };
@@ -174,7 +176,7 @@ class Replayer {
 // The two take turns over one trace. `ratio` is the first's median time over the second's.
 template <typename Way, typename Yardstick = CppPool>
 void BM_Embedded(benchmark::State& state) {
-  const Trace trace = Must(tools::ReadTrace(
+  const AllocationList trace = Must(tools::ReadAllocations(
       absl::StrCat(Environment("TIDEGATE_BENCH_TRACES", "bench/traces"), "/llama_generate.csv")));
   Replayer<Way> way(trace);
   Replayer<Yardstick> yardstick(trace);

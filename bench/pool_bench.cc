@@ -5,20 +5,20 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/bench/support.h"
-#include "tidegate/tools/replay_trace.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
+#include "tidegate/tools/replay/replayer.h"
 
 namespace tidegate::bench {
 namespace {
 
-using tools::Trace;
+using tools::AllocationList;
 
 // The time is for one allocation and its free, once the pool has grown. The other counters are
 // those of `tidegate replay --passes 2`.
 void BM_AllocateFree(benchmark::State& state, const char* name) {
-  const Trace trace = Must(tools::ReadTrace(
+  const AllocationList trace = Must(tools::ReadAllocations(
       absl::StrCat(Environment("TIDEGATE_BENCH_TRACES", "bench/traces"), "/", name, ".csv")));
-  const tools::ReplayResult replay = Must(tools::ReplayTrace(Device(), trace, {.passes = 2}));
+  const tools::ReplayResult replay = Must(tools::ReplayAllocations(Device(), trace, {.passes = 2}));
   state.counters["live/reserved"] = static_cast<double>(replay.peak_live.count()) /
                                     static_cast<double>(replay.peak_reserved.count());
   state.counters["second_pass_calls"] = static_cast<double>(replay.driver_calls);
@@ -28,8 +28,8 @@ void BM_AllocateFree(benchmark::State& state, const char* name) {
   const Stream stream = Must(runtime->NewStream("trace"));
   std::vector<Allocation> blocks(trace.blocks.size());
   const auto run = [&] {
-    for (const Trace::Operation& operation : trace.operations) {
-      if (operation.kind == Trace::Operation::Kind::kAllocate) {
+    for (const AllocationList::Operation& operation : trace.operations) {
+      if (operation.kind == AllocationList::Operation::Kind::kAllocate) {
         blocks[operation.block] = Must(pool.Allocate(operation.size, stream));
       } else {
         Must(pool.Free(blocks[operation.block]));

@@ -23,9 +23,9 @@
 #include "tidegate/io/file.h"
 #include "tidegate/offload/checkpoint.h"
 #include "tidegate/runtime/runtime.h"
+#include "tidegate/tools/checkpoint/stream_checkpoint.h"
+#include "tidegate/tools/checkpoint/synthetic_checkpoint.h"
 #include "tidegate/tools/kernels/kernels.h"
-#include "tidegate/tools/stream_checkpoint.h"
-#include "tidegate/tools/synthetic_checkpoint.h"
 
 namespace tidegate {
 namespace {

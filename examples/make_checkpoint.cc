@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "tidegate/tools/synthetic_checkpoint.h"
+#include "tidegate/tools/checkpoint/synthetic_checkpoint.h"
 
 int main(int argc, char** argv) {
   if (argc != 2 || argv[1][0] == '-') {

@@ -149,12 +149,12 @@ bundle_licences() {
     [[ -d $ROOT/packaging/licenses/$licence ]] ||
       die "$package is in the bundle. Put its licence in packaging/licenses/$licence/."
     cp -r "$ROOT/packaging/licenses/$licence" "$folder"
-    printf '%-16s%-14s%s/\n' "$package" "$version" "$licence"
+    printf '%-16s%-20s%s/\n' "$package" "$version" "$licence"
   done < <(
     # By the file and not the soname, whose link may belong to another package.
     find "$@" -maxdepth 1 -type f -printf '%f\n' | sed 's/^libtidegate-/lib/' |
       (cd "$TOOLCHAIN/lib" && xargs realpath --relative-to=..) | sed 's/.*/"&"/' |
       grep -rlF --include='*.json' -f - "$TOOLCHAIN/conda-meta" | sort
-    printf '%s\n' "$TOOLCHAIN"/conda-meta/{cuda-nvtx-dev,dlpack,nlohmann_json,range-v3,tomlplusplus}-[0-9]*.json
+    printf '%s\n' "$TOOLCHAIN"/conda-meta/{cli11,cuda-nvtx-dev,dlpack,nlohmann_json,range-v3,rapidjson,tomlplusplus}-[0-9]*.json
   ) >>"$folder/README.txt"
 }

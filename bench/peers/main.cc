@@ -90,7 +90,7 @@ void AddTraces(const fs::path& path, std::vector<NamedTrace>& traces) {
     files.push_back(path);
   }
   for (const fs::path& file : files) {
-    traces.push_back({file.stem(), Must(tools::ReadTrace(file))});
+    traces.push_back({file.stem(), Must(tools::ReadAllocations(file))});
     if (traces.back().trace.peak_live == Bytes()) Die(file.string() + " allocates nothing");
   }
 }

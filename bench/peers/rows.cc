@@ -19,7 +19,7 @@ constexpr size_t kOtherBlocks = 100'000;
 constexpr uint64_t kLag = 200;
 
 double MiB(size_t bytes) { return static_cast<double>(bytes) / kMiB; }
-double PeakLiveMiB(const tools::Trace& trace) { return MiB(trace.peak_live.count()); }
+double PeakLiveMiB(const tools::AllocationList& trace) { return MiB(trace.peak_live.count()); }
 
 double Total(const CallCounts& calls) {
   return static_cast<double>(std::accumulate(calls.begin(), calls.end(), uint64_t{0}));
@@ -202,7 +202,7 @@ size_t SmallestBudget(TrialRunner& runner, const AllocatorSpec& spec, const Work
   size_t too_small = (live.count() - 1) / kMiB;
   size_t enough = too_small + 1;
   for (size_t step = 2; !fits(enough); step *= 4) {
-    if (enough * kMiB > tools::Trace::kMaxLive.count())
+    if (enough * kMiB > tools::AllocationList::kMaxLive.count())
       Die(absl::StrCat("the trace does not fit in the device with ", spec.name));
     too_small = std::exchange(enough, enough + step);
   }

@@ -10,13 +10,13 @@
 
 #include "tidegate/bench/peers/report.h"
 #include "tidegate/bench/peers/trial_runner.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
 
 namespace tidegate::peers {
 
 struct NamedTrace {
   std::string name;
-  tools::Trace trace;
+  tools::AllocationList trace;
 };
 
 struct Benchmark {

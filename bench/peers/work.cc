@@ -12,7 +12,7 @@ namespace tidegate::peers {
 namespace {
 
 using Kind = Step::Kind;
-using tools::Trace;
+using tools::AllocationList;
 
 std::mt19937_64 SameDiceEveryRun() {
   return std::mt19937_64(1);  // NOLINT(bugprone-random-generator-seed)
@@ -24,7 +24,7 @@ size_t RandomSize(std::mt19937_64& dice) {
   return least + dice() % least;
 }
 
-void AddThread(const Trace& trace, Work& work) {
+void AddThread(const AllocationList& trace, Work& work) {
   Steps& steps = work.passes.emplace_back();
   const size_t first_stream = std::exchange(work.shape.streams, work.shape.streams + trace.streams);
   const auto own = [&](uint16_t stream) { return static_cast<uint16_t>(first_stream + stream); };
@@ -35,11 +35,11 @@ void AddThread(const Trace& trace, Work& work) {
   std::vector<Block> blocks(trace.blocks.size());
   // Slots are used again, so that the table of handles takes no more of the cache than it must.
   std::vector<uint32_t> spare;
-  for (const Trace::Operation& operation : trace.operations) {
+  for (const AllocationList::Operation& operation : trace.operations) {
     if (operation.size == Bytes()) continue;
     Block& block = blocks[operation.block];
     const std::vector<uint16_t>& users = trace.blocks[operation.block].used_on;
-    if (operation.kind == Trace::Operation::Kind::kAllocate) {
+    if (operation.kind == AllocationList::Operation::Kind::kAllocate) {
       if (spare.empty()) spare.push_back(work.shape.slots++);
       block = {operation.size.count(), spare.back(), own(operation.stream)};
       spare.pop_back();
@@ -64,22 +64,22 @@ size_t CountSteps(const Steps& steps, Kind kind) {
   return std::ranges::count(steps, kind, &Step::kind);
 }
 
-Work Replay(const Trace& trace, size_t threads) {
+Work Replay(const AllocationList& trace, size_t threads) {
   Work work;
   while (work.passes.size() < threads) AddThread(trace, work);
   return work;
 }
 
-Work ReplayWithLaggingStream(Trace trace, uint64_t lag) {
+Work ReplayWithLaggingStream(AllocationList trace, uint64_t lag) {
   std::mt19937_64 dice = SameDiceEveryRun();
-  std::vector<Trace::Block*> blocks;
-  for (const Trace::Operation& operation : trace.operations) {
-    if (operation.kind == Trace::Operation::Kind::kAllocate && operation.size != Bytes())
+  std::vector<AllocationList::Block*> blocks;
+  for (const AllocationList::Operation& operation : trace.operations) {
+    if (operation.kind == AllocationList::Operation::Kind::kAllocate && operation.size != Bytes())
       blocks.push_back(&trace.blocks[operation.block]);
   }
   std::ranges::shuffle(blocks, dice);
   blocks.resize((blocks.size() + 9) / 10);
-  for (Trace::Block* block : blocks) block->used_on.push_back(trace.streams);
+  for (AllocationList::Block* block : blocks) block->used_on.push_back(trace.streams);
   ++trace.streams;
   Work work = Replay(trace);
   work.shape.lag = lag;
@@ -120,7 +120,7 @@ Work RandomFrees(size_t live) {
   return work;
 }
 
-Trace TraceThatNeedsUnmapping() {
+AllocationList TraceThatNeedsUnmapping() {
   constexpr int kBlocks = 16;
   // No multiple of a granule, so that the holes' edges cannot be given back.
   constexpr size_t kSize = 130'000'000;
@@ -131,7 +131,7 @@ Trace TraceThatNeedsUnmapping() {
   for (int i = 0; i < kBlocks / 4; ++i) {
     absl::StrAppendFormat(&csv, "%d,2,3,%d\n", kBlocks + i, 2 * kSize);
   }
-  return Must(tools::ParseTrace(std::move(csv)));
+  return Must(tools::ParseAllocations(std::move(csv)));
 }
 
 }  // namespace tidegate::peers

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "tidegate/bench/peers/allocator_under_test.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
 
 namespace tidegate::peers {
 
@@ -45,10 +45,10 @@ struct Work {
 size_t CountSteps(const Steps& steps, Step::Kind kind);
 
 // Each thread replays the whole trace, on streams of its own. Empty blocks are left out.
-Work Replay(const tools::Trace& trace, size_t threads = 1);
+Work Replay(const tools::AllocationList& trace, size_t threads = 1);
 
 // A random tenth of the blocks is also used on one more stream.
-Work ReplayWithLaggingStream(tools::Trace trace, uint64_t lag);
+Work ReplayWithLaggingStream(tools::AllocationList trace, uint64_t lag);
 
 // Small blocks are allocated first and stay live. With `holes`, each has a free one after it.
 Work OverLiveBlocks(Work work, size_t count, bool holes);
@@ -58,7 +58,7 @@ Work RandomFrees(size_t live);
 
 // It frees every other one of equal blocks, and then asks for blocks that no hole can take. An
 // allocator that keeps the holes' memory needs half as much again as the peak of live bytes.
-tools::Trace TraceThatNeedsUnmapping();
+tools::AllocationList TraceThatNeedsUnmapping();
 
 }  // namespace tidegate::peers
 

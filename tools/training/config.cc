@@ -16,6 +16,7 @@
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/io/file.h"
+#include "tidegate/tools/cli/text.h"
 #include "tidegate/tools/training/config_keys.h"
 #include "tidegate/tools/training/toml_file.h"
 
@@ -32,7 +33,7 @@ constexpr auto kSizes = std::to_array<std::string_view>(
 std::string_view TableOf(std::string_view name) { return name.substr(0, name.find('.')); }
 std::string_view KeyOf(std::string_view name) { return name.substr(name.find('.') + 1); }
 
-// Edits from `typed` to `known`. Leaving off a part, as "warmup" does, costs little.
+// The Levenshtein distance. It is at most 2 if `typed` is a part of `known`, as "warmup" is.
 size_t Distance(std::string_view typed, std::string_view known) {
   const std::string lower = absl::AsciiStrToLower(typed.substr(0, 100));
   std::vector<size_t> row(known.size() + 1);
@@ -48,7 +49,7 @@ size_t Distance(std::string_view typed, std::string_view known) {
   return part ? std::min<size_t>(row.back(), 2) : row.back();
 }
 
-// Short forms that no count of edits would find.
+// Translates other trainers' names for a key, which the edit distance would not find.
 std::string_view Expand(std::string_view key) {
   if (key == "lr") return "learning_rate";
   if (key == "seq_len" || key == "block_size") return "sequence_length";
@@ -127,8 +128,13 @@ std::string Config::Where(std::string_view key) const {
   return line == lines.end() ? file : absl::StrCat(file, ":", line->second);
 }
 
-absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file) {
-  TG_ASSIGN_OR_RETURN(const std::vector<TomlEntry> entries, ParseToml(text, file));
+absl::StatusOr<Config> ParseConfig(std::string_view bytes, const std::string& file) {
+  const absl::StatusOr<std::string> text = DecodeText(std::string(bytes));
+  if (!text.ok()) {
+    return Refuse(file,
+                  absl::StrCat(text.status().message(), ". A config is TOML, saved as UTF-8."));
+  }
+  TG_ASSIGN_OR_RETURN(const std::vector<TomlEntry> entries, ParseToml(*text, file));
   Config config{.file = file};
   const std::vector<ConfigKey> keys = KeysOf(config);
   for (const TomlEntry& entry : entries) TG_RETURN_IF_ERROR(Apply(entry, keys, config));
@@ -152,8 +158,8 @@ absl::StatusOr<Config> ReadConfig(const std::string& file) {
     return Refuse(file, absl::StrCat("a config is a TOML file of at most ", kLargestFile,
                                      ", and this has ", opened->info().size));
   }
-  TG_ASSIGN_OR_RETURN(const std::string text, opened->ReadText(0, kLargestFile));
-  return ParseConfig(text, file);
+  TG_ASSIGN_OR_RETURN(const std::string bytes, opened->ReadText(0, kLargestFile));
+  return ParseConfig(bytes, file);
 }
 
 }  // namespace tidegate::tools

@@ -1,6 +1,7 @@
 // The TOML file that describes a training run. docs/training.md lists its keys.
 //
-// A checkpoint leaves out the keys that came after it, so a default must never change.
+// An older checkpoint lacks the keys that were added later, and resumes with their defaults. So a
+// default must never change.
 
 #ifndef TIDEGATE_TOOLS_TRAINING_CONFIG_H_
 #define TIDEGATE_TOOLS_TRAINING_CONFIG_H_
@@ -71,7 +72,7 @@ struct Config {
 // Bad input is kInvalidArgument or kNotFound, naming the line, the key and the cause. Paths are
 // made relative to `file`'s folder, and are not opened.
 absl::StatusOr<Config> ReadConfig(const std::string& file);
-absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file);
+absl::StatusOr<Config> ParseConfig(std::string_view bytes, const std::string& file);
 
 }  // namespace tidegate::tools
 

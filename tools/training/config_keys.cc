@@ -61,7 +61,7 @@ ConfigKey Real(std::string_view name, double& member, Range range) {
     if (const auto* whole = std::get_if<int64_t>(&value)) number = static_cast<double>(*whole);
     if (const auto* real = std::get_if<double>(&value)) number = *real;
     if (!range.has(number)) return false;
-    member = number == 0 ? 0 : number;  // Not -0.
+    member = number == 0 ? 0 : number;  // Turns -0 into 0.
     return true;
   };
   return {name, std::string(range.text), set, [&member] { return ExactText(member); }};
@@ -124,7 +124,7 @@ std::vector<ConfigKey> DecisiveKeysOf(Config& c) {
       Real("training.grad_clip", optimizer.gradient_clip, kNotNegative),
       Whole("training.warmup_steps", c.warmup_steps, -kMostCount, kMostCount),
       Real("training.min_lr_ratio", c.min_lr_ratio, kFraction),
-      // It decides how sums are split, and so how they round.
+      // The number of threads decides how sums are split, and so how they round.
       Whole("training.cpu_threads", c.step.threads, 0, kMostThreads),
       Whole("training.bucket_multiplier", c.bucket_multiplier, 1, kMostSize),
       Whole("training.data_epoch_offset", c.data_epoch_offset, 0, kMostCount),

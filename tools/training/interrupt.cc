@@ -6,15 +6,17 @@
 #include <cstdint>
 #include <ctime>
 
+#include "tidegate/tools/cli/signals.h"
+
 namespace tidegate::tools {
 namespace {
 
-constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP};
 // `timeout` signals the process and then its group, which is one request and not two.
 constexpr int64_t kEchoMilliseconds = 500;
 
-std::array<void (*)(int), kSignals.size()> previous;
-// Zero until there is a request.
+// The handlers to restore, in the order of kInterrupts.
+std::array<void (*)(int), kInterrupts.size()> previous;
+// When the first interrupt came, in milliseconds. Zero until then.
 std::atomic<int64_t> requested_at = 0;
 
 void OnSignal(int signal) {
@@ -32,15 +34,15 @@ void OnSignal(int signal) {
 
 DeferInterrupt::DeferInterrupt() {
   requested_at = 0;
-  for (size_t i = 0; i < kSignals.size(); ++i) {
-    previous[i] = std::signal(kSignals[i], OnSignal);
+  for (size_t i = 0; i < kInterrupts.size(); ++i) {
+    previous[i] = std::signal(kInterrupts[i], OnSignal);
     // What the parent ignores, as nohup does, stays ignored.
-    if (previous[i] == SIG_IGN) std::signal(kSignals[i], SIG_IGN);
+    if (previous[i] == SIG_IGN) std::signal(kInterrupts[i], SIG_IGN);
   }
 }
 
 DeferInterrupt::~DeferInterrupt() {
-  for (size_t i = 0; i < kSignals.size(); ++i) std::signal(kSignals[i], previous[i]);
+  for (size_t i = 0; i < kInterrupts.size(); ++i) std::signal(kInterrupts[i], previous[i]);
 }
 
 bool DeferInterrupt::requested() { return requested_at != 0; }

@@ -55,7 +55,7 @@ std::vector<State> StatesOf(const Gpt2& model) {
   return states;
 }
 
-// Without its updates.
+// Fills in everything but `updates`, which only a save needs.
 CheckpointRecord RecordOf(const Session& session) {
   const Gpt2Config& model = session.model().config();
   const Config& config = session.config();
@@ -78,7 +78,7 @@ CheckpointRecord RecordOf(const Session& session) {
 
 std::vector<std::string> ChangedSettings(const Settings& saved, const Settings& now) {
   Settings before = saved;
-  // A key that came after the checkpoint had its default.
+  // A key that was added after the checkpoint was saved counts as having had its default.
   before.merge(DecisiveSettings({}));
   std::vector<std::string> changes;
   for (const auto& [name, value] : before) {
@@ -143,7 +143,7 @@ class Reader {
     return absl::OkStatus();
   }
 
-  // After the last byte.
+  // Compares the checksum. Call it after reading the last byte.
   absl::Status Verify() const {
     TG_ASSIGN_OR_RETURN(Reader checksum,
                         Open(*checkpoint_, {ChecksumName(tensor_->name), Dtype::kU8, {4}}));
@@ -213,7 +213,8 @@ absl::Status SaveCheckpoint(const Session& session, const std::string& path) {
   }
   const std::string text = record.ToJson();
   entries.push_back({std::string(kRecord), Dtype::kU8, {std::ssize(text)}});
-  // As bytes, and at the end, so that the writer asks for them after what they cover.
+  // The checksums are U8 tensors and come last, so that the writer asks for each one after the
+  // tensor that it covers.
   std::vector<uint32_t> crcs(entries.size());
   for (size_t i = 0; i < crcs.size(); ++i) {
     entries.push_back({ChecksumName(entries[i].name), Dtype::kU8, {4}});

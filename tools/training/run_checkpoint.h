@@ -12,11 +12,12 @@
 
 namespace tidegate::tools {
 
-// Atomic. Before the first step it holds no tensors, since the config gives those.
+// Replaces the file atomically. Before the first step it saves no weights, since the config gives
+// those.
 absl::Status SaveCheckpoint(const Session& session, const std::string& path);
 
-// For a session that has just been opened. kInvalidArgument if the file is damaged or too new, or
-// if the session would not continue the same run: then it names each setting that differs.
+// Returns kInvalidArgument if the file is damaged or too new, or if the session would not continue
+// the same run: then it names each setting that differs. REQUIRES: the session was just opened.
 absl::Status RestoreCheckpoint(Session& session, const std::string& path);
 
 }  // namespace tidegate::tools

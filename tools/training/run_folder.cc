@@ -24,7 +24,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMetrics = "metrics.jsonl";
-// In a folder of its own, because some programs load every .safetensors file beside a model.
+// The checkpoint has a folder of its own, because some programs load every .safetensors file beside
+// a model.
 constexpr std::string_view kCheckpoint = "checkpoint/state.safetensors";
 constexpr std::string_view kModel = "model.safetensors";
 constexpr std::string_view kModelConfig = "config.json";
@@ -103,7 +104,7 @@ absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& 
   fs::create_directories((fs::path(path) / kCheckpoint).parent_path(), error);
   if (error) return Cannot("create", path, error.value());
   TG_ASSIGN_OR_RETURN(std::unique_ptr<RunFolder> folder, Lock(path));
-  // Only under the lock does the answer last.
+  // Check again under the lock, since another process may have begun a run here meanwhile.
   TG_RETURN_IF_ERROR(CheckUnused(path));
   RemovePartials(folder->checkpoint());
   return folder;

@@ -11,7 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/status.h"
-#include "tidegate/tools/budget_error.h"
+#include "tidegate/offload/plan.h"
+#include "tidegate/tools/cli/budget_error.h"
 #include "tidegate/training/gpt2/weights.h"
 
 namespace tidegate::tools {
@@ -55,7 +56,7 @@ LoaderOptions MakeLoaderOptions(const Config& config, const Gpt2Config& model) {
           .num_workers = Narrow(config.num_workers)};
 }
 
-// Empty unless both are there, in that order.
+// The text between the last `before` and the next `after`, or nothing if either is missing.
 std::string_view Between(std::string_view text, std::string_view before, std::string_view after) {
   const size_t start = text.rfind(before);
   if (start == std::string_view::npos) return {};
@@ -64,24 +65,26 @@ std::string_view Between(std::string_view text, std::string_view before, std::st
   return end == std::string_view::npos ? std::string_view() : text.substr(0, end);
 }
 
-// The builder words "too small" for a model's author. Any other status stays as it is.
-absl::Status InCommandsWords(const absl::Status& status, const StepOptions& step,
-                             Runtime& runtime) {
+// The builder's BudgetTooSmall() advises a model's author. This gives the same error with advice
+// for a user of the command. Any other status stays as it is.
+absl::Status WithCommandAdvice(const absl::Status& status, const StepOptions& step,
+                               Runtime& runtime) {
   uint64_t count = 0;
   if (!absl::IsResourceExhausted(status) ||
-      !absl::SimpleAtoi(Between(status.message(), "(", " bytes)"), &count)) {
+      !absl::SimpleAtoi(Between(Between(status.message(), "that works is ", ")"), "(", " bytes"),
+                        &count)) {
     return status;
   }
   const Bytes smallest(count);
-  const bool holds =
+  const bool keeps_more =
       step.weights == WeightPlacement::kDevice || step.activations == ActivationPlacement::kKeep;
   const std::string cause =
-      absl::StrCat(Between(status.message(), "too small: unit ", ". The smallest"),
-                   holds ? ", and the settings in [offload] keep more on the device" : "");
+      absl::StrCat(Between(status.message(), "too small: ", ". The smallest"),
+                   keeps_more ? ", and the settings in [offload] keep more on the device" : "");
   const DeviceInfo& device = runtime.device_info();
-  return smallest > device.memory
-             ? DeviceTooSmall("the model", device, smallest, cause)
-             : BudgetTooSmall(runtime.pool().budget().limit(), smallest, cause);
+  return smallest > device.memory ? DeviceTooSmall("the model", device, smallest, cause)
+                                  : BudgetTooSmall(runtime.pool().budget().limit(), smallest, cause,
+                                                   AdviseBudget(smallest));
 }
 
 }  // namespace
@@ -156,7 +159,7 @@ absl::Status Session::OpenModel(const Gpt2Config& model) {
   model_->set_depth(Narrow(config_.recurrent_steps));
   absl::StatusOr<std::unique_ptr<StepBuilder>> builder =
       StepBuilder::Create(*runtime_, *model_, config_.step);
-  TG_RETURN_IF_ERROR(InCommandsWords(builder.status(), config_.step, *runtime_));
+  TG_RETURN_IF_ERROR(WithCommandAdvice(builder.status(), config_.step, *runtime_));
   builder_ = *std::move(builder);
   return absl::OkStatus();
 }

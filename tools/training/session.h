@@ -1,4 +1,5 @@
-// A config brought to life: the runtime, the loader, the model and its builder, one step at a time.
+// Opens what a config describes (the runtime, the loader, the model and its StepBuilder), and
+// trains one step at a time.
 //
 // It writes no files. One thread at a time may use it.
 
@@ -41,12 +42,12 @@ struct StepRecord {
   struct Batch {
     int rows = 0;
     int length = 0;
-    // LoadedBatch's.
+    // These two are as in LoadedBatch.
     int64_t tokens = 0;
     uint32_t checksum = 0;
   };
 
-  // From 0.
+  // Counted from 0.
   int64_t step = 0;
   double learning_rate = 0;
   StepResult result;
@@ -67,7 +68,7 @@ class Session {
   static absl::StatusOr<std::unique_ptr<Session>> Open(const Config& config,
                                                        const SessionOptions& options);
 
-  // From model.checkpoint, or else from the seed.
+  // Loads the weights of model.checkpoint, or else draws them from the seed.
   absl::Status LoadFirstWeights();
 
   // It may go on past the schedule's end. The update is put off: see StepBuilder::Finish(). After
@@ -96,7 +97,7 @@ class Session {
   const Config config_;
   ScheduleOptions schedule_;
   Progress progress_;
-  // Each may use those above it.
+  // Each of these may use those declared before it, so their order matters.
   std::unique_ptr<Runtime> runtime_;
   std::unique_ptr<Loader> loader_;
   std::unique_ptr<Gpt2> model_;

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/status.h"
-#include "tidegate/tools/race_error.h"
+#include "tidegate/tools/cli/race_error.h"
 #include "tidegate/training/loader.h"
 
 namespace tidegate::tools {
@@ -26,7 +26,7 @@ class TrainingSteps : public StepFunctions {
     TG_RETURN_IF_ERROR(session_->builder().Finish());
     TG_RETURN_IF_ERROR(FailOnRaces(session_->runtime()));
     const OffloadStats after = session_->builder().stats();
-    // The builder would go on by offloading, under the wrong name.
+    // The builder offloads what does not fit, and that must not be reported as the resident speed.
     if (resident_ && after.stored > before.stored) {
       return absl::ResourceExhaustedError(absl::StrCat("the step does not fit the device's ",
                                                        session_->runtime().device_info().memory));

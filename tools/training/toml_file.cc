@@ -27,7 +27,7 @@ namespace {
 
 using internal::Quote;
 
-// toml++ recurses once for each dot in a key.
+// toml++ recurses once for each dot in a key, so too many would overflow the stack.
 constexpr int kMostDots = 1000;
 
 TomlEntry EntryOf(std::string_view table, const toml::key& key, const toml::node& node) {
@@ -56,9 +56,8 @@ TomlEntry EntryOf(std::string_view table, const toml::key& key, const toml::node
 
 absl::Status CheckText(std::string_view text, const std::string& file) {
   if (absl::StrContains(text, '\0')) {
-    const bool wide = text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
-    return absl::InvalidArgumentError(absl::StrCat(
-        file, wide ? ": it is UTF-16" : ": it is not text", ". A config is TOML, saved as UTF-8."));
+    return absl::InvalidArgumentError(
+        absl::StrCat(file, ": it is not text. A config is TOML, saved as UTF-8."));
   }
   int number = 0;
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
@@ -70,7 +69,7 @@ absl::Status CheckText(std::string_view text, const std::string& file) {
   return absl::OkStatus();
 }
 
-// For the slips that the parser's own words do not explain.
+// Returns advice for the common mistakes that the parser's own message does not explain.
 std::string_view HintFor(std::string_view line, std::string_view description) {
   if (absl::StrContainsIgnoreCase(description, "utf-8")) return " Save the file as UTF-8.";
   if (absl::StrContains(description, "escape") || absl::StrContains(description, "unicode")) {

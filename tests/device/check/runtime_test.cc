@@ -21,7 +21,7 @@
 #include "gtest/gtest.h"
 #include "tidegate/tests/support/gate.h"
 #include "tidegate/tests/support/status_matchers.h"
-#include "tidegate/tools/race_error.h"
+#include "tidegate/tools/cli/race_error.h"
 
 namespace tidegate::test {
 namespace {

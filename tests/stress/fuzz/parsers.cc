@@ -15,7 +15,7 @@
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/runtime/device_choice.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
 #include "tidegate/tools/training/checkpoint_record.h"
 #include "tidegate/tools/training/config.h"
 
@@ -66,18 +66,18 @@ absl::Status ParseShardIndex(std::string_view text) {
   return absl::OkStatus();
 }
 
-absl::Status ParseTrace(std::string_view text) {
-  using tools::Trace;
-  TG_ASSIGN_OR_RETURN(const Trace trace, tools::ParseTrace(std::string(text)));
-  Require(trace.streams <= Trace::kMaxStreams, "the streams are within the limit");
+absl::Status ParseAllocations(std::string_view text) {
+  using tools::AllocationList;
+  TG_ASSIGN_OR_RETURN(const AllocationList trace, tools::ParseAllocations(std::string(text)));
+  Require(trace.streams <= AllocationList::kMaxStreams, "the streams are within the limit");
   Require(trace.operations.size() == 2 * trace.blocks.size(), "a block has two operations");
-  std::vector<const Trace::Operation*> last(trace.blocks.size());
+  std::vector<const AllocationList::Operation*> last(trace.blocks.size());
   Bytes live;
   Bytes peak;
-  for (const Trace::Operation& operation : trace.operations) {
+  for (const AllocationList::Operation& operation : trace.operations) {
     Require(operation.block < last.size() && operation.stream < trace.streams, "indexes are valid");
-    const Trace::Operation* before = std::exchange(last[operation.block], &operation);
-    if (operation.kind == Trace::Operation::Kind::kAllocate) {
+    const AllocationList::Operation* before = std::exchange(last[operation.block], &operation);
+    if (operation.kind == AllocationList::Operation::Kind::kAllocate) {
       Require(before == nullptr, "a block is allocated once");
       peak = std::max(peak, live += operation.size);
     } else {
@@ -89,7 +89,7 @@ absl::Status ParseTrace(std::string_view text) {
       Require(stream < trace.streams, "a block is used on known streams");
     }
   }
-  Require(peak == trace.peak_live && peak <= Trace::kMaxLive, "the peak is right");
+  Require(peak == trace.peak_live && peak <= AllocationList::kMaxLive, "the peak is right");
   return absl::OkStatus();
 }
 
@@ -193,13 +193,13 @@ std::span<const Parser> Parsers() {
        ParseShardIndex,
        {R"({"metadata":{"total_size":8},"weight_map":{"a":"1.safetensors","b":"./x/.y/2"}})"}},
       {"trace",
-       ParseTrace,
+       ParseAllocations,
        {"id,lower,upper,size,stream,used_on\na,0,2,1024,0,1\nb,1,1,0x40,1,\"0,2\"\nTotal,,,1088\n",
         "sep=;\r\n# note\r\nID;Lower;Upper;Size\r\n1;0;3;1,024E+03\r\n2;1;2;\"1 024\"\r\n",
         Utf16("id\tlower\tupper\tsize\n0\t0\t1\t8\n"),
         "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,64,0x0\n"
         "1,1,allocate failure,(nil),9,0x0\n1,2,free,0x10,64,0x2\n1,3,allocate,0x10,8,0x0\n"}},
-      {"snapshot", ParseTrace, SnapshotSeeds()},
+      {"snapshot", ParseAllocations, SnapshotSeeds()},
       {"training_config",
        ParseTrainingConfig,
        {"[model]\ncheckpoint = 'gpt2' # caf\u00e9\n[data]\npath = \"a\\u00e9.txt\"\n"

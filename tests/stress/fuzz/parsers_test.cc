@@ -15,7 +15,7 @@
 #include "tidegate/offload/layers.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/support/status_matchers.h"
-#include "tidegate/tools/trace.h"
+#include "tidegate/tools/replay/allocation_file.h"
 
 namespace tidegate::test {
 namespace {
@@ -97,7 +97,7 @@ TEST_F(ParsersTest, TracesReadBackAsWritten) {
       for (uint64_t time = lower; time < upper; ++time) live[time] += sizes[id];
       absl::StrAppend(&text, id, comma, lower, comma, upper, comma, sizes[id].count(), newline);
     }
-    const tools::Trace trace = Must(tools::ParseTrace(text));
+    const tools::AllocationList trace = Must(tools::ParseAllocations(text));
     ASSERT_EQ(trace.blocks.size(), sizes.size());
     for (const auto& operation : trace.operations)
       EXPECT_EQ(operation.size, sizes[operation.block]);

@@ -102,6 +102,10 @@ TEST(ConfigTest, ThereMustBeExactlyOneModelAndSomeData) {
 TEST(ConfigTest, ReadsWhatWindowsSaves) {
   const std::string text = "\xef\xbb\xbf" + absl::StrReplaceAll(kStart, {{"\n", " \r\n"}});
   EXPECT_EQ(Must(ParseConfig(text, "a.toml")).sequence_length, 64);
+  // PowerShell's `>` writes UTF-16.
+  std::string utf16 = "\xff\xfe";
+  for (const char c : text.substr(3)) utf16 += {c, '\0'};
+  EXPECT_EQ(Must(ParseConfig(utf16, "a.toml")).sequence_length, 64);
 }
 
 TEST(ConfigTest, BrokenTomlIsShownWithAWayToMendIt) {
@@ -110,7 +114,7 @@ TEST(ConfigTest, BrokenTomlIsShownWithAWayToMendIt) {
   EXPECT_ERROR(ParseWith("train.bin", R"(C:\data\x)"), kInvalidArgument, "in single quotes");
   EXPECT_ERROR(ParseWith("\"gpt2\"", "\u201cgpt2\u201d"), kInvalidArgument, "straight quotes");
   EXPECT_ERROR(Parse("# caf\xe9 noir\n"), kInvalidArgument, "as UTF-8");
-  EXPECT_ERROR(ParseConfig({"\xff\xfe[\0", 4}, "a.toml"), kInvalidArgument, "it is UTF-16");
+  EXPECT_ERROR(ParseConfig({"\xff\xfe[\0m", 5}, "a.toml"), kInvalidArgument, "saved as UTF-8");
   EXPECT_ERROR(Parse("seed =\u00a01"), kInvalidArgument, "no-break space");
   EXPECT_ERROR(Parse("```"), kInvalidArgument, "Markdown fence");
   EXPECT_ERROR(ParseWith("\n", "\r"), kInvalidArgument, "LF or CRLF");

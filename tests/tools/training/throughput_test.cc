@@ -134,6 +134,15 @@ TEST_F(ThroughputCommandTest, CtrlCIsInTheReport) {
   EXPECT_EQ(report["error"], "eager at batch size 3: interrupted");
 }
 
+TEST_F(ThroughputCommandTest, TheConfigMayFollowTheBatchSizes) {
+  ASSERT_EQ(FinishAndRead(Spawn({"tools/tidegate", "throughput", "--batch-sizes", "1", "2",
+                                 folder.PathOf("run.toml"), "--plan-only", "--output",
+                                 folder.PathOf("report")})),
+            0)
+      << err;
+  EXPECT_EQ(report["results"].size(), 2);
+}
+
 TEST_F(ThroughputCommandTest, BadInputIsNamed) {
   const auto expect = [&](std::string_view options, std::string_view cause) {
     EXPECT_EQ(Run(options), 2) << err;
@@ -142,7 +151,7 @@ TEST_F(ThroughputCommandTest, BadInputIsNamed) {
   expect("--steps 0", "--steps: \"0\" is not");
   expect("--batch-sizes 2 -1", "--batch-sizes: \"-1\" is not");
   expect("--batch-sizes 2 2", "given twice");
-  expect("--output=", "needs --output");
+  expect("--output=", "--output");
   EXPECT_FALSE(fs::exists(folder.PathOf("report")));
   expect("--batch-sizes 12", "too short for one batch");
   EXPECT_EQ(report["status"], "failed");

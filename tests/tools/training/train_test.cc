@@ -14,7 +14,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "gtest/gtest.h"
+#include "nlohmann/json.hpp"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/tools/process_fixture.h"
 
@@ -197,7 +199,8 @@ TEST_F(TrainTest, ANewerOrDamagedCheckpointIsRefused) {
   EXPECT_EQ(Steps(), 2);
 }
 
-// Every release must resume this file, so it is never replaced.
+// Its record lacks a setting that came later. Every release must resume it, so it is never
+// replaced.
 TEST_F(TrainTest, ACheckpointOfFormatOneOpens) {
   const fs::path kept = "tests/tools/training/format_1";
   for (const char* name : {"run.toml", "data.txt"}) {
@@ -210,6 +213,35 @@ TEST_F(TrainTest, ACheckpointOfFormatOneOpens) {
   EXPECT_EQ(Steps(), 3);
   // The last loss of the unbroken run. Another kind of processor rounds in another way.
   EXPECT_NEAR(std::stod(out.substr(out.find("\"loss\":") + 7)), 4.44692, 1e-4);
+}
+
+TEST_F(TrainTest, ARunThatTheFirstReleaseSavedResumesAsIfUnbroken) {
+  fs::remove(folder.PathOf("run.toml"));
+  fs::remove(folder.PathOf("data.txt"));
+  fs::copy("tests/tools/training/release_0_1", folder.path(), fs::copy_options::recursive);
+  const std::string before = folder.Read("stopped/metrics.jsonl");
+  const std::string weights = folder.Read("stopped/model.safetensors");
+  ASSERT_EQ(Train("stopped", {"--resume"}), 0) << err;
+  EXPECT_EQ(nlohmann::json::parse(out)["first_step"], 3);
+  EXPECT_TRUE(folder.Read("stopped/metrics.jsonl").starts_with(before));
+  EXPECT_TRUE(folder.Read("stopped/model.safetensors") != weights);
+
+  const auto lines = [&](std::string_view name) -> std::vector<std::string> {
+    return absl::StrSplit(folder.Read(name), '\n', absl::SkipEmpty());
+  };
+  const std::vector<std::string> resumed = lines("stopped/metrics.jsonl");
+  const std::vector<std::string> unbroken = lines("unbroken/metrics.jsonl");
+  ASSERT_EQ(unbroken.size(), 8);
+  ASSERT_EQ(resumed.size(), 8);
+  for (size_t step = 0; step < resumed.size(); ++step) {
+    const nlohmann::json got = nlohmann::json::parse(resumed[step]);
+    const nlohmann::json expected = nlohmann::json::parse(unbroken[step]);
+    // The match is not exact because another kind of processor rounds in another way.
+    for (const char* key : {"step", "tokens", "learning_rate", "loss", "grad_norm"}) {
+      EXPECT_NEAR(got[key].get<double>(), expected[key].get<double>(), 1e-4)
+          << key << " of step " << step;
+    }
+  }
 }
 
 TEST_F(TrainTest, EpochsEndWithAShortStep) {
@@ -247,9 +279,9 @@ TEST_F(TrainTest, TheSmallestBudgetThatItNamesWorks) {
   for (const std::string offload : {"", "weights = 'device'\nactivations = 'keep'\n"}) {
     folder.Write("run.toml", absl::StrReplaceAll(absl::StrCat(kConfig, "[offload]\n", offload),
                                                  {{"n_embd = 16", "n_embd = 128"}}));
-    ExpectFailure({"--budget=1KiB"}, 3, "budget 1 KiB is too small: \"");
-    constexpr std::string_view kBefore = " (--budget ";
-    ASSERT_TRUE(absl::StrContains(err, kBefore) && err.ends_with(").\n")) << err;
+    ExpectFailure({"--budget=1KiB"}, 3, "budget 1 KiB is too small: ");
+    constexpr std::string_view kBefore = " Use --budget ";
+    ASSERT_TRUE(absl::StrContains(err, kBefore) && err.ends_with(".\n")) << err;
     const int64_t smallest = std::stoll(err.substr(err.find(kBefore) + kBefore.size()));
     ExpectFailure({absl::StrCat("--budget=", smallest - 1)}, 3, absl::StrCat(kBefore, smallest));
     EXPECT_EQ(Train("run", {absl::StrCat("--budget=", smallest), "--stop-after=2"}), 0) << err;
