@@ -40,7 +40,7 @@ absl::StatusOr<Bytes> Bytes::Parse(std::string_view text) {
     return absl::InvalidArgumentError(absl::StrCat(
         "\"", text, "\" is not a size. Write it like 96MiB, 1.5GB, 2g, or as a count of bytes."));
   }
-  // Up to here a double holds every count exactly.
+  // A double holds every whole number up to 2^53 exactly.
   constexpr double kLargest = uint64_t{1} << 53;
   if (number * *unit > kLargest) {
     return absl::InvalidArgumentError(absl::StrCat("the size \"", text, "\" is above 8 PiB"));

@@ -1,6 +1,6 @@
 // A count of bytes, as a type of its own so that it cannot be mixed up with a count of elements.
 //
-// It costs what a uint64_t costs, and like one it does not check for overflow.
+// It costs what a uint64_t costs, and like one it does not check for overflow. Thread-compatible.
 
 #ifndef TIDEGATE_BASE_BYTES_H_
 #define TIDEGATE_BASE_BYTES_H_
@@ -30,7 +30,8 @@ class Bytes {
 
   constexpr uint64_t count() const { return count_; }
 
-  // "512 B", "72 MiB" or "1.51 GiB". It rounds up, so a size that is asked for is always enough.
+  // Formats the size as "512 B", "72 MiB" or "1.51 GiB". It rounds up, so a budget that is copied
+  // from an error message is always enough.
   std::string ToString() const;
 
   constexpr Bytes& operator+=(Bytes other) { return *this = *this + other; }

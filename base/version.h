@@ -1,3 +1,4 @@
+// The library's version. The packages and the command take theirs from here.
 #ifndef TIDEGATE_BASE_VERSION_H_
 #define TIDEGATE_BASE_VERSION_H_
 

@@ -1,4 +1,5 @@
-// Where the library says that it went on in a worse way, such as with pageable memory.
+// How the library reports a problem that it has worked around, such as using pageable memory
+// because pinning was refused.
 
 #ifndef TIDEGATE_BASE_WARNING_H_
 #define TIDEGATE_BASE_WARNING_H_
@@ -9,7 +10,7 @@
 
 namespace tidegate {
 
-// May be called on any thread, and must not call back into the library.
+// A sink may be called on any thread, and must not call back into the library.
 using WarningSink = std::function<void(std::string_view message)>;
 
 inline void WarnOnStandardError(std::string_view message) {

@@ -30,6 +30,9 @@ def _compiler_flags(ctx, context):
 def _clang_tidy_impl(target, ctx):
     if ctx.rule.kind not in ["cc_binary", "cc_library", "cc_test"]:
         return []
+    if "sealed" in ctx.rule.attr.tags:
+        # All files of a tg_sealed_library belong to its internal target.
+        return [OutputGroupInfo(clang_tidy = ctx.rule.attr.implementation_deps[0][OutputGroupInfo].clang_tidy)]
     users = [target] + ctx.rule.attr.deps + getattr(ctx.rule.attr, "implementation_deps", [])
     context = cc_common.merge_compilation_contexts(
         compilation_contexts = [user[CcInfo].compilation_context for user in users if CcInfo in user],
@@ -66,6 +69,7 @@ def _clang_tidy_impl(target, ctx):
 
 clang_tidy = aspect(
     implementation = _clang_tidy_impl,
+    attr_aspects = ["implementation_deps"],
     attrs = {
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),

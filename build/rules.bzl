@@ -29,6 +29,38 @@ def tg_library(name, copts = [], **kwargs):
         **kwargs
     )
 
+def tg_sealed_library(name, hdrs, internal_hdrs, deps, internal_deps = [], internal_visibility = None, visibility = None, **kwargs):
+    """A library whose internal headers its users cannot include.
+
+    It makes two targets. `<name>_internal` compiles the code and has every header. `<name>` links
+    that, and has only the public headers.
+
+    Args:
+      name: The public target.
+      hdrs: The public headers, and the internal ones that they include.
+      internal_hdrs: The other headers.
+      deps: What both targets depend on.
+      internal_deps: The `_internal` targets of other libraries whose internal headers it includes.
+      internal_visibility: Who may depend on `<name>_internal`, besides this package.
+      visibility: Who may depend on `<name>`.
+      **kwargs: Passed to `<name>_internal`, such as `srcs`.
+    """
+    tg_library(
+        name = name + "_internal",
+        hdrs = hdrs + [header for header in internal_hdrs if header not in hdrs],
+        deps = deps + internal_deps,
+        visibility = internal_visibility or ["//visibility:private"],
+        **kwargs
+    )
+    tg_library(
+        name = name,
+        hdrs = hdrs,
+        deps = deps,
+        implementation_deps = [name + "_internal"],
+        tags = ["sealed"],
+        visibility = visibility,
+    )
+
 def tg_test_library(name, copts = [], **kwargs):
     """Code that tests share."""
     tg_library(name = name, copts = TEST_COPTS + copts, testonly = True, **kwargs)

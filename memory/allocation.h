@@ -1,4 +1,5 @@
-// What a Pool or a PinnedArena hands out, and the figures that both keep.
+// What a Pool or a PinnedArena hands out, and the statistics that both keep. All are plain values
+// that any thread may copy.
 
 #ifndef TIDEGATE_MEMORY_ALLOCATION_H_
 #define TIDEGATE_MEMORY_ALLOCATION_H_
@@ -19,6 +20,7 @@ namespace tidegate {
 
 namespace internal {
 class Allocator;
+class LockedHeap;
 struct Block;
 }  // namespace internal
 
@@ -29,20 +31,22 @@ class Allocation {
   Allocation() = default;
 
   std::byte* data() const { return data_; }
-  // As requested.
+  // The size that was requested, before rounding.
   Bytes size() const { return size_; }
-  // The memory's previous users may be at work until this point. It is null if there were none.
+  // Work of the memory's previous owners may be running until this point. It is null if there is
+  // none.
   Point birth() const { return birth_; }
-  // Its place among the allocations of its pool or arena, from 1.
+  // Numbers the allocations of one pool or arena, from 1.
   uint64_t number() const { return serial_; }
 
  private:
   friend class internal::Allocator;
+  friend class internal::LockedHeap;
 
   std::byte* data_ = nullptr;
   Bytes size_;
   Point birth_;
-  const internal::Allocator* owner_ = nullptr;
+  const internal::LockedHeap* owner_ = nullptr;
   internal::Block* block_ = nullptr;
   uint64_t serial_ = 0;
 };
@@ -59,12 +63,12 @@ struct AllocateOptions {
 };
 
 struct MemoryStats {
-  // Allocated and not freed, as requested.
+  // The bytes that are allocated and not yet freed, as requested.
   Bytes live;
-  // Freed, but set aside until work on another stream is ordered or complete. It leaves out what a
-  // graph or a PrivatePool keeps for its own reuse.
+  // The bytes that are freed but cannot be reused until work on another stream is ordered or
+  // complete. It leaves out what a graph or a PrivatePool keeps for its own reuse.
   Bytes pending;
-  // Held from the system. This is what the budget counts.
+  // The bytes that have been taken from the system. This is what the budget counts.
   Bytes reserved;
   Bytes peak_live;
   Bytes peak_reserved;
@@ -86,17 +90,18 @@ struct MemoryStats {
   uint64_t shrunk = 0;
 };
 
-// A stretch of a pool's memory, for snapshots.
+// One block of a pool's memory, as a snapshot lists it.
 struct BlockInfo {
   enum class State : uint8_t { kLive, kPending, kFree };
 
   std::byte* address = nullptr;
-  // Rounded up to the alignment.
+  // The size, rounded up to the alignment.
   Bytes size;
   State state = State::kFree;
-  // The stream that it goes back to. Unset for AllocateSync() and for a PrivatePool.
+  // The stream that reuses the block once it is freed. Unset for AllocateSync() and for a
+  // PrivatePool.
   std::optional<StreamHandle> stream;
-  // The point of the graph or PrivatePool that it goes back to, or null.
+  // The point of the graph or PrivatePool that reuses the block, or null.
   Point owner;
 };
 

@@ -5,7 +5,8 @@
 //   TG_ASSIGN_OR_RETURN(ReadView view, weights.Read(compute));  // Waits, on the device.
 //   LaunchKernel(view.data(), compute.native());
 //
-// See Buffer for views, sharing and threads.
+// A blob is a shared handle. Opening or closing a view takes one short lock, and opening makes a
+// driver call only if a wait is needed. Buffer describes views, sharing and threads.
 
 #ifndef TIDEGATE_MEMORY_BLOB_H_
 #define TIDEGATE_MEMORY_BLOB_H_
@@ -43,6 +44,13 @@ class Blob : public Buffer {
   // and waits for nothing until a view opens.
   absl::StatusOr<Blob> Borrow(const Stream& stream) const;
 
+  // Returns a handle to the same bytes that keeps `owner` alive in place of them, as shared_ptr's
+  // aliasing constructor does. `owner` must hold a copy of this blob. Unlike a deleter, it is let
+  // go as soon as the last such handle or view is gone, even if work is still queued.
+  Blob Alias(const std::shared_ptr<void>& owner) const {
+    return Blob(std::shared_ptr<internal::BufferState>(owner, state().get()), stream_);
+  }
+
   // The stream that Read() and Write() use when given none.
   const Stream& stream() const { return stream_; }
 
@@ -58,8 +66,8 @@ class Blob : public Buffer {
   }
 
  private:
-  Blob(std::shared_ptr<internal::Storage> storage, const Stream& stream)
-      : Buffer(std::move(storage)), stream_(stream) {}
+  Blob(std::shared_ptr<internal::BufferState> state, const Stream& stream)
+      : Buffer(std::move(state)), stream_(stream) {}
 
   Stream stream_;
 };

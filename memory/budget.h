@@ -28,9 +28,9 @@ inline constexpr absl::Duration kDefaultMemoryTimeout = absl::Minutes(10);
 
 class Budget {
  public:
-  // Frees about `wanted` bytes of what it can do without, and returns how many. It is called again
-  // while that is not enough and not zero. It runs on the thread that is short of memory, outside
-  // every lock; a call that would block it returns kFailedPrecondition.
+  // An evictor frees about `wanted` bytes that its owner can do without, and returns how many it
+  // freed. It is called again until that is enough or it returns zero. It runs on the thread that
+  // is short of memory, outside every lock; a call that would block it returns kFailedPrecondition.
   using Evictor = std::function<Bytes(Bytes wanted)>;
   enum class EvictorId : uint64_t {};
 
@@ -41,8 +41,8 @@ class Budget {
   Bytes used() const;
   Bytes peak() const;
 
-  // Lowering the limit gives memory back until it holds, waiting and evicting as a request would.
-  // If it cannot hold, the old limit stays.
+  // Lowering the limit gives memory back until the usage is within it, waiting and evicting as an
+  // allocation would. If that fails, the old limit stays.
   absl::Status SetLimit(Bytes limit, absl::Duration timeout = kDefaultMemoryTimeout);
 
   // Evictors are asked in the order in which they were added.
@@ -53,7 +53,7 @@ class Budget {
  private:
   friend class internal::Allocator;
 
-  std::shared_ptr<internal::BudgetState> ledger_;
+  std::shared_ptr<internal::BudgetState> state_;
 };
 
 }  // namespace tidegate

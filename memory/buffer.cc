@@ -1,7 +1,7 @@
 #include "tidegate/memory/buffer.h"
 
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/storage.h"
+#include "tidegate/memory/internal/blob/buffer_state.h"
 
 namespace tidegate {
 namespace {
@@ -10,19 +10,19 @@ using internal::Access;
 
 template <typename ViewType>
 absl::StatusOr<ViewType> Open(const Buffer& buffer, const internal::Use& use) {
-  TG_ASSIGN_OR_RETURN(internal::OpenUse open, internal::Storage::Open(buffer, use));
+  TG_ASSIGN_OR_RETURN(internal::OpenUse open, internal::BufferState::Open(buffer, use));
   return ViewType(std::move(open));
 }
 
 }  // namespace
 
-Bytes Buffer::size() const { return storage_ ? storage_->size() : Bytes(); }
+Bytes Buffer::size() const { return state_ ? state_->size() : Bytes(); }
 
-std::string_view Buffer::label() const { return storage_ ? storage_->label() : std::string_view(); }
+std::string_view Buffer::label() const { return state_ ? state_->label() : std::string_view(); }
 
-const std::byte* Buffer::address() const { return storage_ ? storage_->address() : nullptr; }
+const std::byte* Buffer::address() const { return state_ ? state_->address() : nullptr; }
 
-Fence Buffer::ready() const { return storage_ ? storage_->ready() : Fence(); }
+Fence Buffer::ready() const { return state_ ? state_->ready() : Fence(); }
 
 absl::StatusOr<ReadView> Buffer::Read(const Stream& stream, std::source_location where) const {
   return Open<ReadView>(*this, {stream, Access::kRead, where});
@@ -39,5 +39,14 @@ absl::StatusOr<ReadView> Buffer::ReadOnHost(std::source_location where) const {
 absl::StatusOr<WriteView> Buffer::WriteOnHost(std::source_location where) const {
   return Open<WriteView>(*this, {std::nullopt, Access::kWrite, where});
 }
+
+absl::Status Buffer::Barrier(const Stream& stream) const {
+  // A copy announces its own range to the checker, so a use that is marked as one announces
+  // nothing.
+  return Open<WriteView>(*this, {.stream = stream, .access = Access::kWrite, .is_copy = true})
+      .status();
+}
+
+SyncManager* Buffer::sync() const { return state_ ? &state_->sync() : nullptr; }
 
 }  // namespace tidegate

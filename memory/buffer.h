@@ -1,4 +1,5 @@
-// What blobs and host buffers share: bytes that remember their last write and the reads since.
+// The base of Blob and HostBuffer: bytes that remember their last write and the reads since, so
+// that each new use waits for exactly the work that it conflicts with.
 //
 // A buffer is a handle whose copies share the bytes. It may be dropped while work on them is still
 // queued. Thread-safe, as a shared_ptr is.
@@ -31,9 +32,9 @@ class Buffer {
   const std::byte* address() const;
 
   // Whether no other handle, borrow or open view shares the bytes.
-  bool unique() const { return storage_.use_count() <= 1; }
+  bool unique() const { return state_.use_count() <= 1; }
 
-  // The end of the last write.
+  // The fence after which the last write is finished.
   Fence ready() const;
 
   // Opens a view for work on `stream`, which waits for the last write and, to write, for the reads
@@ -51,17 +52,24 @@ class Buffer {
   absl::StatusOr<WriteView> WriteOnHost(
       std::source_location where = std::source_location::current()) const;
 
+  // Makes `stream` wait for all uses of the bytes so far, and all later uses wait for the work on
+  // `stream` so far. It orders as a write does, but the race checker sees no access.
+  absl::Status Barrier(const Stream& stream) const;
+
+  // The manager that orders the work on the bytes. Null for a default-constructed buffer.
+  SyncManager* sync() const;
+
  protected:
   Buffer() = default;
-  explicit Buffer(std::shared_ptr<internal::Storage> storage) : storage_(std::move(storage)) {}
+  explicit Buffer(std::shared_ptr<internal::BufferState> state) : state_(std::move(state)) {}
 
   // Null if the buffer is empty.
-  const std::shared_ptr<internal::Storage>& storage() const { return storage_; }
+  const std::shared_ptr<internal::BufferState>& state() const { return state_; }
 
  private:
-  friend class internal::Storage;
+  friend class internal::BufferState;
 
-  std::shared_ptr<internal::Storage> storage_;
+  std::shared_ptr<internal::BufferState> state_;
 };
 
 }  // namespace tidegate

@@ -42,7 +42,7 @@ enum class Dtype : uint8_t {
   kU64,
 };
 
-// As safetensors spells it: "BF16", "F8_E4M3".
+// Returns the name as safetensors spells it, such as "BF16" or "F8_E4M3".
 std::string_view DtypeName(Dtype dtype);
 std::optional<Dtype> DtypeFromName(std::string_view name);
 

@@ -24,11 +24,12 @@ namespace tidegate {
 
 class HostTensor {
  public:
-  // No elements: F32 of shape [0].
+  // An empty tensor: F32 of shape [0].
   HostTensor() = default;
 
-  // Over `bytes`, which need no alignment, and which `owner` keeps alive and unchanged.
-  // kInvalidArgument unless they are exactly as many as the shape needs.
+  // Makes a tensor over `bytes` without a copy. They need no alignment, and `owner` must keep them
+  // alive and unchanged. Returns kInvalidArgument unless they are exactly as many as the shape
+  // needs.
   static absl::StatusOr<HostTensor> Wrap(Dtype dtype, Shape shape, std::span<const std::byte> bytes,
                                          std::shared_ptr<const void> owner);
 

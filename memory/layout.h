@@ -18,10 +18,10 @@ using Shape = std::vector<int64_t>;
 
 class Layout {
  public:
-  // Shape [0].
+  // An empty layout, of shape [0].
   Layout() = default;
 
-  // Row-major, with no gaps.
+  // Makes a row-major layout with no gaps.
   static absl::StatusOr<Layout> Contiguous(Shape shape, int64_t offset = 0);
   static absl::StatusOr<Layout> Strided(Shape shape, std::vector<int64_t> strides,
                                         int64_t offset = 0);
@@ -37,7 +37,7 @@ class Layout {
 
   // Every `step`th index of `axis`, from `begin` up to `end`. kOutOfRange outside the shape.
   absl::StatusOr<Layout> Slice(int axis, int64_t begin, int64_t end, int64_t step = 1) const;
-  // One index of `axis`, which is then left out.
+  // Keeps one index of `axis`, and removes that axis from the shape.
   absl::StatusOr<Layout> Select(int axis, int64_t index) const;
   absl::StatusOr<Layout> Transpose(int axis, int other_axis) const;
   // The same elements in the same order. kFailedPrecondition unless contiguous.

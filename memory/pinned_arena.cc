@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "tidegate/memory/internal/allocator.h"
+#include "tidegate/memory/internal/pool/allocator.h"
 
 namespace tidegate {
 
@@ -26,10 +26,10 @@ absl::Status PinnedArena::Free(const Allocation& allocation, const Fence& uses,
   return allocator_->Free(allocation, uses, where);
 }
 
-absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->Trim(); }
+absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->placer().Trim(); }
 
-MemoryStats PinnedArena::stats() const { return allocator_->stats(); }
-void PinnedArena::ResetPeaks() { allocator_->ResetPeaks(); }
+MemoryStats PinnedArena::stats() const { return allocator_->locked_heap().stats(); }
+void PinnedArena::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }
 Bytes PinnedArena::pinned() const { return allocator_->backing().pinned(); }
 
 Budget PinnedArena::budget() const { return allocator_->budget(); }

@@ -25,8 +25,8 @@ struct ArenaOptions {
   // The most that the arena grows by at a time, unless one buffer is larger. It grows by less while
   // it is small.
   Bytes chunk = 64_MiB;
-  // False keeps all of the memory pageable. Unset pins, unless device 0 has the processor's own
-  // memory, to which pinning makes no copy faster.
+  // False keeps all of the memory pageable. If unset, memory is pinned unless device 0 is the host,
+  // where pinning makes no copy faster.
   std::optional<bool> pin;
 };
 
@@ -41,7 +41,7 @@ class PinnedArena {
   // `total`. A buffer that is aligned further takes up to its alignment more.
   absl::Status Reserve(Bytes total);
 
-  // Memory that the calling thread may use at once. `alignment` is a power of two.
+  // Returns memory that the calling thread may use at once. `alignment` is a power of two.
   absl::StatusOr<Allocation> Allocate(Bytes size, Bytes alignment = kAlignment,
                                       const AllocateOptions& options = {});
 

@@ -1,9 +1,10 @@
 // Finds the allocations of a pool or an arena by their addresses, for callers that keep only raw
 // pointers.
 //
-// It shares its allocator's lock, so the usual allocation and the usual free each take one lock and
-// one lookup. The two Try...() calls do only that; otherwise they do nothing, and the caller goes
-// through the pool and Add() or Remove(). Thread-safe. In the child of a fork it finds nothing.
+// The table shares its allocator's lock, so a typical allocation or free takes one lock and one
+// lookup. TryAllocate() and TryFree() are that fast path. When they decline, they have changed
+// nothing, and the caller goes through the pool and Add() or Remove(). Thread-safe. In the child of
+// a fork the table finds nothing.
 
 #ifndef TIDEGATE_MEMORY_POINTER_TABLE_H_
 #define TIDEGATE_MEMORY_POINTER_TABLE_H_
@@ -12,7 +13,8 @@
 #include <memory>
 #include <optional>
 
-#include "tidegate/memory/internal/pointer_map.h"
+#include "absl/base/thread_annotations.h"
+#include "tidegate/memory/internal/pool/pointer_map.h"
 #include "tidegate/memory/pinned_arena.h"
 #include "tidegate/memory/pool.h"
 
@@ -20,29 +22,29 @@ namespace tidegate {
 
 class PointerTable {
  public:
-  explicit PointerTable(const Pool& pool) : allocator_(pool.allocator_) {}
-  explicit PointerTable(const PinnedArena& arena) : allocator_(arena.allocator_) {}
+  explicit PointerTable(const Pool& pool);
+  explicit PointerTable(const PinnedArena& arena);
   PointerTable(const PointerTable&) = delete;
   PointerTable& operator=(const PointerTable&) = delete;
 
-  // Pool::Allocate(), or with no stream AllocateSync(), and then Add(). Null if it did nothing.
+  // Does Pool::Allocate(), or AllocateSync() if `stream` is null, and then Add(). Returns null if
+  // the fast path does not apply.
   std::byte* TryAllocate(Bytes size, const Stream* stream);
-  // Remove() and then Pool::Free(), for a block that is of that stream alone, or with no stream of
-  // any one. False if it did nothing.
+  // Does Remove() and then Pool::Free(), if only one stream has used the block. Unless `stream` is
+  // null, it must be that stream. Returns false if the fast path does not apply.
   bool TryFree(const void* address, const Stream* stream);
 
-  // REQUIRES: it is a live allocation of this table's pool or arena, and is not in the table.
+  // REQUIRES: `allocation` is live, is from this table's pool or arena, and is not in the table
+  // yet.
   void Add(const Allocation& allocation);
-  // Unset unless an allocation in the table starts at the address.
+  // These return nothing unless an allocation in the table starts at `address`.
   std::optional<Allocation> Find(const void* address);
   std::optional<Allocation> Remove(const void* address);
 
  private:
-  // REQUIRES: the allocator's lock.
-  void AddLocked(const Allocation& allocation);
-
-  const std::shared_ptr<internal::Allocator> allocator_;
-  internal::PointerMap blocks_;  // Guarded by the allocator's lock.
+  // Shares the ownership of the whole allocator.
+  const std::shared_ptr<internal::LockedHeap> heap_;
+  internal::PointerMap blocks_ ABSL_GUARDED_BY(*heap_);
 };
 
 }  // namespace tidegate

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/allocator.h"
+#include "tidegate/memory/internal/pool/allocator.h"
 
 namespace tidegate {
 
@@ -45,19 +45,19 @@ absl::StatusOr<Fence> Pool::UsesOf(const Allocation& allocation) {
   return allocator_->UsesOf(allocation);
 }
 
-absl::StatusOr<Bytes> Pool::Trim() { return allocator_->Trim(); }
+absl::StatusOr<Bytes> Pool::Trim() { return allocator_->placer().Trim(); }
 
-MemoryStats Pool::stats() const { return allocator_->stats(); }
-void Pool::ResetPeaks() { allocator_->ResetPeaks(); }
+MemoryStats Pool::stats() const { return allocator_->locked_heap().stats(); }
+void Pool::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }
 
-std::vector<BlockInfo> Pool::Blocks() const { return allocator_->Blocks(); }
-absl::StatusOr<std::span<std::byte>> Pool::Range() { return allocator_->Range(); }
+std::vector<BlockInfo> Pool::Blocks() const { return allocator_->placer().Blocks(); }
+absl::StatusOr<std::span<std::byte>> Pool::Range() { return allocator_->placer().Range(); }
 
 int Pool::device() const { return allocator_->backing().traits().device.value_or(0); }
 Bytes Pool::granule() const { return allocator_->backing().traits().granule; }
 Budget Pool::budget() const { return allocator_->budget(); }
 SyncManager& Pool::sync() const { return *allocator_->sync(); }
 
-absl::Status Pool::CheckInvariants() const { return allocator_->CheckInvariants(); }
+absl::Status Pool::CheckInvariants() const { return allocator_->placer().CheckInvariants(); }
 
 }  // namespace tidegate

@@ -1,9 +1,9 @@
 // A stream-ordered allocator for one device's memory.
 //
 // Memory may be freed while work on it is still queued. It goes back to the stream that it was
-// allocated on, which can reuse it at once because its later work runs later. What other streams
-// used is set aside until their work is ordered or complete. Allocating from freed memory and
-// freeing take one short lock and, on own and lazy streams, make no driver call.
+// allocated on, which can reuse it at once because its later work runs later. A block that other
+// streams used stays pending until their work is ordered or complete. Allocating from freed memory
+// and freeing take one short lock and, on own and lazy streams, make no driver call.
 //
 // Blocks are aligned to 256 bytes and never move. Thread-safe; calls about one allocation must not
 // race with its Free().
@@ -33,13 +33,13 @@ class Pool {
   static absl::StatusOr<Pool> Create(std::shared_ptr<SyncManager> sync, Budget budget,
                                      int device = 0, const PoolOptions& options = {});
 
-  // Memory for work submitted to `stream` from now on. Earlier work may still be using it, so
-  // other streams must call Use() first, and the host must wait for its birth().
-  // kResourceExhausted says who holds the budget.
+  // Returns memory for work submitted to `stream` from now on. Earlier work may still be using it,
+  // so other streams must call Use() first, and the host must wait for its birth(). The message of
+  // a kResourceExhausted says what is using the budget.
   absl::StatusOr<Allocation> Allocate(Bytes size, const Stream& stream,
                                       const AllocateOptions& options = {});
 
-  // Memory that no earlier work uses, for callers that have no stream.
+  // Returns memory that no earlier work uses, for callers that have no stream.
   absl::StatusOr<Allocation> AllocateSync(Bytes size, const AllocateOptions& options = {});
 
   // Call it before submitting work on the allocation to another stream. It makes that stream wait
@@ -56,8 +56,9 @@ class Pool {
   // kInvalidArgument unless the allocation is a live one of this pool.
   absl::StatusOr<Fence> UsesOf(const Allocation& allocation);
 
-  // Covers all work submitted so far to its own stream and to those given to either call. It marks
-  // those streams, so an eager one must still exist or have been retired.
+  // Frees the allocation after all work submitted so far to its own stream, and to the streams
+  // given to Use() or RecordStream(). It marks those streams, so an eager one must still exist or
+  // have been retired.
   absl::Status Free(const Allocation& allocation,
                     std::source_location where = std::source_location::current());
   // The same for a caller who tracked the work itself: `uses` must cover all of it.
@@ -71,10 +72,11 @@ class Pool {
   // Starts the peaks again from the present figures.
   void ResetPeaks();
 
-  // All of its memory, by address. Allocating waits meanwhile.
+  // Lists all of the pool's blocks in order of address. Allocations wait while it runs.
   std::vector<BlockInfo> Blocks() const;
-  // The addresses that all of its blocks lie in. Empty if the backend cannot map. They are
-  // reserved by this call or the first allocation, and until then the pool leaves the device alone.
+  // Returns the address range that holds all of the pool's blocks, or an empty one if the backend
+  // cannot map. The range is reserved by this call or by the first allocation; until then the pool
+  // does not touch the device.
   absl::StatusOr<std::span<std::byte>> Range();
 
   int device() const;

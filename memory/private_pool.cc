@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/allocator.h"
+#include "tidegate/memory/internal/pool/allocator.h"
 
 namespace tidegate {
 
@@ -12,7 +12,7 @@ PrivatePool::PrivatePool(Pool pool, StreamHandle stream)
 
 absl::StatusOr<std::shared_ptr<const UntrackedWork>> PrivatePool::CurrentWork() {
   TG_RETURN_IF_ERROR(pool_.allocator_->process().Check());
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   if (work_ == nullptr) {
     TG_ASSIGN_OR_RETURN(UntrackedWork work, UntrackedWork::Begin(pool_.allocator_->sync()));
     work_ = std::make_shared<UntrackedWork>(std::move(work));
@@ -40,7 +40,7 @@ absl::Status PrivatePool::Free(const Allocation& allocation, std::source_locatio
 void PrivatePool::Release() {
   if (!pool_.allocator_->process().valid()) return;
   std::shared_ptr<const UntrackedWork> finished;
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   finished.swap(work_);
 }
 

@@ -1,24 +1,26 @@
-// Part of a pool that is kept for one line of work which the service cannot follow: graphs that a
+// A part of a pool that is reserved for work which the SyncManager cannot track: graphs that a
 // framework captures and launches by itself, or a stream that may be destroyed at any time.
 //
-// The caller promises that all work on its memory runs in the order of these calls. So what is
-// freed is reused here at once, and nowhere else until Release(). It never touches the stream, and
-// so is safe in a capture that was not announced. It counts towards the pool's budget and figures,
-// and takes only memory that no earlier work uses. For other streams, call Pool::RecordStream().
+// The caller promises that all work on this memory runs in the order of these calls. So freed
+// memory is reused here at once, and nowhere else until Release(). A private pool never touches the
+// stream, which makes it safe in a capture that the SyncManager was not told of. It counts towards
+// the pool's budget and statistics, and takes only memory that no earlier work uses. For other
+// streams, call Pool::RecordStream().
 //
-// A GraphCapture needs none: it does the same for each of its streams. Thread-safe.
+// A GraphCapture needs no private pool, because it does the same for each of its streams.
+// Thread-safe.
 
 #ifndef TIDEGATE_MEMORY_PRIVATE_POOL_H_
 #define TIDEGATE_MEMORY_PRIVATE_POOL_H_
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <source_location>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/pool.h"
 #include "tidegate/sync/graph_capture.h"
 
@@ -28,7 +30,7 @@ class PrivatePool {
  public:
   // `stream` only names the work to the race checker and the tracer.
   PrivatePool(Pool pool, StreamHandle stream);
-  // As Release(). REQUIRES: all of its allocations have been freed.
+  // Does what Release() does. REQUIRES: all of its allocations have been freed.
   ~PrivatePool() = default;
 
   absl::StatusOr<Allocation> Allocate(Bytes size, const AllocateOptions& options = {});
@@ -43,18 +45,19 @@ class PrivatePool {
   // uses it will be launched again.
   void Release();
 
-  // What it has allocated since the last Release(), live or not, by address.
+  // Lists the blocks allocated since the last Release(), live or freed, in order of address.
   std::vector<BlockInfo> Blocks();
 
  private:
-  // The work since the last Release(). Holding the result keeps its point from completing.
+  // Returns the token for the work since the last Release(). Its point cannot complete while the
+  // caller holds the result.
   absl::StatusOr<std::shared_ptr<const UntrackedWork>> CurrentWork();
 
   const Pool pool_;
   const StreamHandle stream_;
 
-  std::mutex mu_;
-  std::shared_ptr<const UntrackedWork> work_;  // Null until it is needed. Guarded by mu_.
+  internal::Mutex mu_;
+  std::shared_ptr<const UntrackedWork> work_ ABSL_GUARDED_BY(mu_);  // Null until it is needed.
 };
 
 }  // namespace tidegate

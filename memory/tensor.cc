@@ -3,9 +3,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/storage.h"
+#include "tidegate/memory/internal/blob/buffer_state.h"
 #include "tidegate/memory/internal/tensor/fetch.h"
-#include "tidegate/memory/internal/tensor/storage.h"
+#include "tidegate/memory/internal/tensor/tensor_buffer.h"
 
 namespace tidegate {
 
@@ -15,35 +15,35 @@ absl::Status Tensor::CheckSet() const {
 
 absl::Status Tensor::CheckWritable() const {
   TG_RETURN_IF_ERROR(CheckSet());
-  TG_RETURN_IF_ERROR(storage_->CheckWritable());
+  TG_RETURN_IF_ERROR(buffer_->CheckWritable());
   if (!read_only_) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "the tensor is read-only. To change a parameter, use GetMutable() in place of Get().");
 }
 
-// WithLayout() has seen to it that the bits are countable and are whole bytes.
+// WithLayout() has checked that these products do not overflow, and are whole bytes.
 Bytes Tensor::size() const { return Bytes(element_count() * BitWidth(dtype_) / 8); }
 Bytes Tensor::byte_offset() const { return Bytes(layout_.offset() * BitWidth(dtype_) / 8); }
 
-bool Tensor::writable() const { return is_set() && !read_only_ && storage_->writable(); }
+bool Tensor::writable() const { return is_set() && !read_only_ && buffer_->writable(); }
 
-bool Tensor::unique() const { return storage_.use_count() == 1 && storage_->blob().unique(); }
+bool Tensor::unique() const { return buffer_.use_count() == 1 && buffer_->blob().unique(); }
 
 bool Tensor::SharesStorageWith(const Tensor& other) const {
   if (!is_set() || !other.is_set()) return false;
   // TensorContext::Over() may have been given one blob twice.
-  const auto& bytes = internal::Storage::Of(storage_->blob());
-  return storage_ == other.storage_ ||
-         (bytes != nullptr && bytes == internal::Storage::Of(other.storage_->blob()));
+  const auto& bytes = internal::BufferState::Of(buffer_->blob());
+  return buffer_ == other.buffer_ ||
+         (bytes != nullptr && bytes == internal::BufferState::Of(other.buffer_->blob()));
 }
 
-Fence Tensor::ready() const { return is_set() ? storage_->blob().ready() : Fence(); }
+Fence Tensor::ready() const { return is_set() ? buffer_->blob().ready() : Fence(); }
 
 absl::StatusOr<TensorReadView> Tensor::Read(const Stream& stream,
                                             std::source_location where) const {
   TG_RETURN_IF_ERROR(CheckSet());
   if (empty()) return TensorReadView();
-  TG_ASSIGN_OR_RETURN(ReadView view, storage_->blob().Read(stream, where));
+  TG_ASSIGN_OR_RETURN(ReadView view, buffer_->blob().Read(stream, where));
   return TensorReadView(std::move(view), byte_offset());
 }
 
@@ -51,14 +51,14 @@ absl::StatusOr<TensorWriteView> Tensor::Write(const Stream& stream,
                                               std::source_location where) const {
   TG_RETURN_IF_ERROR(CheckWritable());
   if (empty()) return TensorWriteView();
-  TG_ASSIGN_OR_RETURN(WriteView view, storage_->blob().Write(stream, where));
-  return TensorWriteView(std::move(view), byte_offset(), storage_->BeginWrite());
+  TG_ASSIGN_OR_RETURN(WriteView view, buffer_->blob().Write(stream, where));
+  return TensorWriteView(std::move(view), byte_offset(), buffer_->BeginWrite());
 }
 
 absl::StatusOr<Blob> Tensor::blob() const {
   TG_RETURN_IF_ERROR(CheckWritable());
-  storage_->Expose();
-  return storage_->blob();
+  buffer_->Expose();
+  return buffer_->blob();
 }
 
 absl::StatusOr<Tensor> Tensor::Slice(int axis, int64_t begin, int64_t end, int64_t step) const {
@@ -85,7 +85,7 @@ absl::StatusOr<Tensor> Tensor::WithLayout(Layout layout) const {
   TG_RETURN_IF_ERROR(CheckSet());
   TG_RETURN_IF_ERROR(ContiguousSize(dtype_, layout.shape()).status());
   const int width = BitWidth(dtype_);
-  const Bytes room = storage_->blob().size();
+  const Bytes room = buffer_->blob().size();
   int64_t end_bit = 0;
   if (__builtin_mul_overflow(layout.end(), width, &end_bit) || Bytes(end_bit / 8) > room) {
     return absl::OutOfRangeError(absl::StrCat("the layout reaches ", layout.end(), " elements of ",
@@ -97,7 +97,7 @@ absl::StatusOr<Tensor> Tensor::WithLayout(Layout layout) const {
         absl::StrCat("elements of ", DtypeName(dtype_),
                      " share bytes, so they must be contiguous and start on a whole byte"));
   }
-  Tensor other(dtype_, std::move(layout), storage_);
+  Tensor other(dtype_, std::move(layout), buffer_);
   other.read_only_ = read_only_;
   return other;
 }
@@ -119,37 +119,39 @@ absl::Status Tensor::Rebind(const Tensor& other) {
   return absl::OkStatus();
 }
 
-bool Tensor::has_known_value() const { return is_set() && (empty() || storage_->known()); }
-
-absl::StatusOr<HostTensor> Tensor::KnownValue() const {
-  if (empty()) return HostTensor::Wrap(dtype_, shape(), {}, nullptr);
-  return storage_->KnownPart(layout_);
+bool Tensor::has_cached_value() const {
+  return is_set() && (empty() || buffer_->has_cached_value());
 }
 
-bool Tensor::has_current_fetch() const { return fetch_ != nullptr && fetch_->IsCurrent(*storage_); }
+absl::StatusOr<HostTensor> Tensor::CachedValue() const {
+  if (empty()) return HostTensor::Wrap(dtype_, shape(), {}, nullptr);
+  return buffer_->CachedPart(layout_);
+}
 
-bool Tensor::fetch_started() const { return has_known_value() || has_current_fetch(); }
+bool Tensor::has_current_fetch() const { return fetch_ != nullptr && fetch_->IsCurrent(*buffer_); }
+
+bool Tensor::fetch_started() const { return has_cached_value() || has_current_fetch(); }
 
 absl::StatusOr<std::shared_ptr<internal::Fetch>> Tensor::NewFetch(
     const Stream& stream, std::source_location where) const {
   TG_RETURN_IF_ERROR(CheckSet());
-  auto fetch = std::make_shared<internal::Fetch>(dtype_, shape(), storage_->version());
+  auto fetch = std::make_shared<internal::Fetch>(dtype_, shape(), buffer_->version());
   Tensor dense = *this;
   TG_RETURN_IF_ERROR(dense.MakeContiguous(stream, where));
-  TG_RETURN_IF_ERROR(fetch->Start(*dense.storage_, dense.byte_offset(), stream, where));
+  TG_RETURN_IF_ERROR(fetch->Start(*dense.buffer_, dense.byte_offset(), stream, where));
   return fetch;
 }
 
 absl::Status Tensor::StartFetch(const Stream& stream, std::source_location where) {
   // An exposed blob may have been written since the last fetch.
-  if (has_known_value() || (has_current_fetch() && !storage_->exposed())) return absl::OkStatus();
+  if (has_cached_value() || (has_current_fetch() && !buffer_->exposed())) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(fetch_, NewFetch(stream, where));
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<HostTensor>> Tensor::TryValue() const {
   TG_RETURN_IF_ERROR(CheckSet());
-  if (has_known_value()) return KnownValue();
+  if (has_cached_value()) return CachedValue();
   if (!has_current_fetch()) return std::nullopt;
   TG_ASSIGN_OR_RETURN(const bool arrived, fetch_->Arrived());
   if (!arrived) return std::nullopt;
@@ -157,7 +159,7 @@ absl::StatusOr<std::optional<HostTensor>> Tensor::TryValue() const {
 }
 
 absl::StatusOr<HostTensor> Tensor::Value(const Stream& stream, std::source_location where) const {
-  if (has_known_value()) return KnownValue();
+  if (has_cached_value()) return CachedValue();
   if (has_current_fetch()) return fetch_->Take();
   TG_ASSIGN_OR_RETURN(const auto fetch, NewFetch(stream, where));
   return fetch->Take();

@@ -32,7 +32,7 @@ namespace tidegate {
 
 namespace internal {
 class Fetch;
-class TensorStorage;
+class TensorBuffer;
 }  // namespace internal
 
 class Tensor {
@@ -40,9 +40,10 @@ class Tensor {
   // An uploaded tensor of at most this many elements keeps its value on the host.
   static constexpr int64_t kSmall = 7;
 
-  // Unset, which is not the same as empty: whatever needs its storage refuses it.
+  // Makes an unset tensor, which is not the same as an empty one: every method that needs the
+  // storage returns an error.
   Tensor() = default;
-  bool is_set() const { return storage_ != nullptr; }
+  bool is_set() const { return buffer_ != nullptr; }
 
   Dtype dtype() const { return dtype_; }
   const Layout& layout() const { return layout_; }
@@ -50,7 +51,7 @@ class Tensor {
   int64_t element_count() const { return layout_.element_count(); }
   bool empty() const { return element_count() == 0; }
   bool contiguous() const { return layout_.contiguous(); }
-  // Of the elements, not of the storage.
+  // The size of the elements, which may be less than that of the storage.
   Bytes size() const;
 
   // False for a constant, for what ReadOnly() gives, and for their slices and reshapes.
@@ -58,7 +59,7 @@ class Tensor {
   // Whether no other tensor, blob or open view shares the storage.
   bool unique() const;
   bool SharesStorageWith(const Tensor& other) const;
-  // The end of the last write.
+  // The fence after which the last write is finished.
   Fence ready() const;
 
   // --- Work. As for a blob, but data() is the tensor's first element.
@@ -68,9 +69,9 @@ class Tensor {
   absl::StatusOr<TensorWriteView> Write(
       const Stream& stream, std::source_location where = std::source_location::current()) const;
 
-  // The whole storage, for Copy() and the like; one that is not writable refuses. Tensors cannot
-  // see writes to it, so from then on they keep no value on the host, and each fetch serves one
-  // read.
+  // Returns the whole storage as a blob, for Copy() and the like. A tensor that is not writable
+  // refuses. Tensors cannot see writes through the blob, so from then on they cache no value on the
+  // host, and each fetch serves only one read.
   absl::StatusOr<Blob> blob() const;
 
   // --- Other tensors over the same storage. See Layout.
@@ -124,8 +125,8 @@ class Tensor {
  private:
   friend class TensorContext;
 
-  Tensor(Dtype dtype, Layout layout, std::shared_ptr<internal::TensorStorage> storage)
-      : dtype_(dtype), layout_(std::move(layout)), storage_(std::move(storage)) {}
+  Tensor(Dtype dtype, Layout layout, std::shared_ptr<internal::TensorBuffer> buffer)
+      : dtype_(dtype), layout_(std::move(layout)), buffer_(std::move(buffer)) {}
 
   absl::Status CheckSet() const;
   absl::Status CheckWritable() const;
@@ -133,14 +134,14 @@ class Tensor {
   absl::StatusOr<std::shared_ptr<internal::Fetch>> NewFetch(const Stream& stream,
                                                             std::source_location where) const;
   bool has_current_fetch() const;
-  // Whether the value needs no fetch, which KnownValue() REQUIRES.
-  bool has_known_value() const;
-  absl::StatusOr<HostTensor> KnownValue() const;
+  // Whether the value is on the host without a fetch. CachedValue() may be called only then.
+  bool has_cached_value() const;
+  absl::StatusOr<HostTensor> CachedValue() const;
 
   Dtype dtype_ = Dtype::kF32;
   bool read_only_ = false;
   Layout layout_;
-  std::shared_ptr<internal::TensorStorage> storage_;
+  std::shared_ptr<internal::TensorBuffer> buffer_;
   std::shared_ptr<internal::Fetch> fetch_;
 };
 

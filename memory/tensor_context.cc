@@ -7,12 +7,12 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/internal/tensor/constant_cache.h"
-#include "tidegate/memory/internal/tensor/storage.h"
+#include "tidegate/memory/internal/tensor/tensor_buffer.h"
 
 namespace tidegate {
 namespace {
 
-using internal::TensorStorage;
+using internal::TensorBuffer;
 
 // A GPU faults on an element that is not aligned, and takes its context with it.
 absl::Status CheckAligned(const void* data, Dtype dtype) {
@@ -42,19 +42,19 @@ int TensorContext::device() const { return device_->pool().device(); }
 
 absl::StatusOr<Tensor> TensorContext::New(Dtype dtype, Shape shape, const Stream& stream,
                                           std::string label) const {
-  TG_ASSIGN_OR_RETURN(auto storage,
-                      TensorStorage::New(device_, dtype, shape, stream, std::move(label)));
+  TG_ASSIGN_OR_RETURN(auto buffer,
+                      TensorBuffer::New(device_, dtype, shape, stream, std::move(label)));
   TG_ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(std::move(shape)));
-  return Tensor(dtype, std::move(layout), std::move(storage));
+  return Tensor(dtype, std::move(layout), std::move(buffer));
 }
 
 absl::StatusOr<Tensor> TensorContext::Upload(HostTensor value, const Stream& stream,
                                              std::string label, std::source_location where) const {
   TG_ASSIGN_OR_RETURN(Tensor tensor, New(value.dtype(), value.shape(), stream, std::move(label)));
   if (tensor.element_count() <= Tensor::kSmall) {
-    TG_RETURN_IF_ERROR(tensor.storage_->RememberCopy(value));
+    TG_RETURN_IF_ERROR(tensor.buffer_->CacheCopy(value));
   }
-  TG_RETURN_IF_ERROR(device_->Upload(tensor.storage_->blob(), std::move(value), stream, where));
+  TG_RETURN_IF_ERROR(device_->Upload(tensor.buffer_->blob(), std::move(value), stream, where));
   return tensor;
 }
 
@@ -72,7 +72,7 @@ absl::StatusOr<Tensor> TensorContext::Constant(HostTensor value, const Stream& s
         "a constant cannot be uploaded while its stream is captured. Make it beforehand.");
   }
   TG_ASSIGN_OR_RETURN(Tensor tensor, Upload(std::move(value), stream, "constant"));
-  tensor.storage_->Freeze();
+  tensor.buffer_->Freeze();
   return shared ? constants_->Insert(std::move(key), tensor) : tensor;
 }
 
@@ -80,9 +80,9 @@ absl::StatusOr<Tensor> TensorContext::Over(Blob blob, Dtype dtype, Shape shape) 
   if (!blob.empty()) TG_RETURN_IF_ERROR(device_->Check(blob.stream()));
   TG_RETURN_IF_ERROR(CheckAligned(blob.address(), dtype));
   TG_ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(std::move(shape)));
-  auto storage = std::make_shared<TensorStorage>(device_, std::move(blob));
-  storage->Expose();
-  return Tensor(dtype, Layout(), std::move(storage)).WithLayout(std::move(layout));
+  auto buffer = std::make_shared<TensorBuffer>(device_, std::move(blob));
+  buffer->Expose();
+  return Tensor(dtype, Layout(), std::move(buffer)).WithLayout(std::move(layout));
 }
 
 absl::StatusOr<Tensor> TensorContext::Wrap(void* data, Dtype dtype, Shape shape,
@@ -95,12 +95,12 @@ absl::StatusOr<Tensor> TensorContext::Wrap(void* data, Dtype dtype, Shape shape,
         "the host value of wrapped memory must have the tensor's dtype and shape");
   }
   TG_ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(std::move(shape)));
-  // Last of all that can fail, since from here on the deleter will run.
+  // This is the last step that can fail, because from here on the deleter will run.
   TG_ASSIGN_OR_RETURN(Blob blob, Blob::Wrap(device_->sync(), stream, data, size,
                                             std::move(options.deleter), std::move(options.label)));
-  auto storage = std::make_shared<TensorStorage>(device_, std::move(blob));
-  if (options.value) storage->Remember(*std::move(options.value));
-  return Tensor(dtype, std::move(layout), std::move(storage));
+  auto buffer = std::make_shared<TensorBuffer>(device_, std::move(blob));
+  if (options.value) buffer->CacheValue(*std::move(options.value));
+  return Tensor(dtype, std::move(layout), std::move(buffer));
 }
 
 }  // namespace tidegate

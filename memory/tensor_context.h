@@ -38,7 +38,7 @@ class TensorContext {
   static absl::StatusOr<TensorContext> Create(std::shared_ptr<SyncManager> sync, Pool pool,
                                               PinnedArena arena, TensorOptions options = {});
 
-  // Contiguous and uninitialised. It takes its memory on first use.
+  // Makes a contiguous, uninitialised tensor, which takes its memory on first use.
   absl::StatusOr<Tensor> New(Dtype dtype, Shape shape, const Stream& stream,
                              std::string label = {}) const;
 
@@ -50,11 +50,11 @@ class TensorContext {
   // A tensor that refuses writes. Equal ones of up to Tensor::kSmall elements share their storage.
   absl::StatusOr<Tensor> Constant(HostTensor value, const Stream& stream) const;
 
-  // Over the start of a blob, with the limits that Tensor::blob() describes.
+  // Makes a tensor over the start of a blob, with the limits that Tensor::blob() describes.
   absl::StatusOr<Tensor> Over(Blob blob, Dtype dtype, Shape shape) const;
 
-  // Over someone else's contiguous device memory, as Blob::Wrap() is. From then on, write to it
-  // only through tensors.
+  // Makes a tensor over someone else's contiguous device memory, as Blob::Wrap() does. From then
+  // on, write to that memory only through tensors.
   absl::StatusOr<Tensor> Wrap(void* data, Dtype dtype, Shape shape, const Stream& stream,
                               WrapOptions options = {}) const;
 

@@ -9,14 +9,15 @@
 #include "absl/strings/str_join.h"
 #include "tidegate/base/status.h"
 #include "tidegate/memory/copy.h"
-#include "tidegate/memory/internal/tensor/storage.h"
+#include "tidegate/memory/internal/tensor/tensor_buffer.h"
 #include "tidegate/memory/kernels/convert.h"
 #include "tidegate/memory/tensor.h"
 
 namespace tidegate {
 namespace {
 
-// False if each stride steps past all that the smaller ones reach, as in any slice or transpose.
+// Whether two indices may address the same element. They cannot if each stride steps past all that
+// the smaller strides reach, as in any slice or transpose.
 bool MayOverlapItself(const Layout& layout) {
   std::vector<std::pair<int64_t, int64_t>> axes;
   for (int i = 0; i < layout.rank(); ++i) {
@@ -58,13 +59,13 @@ absl::Status Tensor::CopyFrom(const Tensor& from, const Stream& stream,
   }
 
   if (dtype_ == from.dtype_ && contiguous() && from.contiguous()) {
-    const std::shared_ptr<void> write = storage_->BeginWrite();
-    return Copy(storage_->blob(), from.storage_->blob(), stream,
+    const std::shared_ptr<void> write = buffer_->BeginWrite();
+    return Copy(buffer_->blob(), from.buffer_->blob(), stream,
                 {byte_offset(), from.byte_offset(), size()}, where);
   }
   TG_ASSIGN_OR_RETURN(const TensorReadView source, from.Read(stream, where));
   TG_ASSIGN_OR_RETURN(const TensorWriteView target, Write(stream, where));
-  return internal::LaunchConvert(storage_->device()->sync()->backend(), stream.handle(),
+  return internal::LaunchConvert(buffer_->device()->sync()->backend(), stream.handle(),
                                  {conversion, target.data(), layout_, source.data(), from.layout_});
 }
 
@@ -72,15 +73,15 @@ absl::StatusOr<Tensor> Tensor::Cast(Dtype dtype, const Stream& stream,
                                     std::source_location where) const {
   TG_RETURN_IF_ERROR(CheckSet());
   TG_ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(shape()));
-  TG_ASSIGN_OR_RETURN(auto storage,
-                      internal::TensorStorage::New(storage_->device(), dtype, shape(), stream,
-                                                   std::string(storage_->blob().label())));
-  Tensor copy(dtype, std::move(layout), std::move(storage));
+  TG_ASSIGN_OR_RETURN(auto buffer,
+                      internal::TensorBuffer::New(buffer_->device(), dtype, shape(), stream,
+                                                  std::string(buffer_->blob().label())));
+  Tensor copy(dtype, std::move(layout), std::move(buffer));
   TG_RETURN_IF_ERROR(copy.CopyFrom(*this, stream, where));
-  if (element_count() <= kSmall && has_known_value()) {
-    TG_ASSIGN_OR_RETURN(const HostTensor value, KnownValue());
+  if (element_count() <= kSmall && has_cached_value()) {
+    TG_ASSIGN_OR_RETURN(const HostTensor value, CachedValue());
     TG_ASSIGN_OR_RETURN(const HostTensor cast, value.Cast(dtype));
-    TG_RETURN_IF_ERROR(copy.storage_->RememberCopy(cast));
+    TG_RETURN_IF_ERROR(copy.buffer_->CacheCopy(cast));
   }
   return copy;
 }

@@ -19,7 +19,8 @@ class TensorView {
  public:
   TensorView() = default;
 
-  // Null once the view is closed, and for an empty tensor. The tensor's strides lead to the rest.
+  // Points at the first element; the tensor's strides lead to the rest. Null once the view is
+  // closed, and for an empty tensor.
   Byte* data() const { return view_.data() == nullptr ? nullptr : view_.data() + offset_.count(); }
 
   // Ends the use. Closing again does nothing.
@@ -41,7 +42,7 @@ class TensorView {
 };
 
 using TensorReadView = TensorView<const std::byte>;
-// May read too.
+// A write view allows reading too.
 using TensorWriteView = TensorView<std::byte>;
 
 }  // namespace tidegate

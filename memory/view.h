@@ -26,7 +26,7 @@ namespace tidegate {
 
 namespace internal {
 
-class Storage;
+class BufferState;
 
 enum class Access : uint8_t { kRead, kWrite };
 
@@ -38,16 +38,16 @@ struct Use {
   std::source_location where;
   // A copy reaches any device's memory; other work needs peer access.
   bool is_copy = false;
-  // Each thread is to the host what a stream is to a device.
+  // For a use on the host, the thread takes the place of the stream when conflicts are checked.
   std::thread::id opener = std::this_thread::get_id();
 };
 
-// What read and write views share.
+// The base of ReadView and WriteView: one use of a buffer, from its opening to its close.
 class OpenUse {
  public:
   OpenUse() = default;
-  OpenUse(std::shared_ptr<Storage> storage, const Use& use, std::span<std::byte> bytes)
-      : storage_(std::move(storage)), use_(use), bytes_(bytes) {}
+  OpenUse(std::shared_ptr<BufferState> state, const Use& use, std::span<std::byte> bytes)
+      : state_(std::move(state)), use_(use), bytes_(bytes) {}
   OpenUse(OpenUse&& other) noexcept { *this = std::move(other); }
   OpenUse& operator=(OpenUse&& other) noexcept;
   ~OpenUse() { Close(); }
@@ -57,11 +57,12 @@ class OpenUse {
   // Ends the use. Closing again does nothing.
   void Close();
 
-  // Ends it with a recorded event, so that whoever waits for this work waits for no later work.
-  // The view is closed even if the record fails.
+  // Ends the use with a recorded event, so that whoever waits for this work waits for no later
+  // work. The view is closed even if the record fails.
   absl::StatusOr<Point> CloseAndRecord();
 
-  // Ends it with host work that goes on until `done`, a point of a host timeline: a file read, say.
+  // Ends the use, but counts it as going on until `done`, a point of a host timeline. A file read
+  // ends its view this way.
   void CloseAt(Point done);
 
  protected:
@@ -70,7 +71,7 @@ class OpenUse {
  private:
   void End(const Fence& done);
 
-  std::shared_ptr<Storage> storage_;
+  std::shared_ptr<BufferState> state_;
   Use use_;
   std::span<std::byte> bytes_;
 };
@@ -89,7 +90,7 @@ class View : public internal::OpenUse {
 };
 
 using ReadView = View<const std::byte>;
-// May read too.
+// A write view allows reading too.
 using WriteView = View<std::byte>;
 
 }  // namespace tidegate

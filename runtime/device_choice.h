@@ -1,4 +1,4 @@
-// From a device's name to its backend. Each call opens a backend of its own. Thread-safe.
+// Turns a device's name into a backend. Each call opens a new backend. Thread-safe.
 
 #ifndef TIDEGATE_RUNTIME_DEVICE_CHOICE_H_
 #define TIDEGATE_RUNTIME_DEVICE_CHOICE_H_

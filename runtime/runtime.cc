@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
                                                        const RuntimeOptions& options) {
   if (device.backend == nullptr) return absl::InvalidArgumentError("the backend is null");
   TG_ASSIGN_OR_RETURN(const bool check_all, EnvironmentAsksForChecks());
-  // Inside the checker, which so sees none of the tracer's own calls.
+  // The tracer is wrapped first, so that the checker sees none of the tracer's own calls.
   if (options.tracer) device.backend = options.tracer->Wrap(device.backend);
   std::shared_ptr<Checker> checker;
   if (options.check || check_all) {
@@ -39,6 +39,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
   }
   TG_ASSIGN_OR_RETURN(DeviceInfo info, device.backend->DescribeDevice(device.device));
   std::shared_ptr<SyncManager> sync = SyncManager::Create(device.backend, options.sync);
+  TG_RETURN_IF_ERROR(sync->CheckRunning());
   TG_ASSIGN_OR_RETURN(Pool pool, Pool::Create(sync, Budget(options.budget, *options.sync.clock),
                                               device.device, options.pool));
   return absl::WrapUnique(new Runtime(std::move(device), checker.get(), std::move(info),
@@ -58,13 +59,14 @@ Runtime::Runtime(DeviceChoice choice, const Checker* checker, DeviceInfo info,
       pool_(std::move(pool)),
       arena_(sync_, Budget(options.host_budget, *options.sync.clock), options.arena) {}
 
-// Blobs share the service and may outlive this, so it is shut down here rather than when it dies.
+// Blobs share the SyncManager and may outlive the runtime, so the manager is shut down here rather
+// than by its own destructor.
 Runtime::~Runtime() { sync_->Close(); }
 
 absl::StatusOr<Pool> Runtime::pool(int device) {
   if (device == pool_.device()) return pool_;
-  TG_RETURN_IF_ERROR(
-      sync_->HostWait(Fence()));  // It fails after a fork, when the lock may be held.
+  // This wait does nothing, except that it fails after a fork, when the lock may be held for ever.
+  TG_RETURN_IF_ERROR(sync_->HostWait(Fence()));
   const internal::MutexLock lock(mu_);
   for (const Pool& pool : other_pools_) {
     if (pool.device() == device) return pool;

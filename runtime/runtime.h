@@ -1,5 +1,6 @@
-// Everything put together in one call: a backend, the ordering service, the pinned arena, and for
-// each device a pool and a tensor context.
+// The entry point of the library. One call opens a backend, the ordering service, the pinned arena,
+// and for each device a pool and a tensor context. It starts one polling thread, and takes no
+// device memory until the first allocation.
 //
 // There is no hidden singleton, so runtimes can live side by side. Destroying one retires its
 // streams and waits for their work; a blob that outlives it stays safe to drop. Thread-safe.
@@ -57,7 +58,7 @@ class Runtime {
  public:
   static absl::StatusOr<std::unique_ptr<Runtime>> Open(std::string_view device = "auto",
                                                        const RuntimeOptions& options = {});
-  // Over a backend of the caller's own, or a wrapped one. `options.granule` is not used.
+  // Opens a runtime over a backend that the caller supplies. `options.granule` is not used.
   static absl::StatusOr<std::unique_ptr<Runtime>> Open(DeviceChoice device,
                                                        const RuntimeOptions& options = {});
 
@@ -70,7 +71,8 @@ class Runtime {
   const DeviceInfo& device_info() const { return info_; }
   const std::string& device_note() const { return choice_.note; }
 
-  // Submit work through this one: the checker does not see calls to the backend that it wraps.
+  // Submit work through this backend, and not through one that it wraps: the checker and the tracer
+  // would not see those calls.
   Backend& backend() const { return *choice_.backend; }
   // Null unless checking is on.
   const Checker* checker() const { return checker_; }
@@ -91,7 +93,8 @@ class Runtime {
   absl::StatusOr<Blob> NewBlob(Bytes size, const Stream& stream, std::string label = {});
   absl::StatusOr<HostBuffer> NewHostBuffer(Bytes size, std::string label = {});
 
-  // What makes a device's tensors and keeps its constants. It is created on first use.
+  // Returns the context that makes a device's tensors and caches its constants. It is created on
+  // first use.
   absl::StatusOr<TensorContext> tensors(int device);
   absl::StatusOr<TensorContext> tensors() { return tensors(device()); }
   // TensorContext::Upload() on the stream's device.

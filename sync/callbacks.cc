@@ -27,7 +27,8 @@ absl::Status CheckRequest(Service& service, const Fence& fence, bool has_functio
   return absl::OkStatus();
 }
 
-// Destroying a release could free what it captured while work still uses that.
+// Leaks a release that cannot be queued. Destroying it could free what it captured while work still
+// uses that memory.
 [[gnu::noinline]] absl::Status Refuse(Release release, absl::Status why) {
   if (release) internal::Leak(std::move(release));
   return why;
@@ -47,7 +48,8 @@ Callback RunOrLeak(Service& service, Release release) {
   };
 }
 
-// After shutdown there is no thread, and a blob that outlived it must still reach its deleter.
+// After shutdown there is no polling thread. The caller then polls, so that a blob which outlived
+// the shutdown still gets its deleter run.
 void PollIfShutDown(Service& service) {
   if (service.shut_down()) [[unlikely]] {
     service.poller().Drain();
@@ -115,7 +117,8 @@ absl::Status SyncManager::ReleaseWhenOrdered(const Fence& fence, const Stream& s
   missing.RemoveIf([&](Point point) { return IsOrdered(point, stream); });
   if (missing.empty()) return ReleaseWhenComplete(Point(), std::move(release));
 
-  // Each point arrives by whichever comes first: a wait on `stream`, or its completion.
+  // Each point counts as reached when `stream` waits for it or when it completes, whichever comes
+  // first.
   const auto join = std::make_shared<Join>(missing, RunOrLeak(*service_, std::move(release)));
   for (const Point point : missing) {
     const internal::OrderedJoins::Entry entry = {stream.slot_ref_.generation, point, join};

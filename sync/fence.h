@@ -27,9 +27,9 @@ class Fence {
   // Keeps the later of two points on one stream.
   void Add(Point point) {
     if (point == Point()) return;
-    for (Point& held : points_) {
-      if (held.stream() == point.stream()) {
-        held = std::max(held, point);
+    for (Point& existing : points_) {
+      if (existing.stream() == point.stream()) {
+        existing = std::max(existing, point);
         return;
       }
     }

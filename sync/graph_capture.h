@@ -1,4 +1,6 @@
-// Keeps the service out of a CUDA graph's capture, and the graph's memory alive for its lifetime.
+// Tells the SyncManager that streams are being captured into a CUDA graph. The manager then records
+// no event that would break the capture, and keeps the graph's memory alive for as long as the
+// graph can be launched.
 //
 //   TG_ASSIGN_OR_RETURN(GraphCapture capture, GraphCapture::Begin(sync, {&stream, 1}));
 //   cudaStreamBeginCapture(...);  ...allocate, open views, launch...  cudaStreamEndCapture(...);
@@ -6,19 +8,21 @@
 //   TG_RETURN_IF_ERROR(capture.Use(stream));
 //   cudaGraphLaunch(graph, stream);  // As often as wanted, while `capture` lives.
 //
-// Until End(), marks of the streams are the graph's points, and no event is recorded for them. The
-// streams can wait for each other; after cudaStreamBeginCapture(), that is how a second one joins.
-// A wait between them and unfinished work outside is kFailedPrecondition: make it before Begin().
-// So is a host wait.
+// Until End(), marking one of the streams gives a point that stands for the graph, and no event is
+// recorded. The streams can wait for each other; after cudaStreamBeginCapture(), that is how a
+// second stream joins the capture. A host wait for captured work is kFailedPrecondition. So is a
+// wait between these streams and unfinished work outside the capture: make that wait before
+// Begin().
 //
-// The graph keeps the memory that is allocated or freed in between, the buffers whose views open or
-// close then, and what is given to Pool::Use() then. It cannot know of any other. What a stream
-// both allocates and frees in between is reused by its later allocations in the capture, so a graph
-// holds the peak of its temporaries. Allocate what you write before a launch outside the capture.
+// The graph keeps alive the memory that is allocated or freed during the capture, the buffers whose
+// views open or close then, and what is given to Pool::Use() then. It cannot know of any other
+// memory. A block that a stream both allocates and frees during the capture is reused by that
+// stream's later allocations, so a graph holds only the peak of its temporaries. Allocate the
+// graph's inputs, which you write before each launch, outside the capture.
 //
 // After End(), waiting for one of the graph's points waits for its launches so far. The point is
-// complete only once this object is gone and those have finished. Launches wait for no other use of
-// the graph's memory by themselves: open a view around them where they should.
+// complete only once this object is gone and those launches have finished. A launch does not wait
+// for other uses of the graph's memory by itself: open a view around the launch where it should.
 //
 // One thread at a time may use it. With a per-thread stream, only that thread may use its memory.
 
@@ -65,8 +69,9 @@ class GraphCapture {
   // Call it after the capture has ended, whether or not that succeeded.
   absl::Status End();
 
-  // Call it before the first launch on `stream`. It makes the stream follow the work from before
-  // the capture, and the graph's points cover it. An eager stream must outlive this or be retired.
+  // Call it before the first launch on `stream`. It makes the stream wait for the work from before
+  // the capture, and makes the graph's points cover launches on that stream. An eager stream must
+  // outlive this object or be retired.
   absl::Status Use(const Stream& stream);
 
  private:
@@ -76,7 +81,7 @@ class GraphCapture {
                                            std::shared_ptr<internal::Graph> graph,
                                            std::span<const Stream> streams);
 
-  // An error unless it holds a graph of this process.
+  // Returns an error if this object is empty, or was inherited through a fork.
   absl::Status Check() const;
 
   std::shared_ptr<SyncManager> sync_;

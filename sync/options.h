@@ -1,4 +1,4 @@
-// The settings and counters of a SyncManager.
+// The settings and counters of a SyncManager. They are plain values.
 
 #ifndef TIDEGATE_SYNC_OPTIONS_H_
 #define TIDEGATE_SYNC_OPTIONS_H_
@@ -11,9 +11,11 @@
 
 namespace tidegate {
 
-// Who notices completion and runs callbacks. Either thread parks while nothing is pending.
+// Which thread notices completed work and runs callbacks. A polling thread sleeps without waking
+// while nothing is pending.
 enum class Polling : uint8_t {
-  // A thread that sleeps between rounds: the longer it has waited, the longer, up to 1.6 ms.
+  // A thread that sleeps between polls. The sleeps grow from 0.1 ms to 1.6 ms while nothing
+  // completes.
   kDefault,
   // A thread that spins, and so takes a core while anything is pending.
   kLowLatency,
@@ -39,7 +41,7 @@ enum class Import : uint8_t {
   kEager,
 };
 
-// What is known of a point.
+// What the SyncManager knows of a point's work, without asking the driver.
 enum class PointState : uint8_t {
   kComplete,
   // Unfinished work on a stream, which other streams can wait for.
@@ -48,7 +50,7 @@ enum class PointState : uint8_t {
   kOnHost,
   // Captured work, which completes only after its GraphCapture is gone.
   kInGraph,
-  // It will never complete.
+  // The stream has failed, so the work will never be known to be complete.
   kFailed,
   kNeverIssued,
 };

@@ -1,7 +1,8 @@
 // A point names the work that was submitted to one stream up to some moment.
 //
-// It is eight bytes, owns nothing and never expires: a point of a stream that is long gone is
-// simply complete. It has meaning only to the SyncManager that issued it.
+// A point is an eight-byte value that any thread may copy. It owns nothing and never expires: a
+// point of a stream that is long gone is simply complete. It has meaning only to the SyncManager
+// that issued it.
 
 #ifndef TIDEGATE_SYNC_POINT_H_
 #define TIDEGATE_SYNC_POINT_H_
@@ -14,7 +15,8 @@ namespace tidegate {
 // The slot of a stream or host timeline. A later stream may get the same slot.
 enum class StreamId : uint16_t {};
 
-// A stretch of a stream's work. Epochs count from 1, and go on counting when a slot is reused.
+// Numbers the batches of a stream's work: each recorded event closes one epoch and opens the next.
+// Epochs count from 1, and go on counting when a slot is reused.
 enum class Epoch : uint64_t {};
 
 class Point {
@@ -27,7 +29,8 @@ class Point {
   constexpr StreamId stream() const { return static_cast<StreamId>(bits_ >> kEpochBits); }
   constexpr Epoch epoch() const { return Epoch{bits_ & ((uint64_t{1} << kEpochBits) - 1)}; }
 
-  // By stream, then by epoch. Only between points of one stream does it mean "earlier".
+  // Points are ordered by stream, then by epoch. "Less" means "earlier" only for two points of one
+  // stream.
   friend constexpr std::strong_ordering operator<=>(Point, Point) = default;
 
  private:

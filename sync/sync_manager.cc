@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/leak.h"
+#include "tidegate/base/internal/thread.h"
 #include "tidegate/base/status.h"
 #include "tidegate/sync/internal/diagnosis.h"
 #include "tidegate/sync/internal/graph.h"
@@ -22,39 +23,40 @@ using internal::Timeline;
 
 bool Follows(Service& service, const Timeline& timeline, Point point) {
   if (point.stream() == timeline.id()) return point <= timeline.newest();
-  // In this order, because the frontier forgets what is complete.
+  // The frontier is read first, because it drops a point only after that point is complete.
   return timeline.frontier.Covers(point) || service.table().IsComplete(point);
 }
 
 absl::Status IssueWait(SyncManager& sync, Service& service, const Stream& stream, Point point) {
-  const internal::SlotRef& tenancy = Service::TenancyOf(stream);
-  TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(tenancy));
+  const internal::SlotRef& slot_ref = Service::SlotRefOf(stream);
+  TG_ASSIGN_OR_RETURN(Timeline* const waiting, service.Resolve(slot_ref));
   Timeline* const source = service.table().FindIssuer(point);
   if (source == nullptr) return internal::NeverIssued(point);
   if (const auto graph = source->GraphOf(point.epoch())) return graph->Wait(stream, point);
-  // A capturing stream can follow outside work only if that has finished.
+  // A capturing stream cannot wait for work outside the capture, so that work must have finished
+  // already.
   if (waiting->capturing() && sync.Query(point).value_or(false)) return absl::OkStatus();
   std::shared_ptr<const internal::SealedEvent> event;
   const auto add_edge = [&] {
     TG_ASSIGN_OR_RETURN(event, source->EventFor(point.epoch()));
-    return event != nullptr ? waiting->Follow(tenancy.generation, *event) : absl::OkStatus();
+    return event != nullptr ? waiting->Follow(slot_ref.generation, *event) : absl::OkStatus();
   };
   TG_RETURN_IF_ERROR(service.backend().Batch(stream.device(), add_edge));
   if (event == nullptr) return sync.HostWait(point);
 
-  // The caller may hold locks of its own, so what this wait has ordered runs with the other
-  // callbacks.
+  // The releases that this wait has made safe are handed to the poller rather than run here,
+  // because the caller may hold locks of its own.
   for (auto& entry :
-       waiting->ordered_joins().Take(tenancy.generation, event->point, event->snapshot)) {
-    service.poller().Add(service.table().now(), Epoch{0},
+       waiting->ordered_joins().Take(slot_ref.generation, event->point, event->snapshot)) {
+    service.poller().Add(service.table().null_timeline(), Epoch{0},
                          internal::Callback([entry = std::move(entry)](const absl::Status& status) {
                            entry.join->Arrive(entry.point, status);
                          }));
   }
-  return waiting->Check(tenancy.generation);
+  return waiting->Check(slot_ref.generation);
 }
 
-// Puts a graph's launches so far in the place of each of its points.
+// Replaces each point of a graph with the launches of that graph so far.
 absl::StatusOr<Fence> WithoutGraphs(Service& service, const Fence& fence) {
   Fence plain;
   for (const Point point : fence) {
@@ -70,10 +72,20 @@ absl::StatusOr<Fence> WithoutGraphs(Service& service, const Fence& fence) {
 
 std::shared_ptr<SyncManager> SyncManager::Create(std::shared_ptr<Backend> backend,
                                                  SyncOptions options) {
-  // A callback's captures may be the last owners, and the poller cannot wait for itself.
+  // A callback's captures may be the last owners. The poller cannot wait for itself, so another
+  // thread then destroys the manager.
   const auto destroy = [](SyncManager* sync) {
     std::unique_ptr<SyncManager> owned(sync);
-    if (internal::CallbackScope::active()) std::thread([owned = std::move(owned)] {}).detach();
+    if (!internal::CallbackScope::active()) return;
+    absl::StatusOr<std::thread> thread = internal::StartThread(
+        "tidegate-close", [sync = owned.release()] { std::default_delete<SyncManager>()(sync); });
+    if (thread.ok()) {
+      thread->detach();
+    } else {
+      // Its poller goes on, so the releases that are queued still run.
+      sync->options().warn(absl::StrCat("a SyncManager is leaked: ", thread.status().message()));
+      internal::Leak(sync);
+    }
   };
   return {new SyncManager(std::make_unique<Service>(std::move(backend), std::move(options))),
           destroy};
@@ -92,6 +104,8 @@ SyncManager::~SyncManager() {
   service_->poller().Drain();
   service_->poller().Abandon(absl::CancelledError("the SyncManager was destroyed first"));
 }
+
+absl::Status SyncManager::CheckRunning() const { return service_->CheckRunning(); }
 
 absl::Status SyncManager::Shutdown(absl::Duration timeout) { return service_->Shutdown(timeout); }
 
@@ -114,7 +128,7 @@ SyncStats SyncManager::stats() const {
                      .waits_issued = counters.waits_issued,
                      .releases_leaked = counters.releases_leaked,
                      .poll_rounds = counters.poll_rounds};
-  // Ends are read before starts, so the difference is never negative.
+  // The finished releases are counted before the added ones, so the difference is never negative.
   const uint64_t ended = counters.releases_run + stats.releases_leaked;
   uint64_t started = counters.joined_releases_added;
   service_->table().ForEach([&](Timeline& timeline) {
@@ -185,7 +199,8 @@ PointState SyncManager::StateOf(Point point) const {
   if (timeline == nullptr) return PointState::kNeverIssued;
   const PointState unfinished =
       timeline->failed() ? PointState::kFailed : timeline->unfinished_state();
-  // Last: if the slot has a new tenant, the point is complete.
+  // Completion is checked last. If a new stream has taken the slot, the state above is that
+  // stream's, but then the point is complete.
   return IsComplete(point) ? PointState::kComplete : unfinished;
 }
 
@@ -197,7 +212,8 @@ bool SyncManager::IsComplete(const Fence& fence) const {
 
 bool SyncManager::IsOrdered(Point point, const Stream& stream) const {
   const Timeline* timeline = service_->Find(stream.slot_ref_);
-  // The generation is read last: the frontier may be that of the slot's next tenant.
+  // The generation is read last, because the frontier may belong to a newer stream in the same
+  // slot.
   return (timeline != nullptr && Follows(*service_, *timeline, point) &&
           timeline->Usable(stream.slot_ref_.generation)) ||
          IsComplete(point);
@@ -224,7 +240,7 @@ absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
   if (IsComplete(fence)) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const Fence work, WithoutGraphs(*service_, fence));
   // The caller polls for itself, so a slow callback on the poller cannot hold it up.
-  internal::Backoff patience(*options().clock, service_->table().bell(), timeout);
+  internal::Backoff backoff(*options().clock, service_->table().notifier(), timeout);
   while (true) {
     TG_ASSIGN_OR_RETURN(const bool complete, Query(work));
     if (complete) return absl::OkStatus();
@@ -236,8 +252,8 @@ absl::Status SyncManager::HostWait(const Fence& fence, absl::Duration timeout) {
       return StateOf(point) == PointState::kQueued;
     };
     const auto on_host = [this](Point point) { return StateOf(point) == PointState::kOnHost; };
-    if (!patience.Pause(std::ranges::none_of(work, needs_polling) &&
-                        std::ranges::any_of(work, on_host)))
+    if (!backoff.Pause(std::ranges::none_of(work, needs_polling) &&
+                       std::ranges::any_of(work, on_host)))
       break;
   }
   for (const Point point : work) {
@@ -269,7 +285,7 @@ absl::Status SyncManager::Complete(Point point) {
   if (timeline->GraphOf(point.epoch()) != nullptr)
     return absl::InvalidArgumentError("Complete() takes a point from Issue(), not a graph's");
   TG_RETURN_IF_ERROR(timeline->Finish(point.epoch()));
-  service_->table().bell().Ring();
+  service_->table().notifier().Notify();
   return absl::OkStatus();
 }
 

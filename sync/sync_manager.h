@@ -38,12 +38,13 @@ namespace tidegate {
 
 class SyncManager {
  public:
-  // Gives something back. Up to 16 bytes of captures need no heap memory.
+  // Frees a resource once work no longer uses it. Up to 16 bytes of captures need no heap memory.
   using Release = absl::AnyInvocable<void() &&>;
-  // Gets OK, or the failure that keeps its work from completing.
+  // Is called with OK, or with the failure that keeps its work from completing.
   using Callback = absl::AnyInvocable<void(const absl::Status&) &&>;
 
-  // Pools and blobs share ownership, so none of them can outlive the service.
+  // Pools and blobs share ownership, so none of them can outlive the service. If the polling thread
+  // cannot be started, CheckRunning() and every call that adds a stream return that error.
   static std::shared_ptr<SyncManager> Create(std::shared_ptr<Backend> backend,
                                              SyncOptions options = {});
 
@@ -55,6 +56,8 @@ class SyncManager {
   Backend& backend() const;
   const SyncOptions& options() const;
   SyncStats stats() const;
+  // Returns OK if streams can be added, and otherwise the reason why not, such as a shutdown.
+  absl::Status CheckRunning() const;
 
   // --- Streams. Up to 65,534 streams and host timelines can be live at once.
 
@@ -70,9 +73,9 @@ class SyncManager {
   // queued still runs, and its points still complete. An imported stream must still exist.
   absl::Status Retire(const Stream& stream);
 
-  // OK if work can be submitted to the stream; otherwise, why not.
+  // Returns OK if work can be submitted to the stream, and otherwise the reason why not.
   absl::Status Check(const Stream& stream) const;
-  // Whether it is between GraphCapture::Begin() and End().
+  // Whether the stream is between GraphCapture::Begin() and End().
   bool IsCapturing(const Stream& stream) const;
 
   // --- Points
@@ -82,7 +85,7 @@ class SyncManager {
   // A retired stream gives its last point.
   Point Mark(const Stream& stream) {
     if (stream.slot_ref_.service == serial_) [[likely]] {
-      if (const Point open = stream.slot_ref_.MarkIfFree(); open != Point()) [[likely]]
+      if (const Point open = stream.slot_ref_.TryMark(); open != Point()) [[likely]]
         return open;
     }
     return MarkSlowly(stream);
@@ -91,9 +94,9 @@ class SyncManager {
   // Marks and records at once, so that the point covers no later work. Use it for dependencies.
   absl::StatusOr<Point> Record(const Stream& stream);
 
-  // Makes the stream's future work follow `point`. It takes no lock and makes no driver call if
-  // that is already so. A device cannot wait for a host timeline, so for such a point the caller
-  // does.
+  // Makes the stream's future work run after `point`. It takes no lock and makes no driver call if
+  // that is already so. A device cannot wait for a host timeline, so for such a point the calling
+  // thread blocks instead.
   absl::Status Wait(const Stream& stream, Point point) {
     if (stream.slot_ref_.service == serial_ && stream.slot_ref_.SkipWait(point))
       return absl::OkStatus();
@@ -101,14 +104,14 @@ class SyncManager {
   }
   absl::Status Wait(const Stream& stream, const Fence& fence);
 
-  // What is known without asking the driver. None takes a lock.
+  // These answer from what is already known: they neither ask the driver nor take a lock.
   PointState StateOf(Point point) const;
   bool IsComplete(Point point) const;
   bool IsComplete(const Fence& fence) const;
   bool IsOrdered(Point point, const Stream& stream) const;
   bool IsOrdered(const Fence& fence, const Stream& stream) const;
 
-  // Asks the driver, without blocking.
+  // Asks the driver whether the fence is complete, without blocking.
   absl::StatusOr<bool> Query(const Fence& fence);
 
   // Blocks until the fence is complete. kDeadlineExceeded says which stream is stuck.
@@ -121,14 +124,17 @@ class SyncManager {
 
   absl::Status OnComplete(const Fence& fence, Callback callback);
 
-  // For host storage, and for whatever leaves the library's care.
+  // Runs `release` once the work has finished. Use it for host memory, and for anything that is
+  // handed back to code outside the library.
   absl::Status ReleaseWhenComplete(Point point, Release release);
   absl::Status ReleaseWhenComplete(const Fence& fence, Release release);
 
-  // For device memory that will be reused only on `stream`. The work may still be running.
+  // Runs `release` once the future work of `stream` is sure to run after the fence, whose work may
+  // still be running. Use it for device memory that will be reused only on `stream`.
   absl::Status ReleaseWhenOrdered(const Fence& fence, const Stream& stream, Release release);
 
-  // One round of the polling thread's work, on the calling thread.
+  // Does one round of the polling thread's work on the calling thread: notices completed work and
+  // runs its callbacks.
   void Poll();
 
   // --- Host timelines
@@ -138,9 +144,10 @@ class SyncManager {
   // for all that were issued before it, in any order.
   absl::StatusOr<Point> Issue(const HostTimeline& timeline);
   absl::Status Complete(Point point);
-  // For work whose end cannot be known. The timeline fails as a stream would.
+  // Fails the timeline as a stream would fail. Use it when the end of some host work can no longer
+  // be known.
   absl::Status Fail(const HostTimeline& timeline, const absl::Status& cause);
-  // Points that were issued must still be completed.
+  // Stops using the timeline. Points that were issued must still be completed.
   absl::Status Retire(const HostTimeline& timeline);
 
   // Retires all but eager streams, waits for their work and runs their callbacks, then stops the

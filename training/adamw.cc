@@ -32,21 +32,23 @@ class Pass {
   const Kernel& kernel() const { return kernel_; }
 
   static void Run(internal::ThreadPool& threads, const Parameters& parameters) {
-    // Long enough to repay waking a thread, and short enough that all end together.
+    // A task is long enough to be worth waking a thread for, and short enough that all threads
+    // finish together.
     constexpr uint64_t kTask = 4 * internal::kSumBlock;
     threads.ForEach((parameters.count + kTask - 1) / kTask, [&](size_t task) {
       kRun(parameters, task * kTask, std::min((task + 1) * kTask, parameters.count));
     });
   }
 
-  // `items` is how many of a GPU's threads it can keep busy.
+  // `items` is the number of GPU threads that the kernel can keep busy.
   absl::Status Submit(Backend& backend, StreamHandle stream,
                       const std::shared_ptr<internal::ThreadPool>& threads,
                       const Parameters& parameters, uint64_t items) const {
     if (parameters.count == 0) return absl::OkStatus();
     TG_ASSIGN_OR_RETURN(const DeviceInfo device, backend.DescribeDevice(stream.device));
     if (device.host_accessible) {
-      // A kernel's parameters are plain bytes, which could not keep the threads alive.
+      // This is submitted as a host function, because a kernel's parameters are plain bytes and
+      // could not keep the thread pool alive.
       return backend.RunOnHost(stream, [threads, parameters] { Run(*threads, parameters); });
     }
     constexpr uint32_t kThreads = 128;
@@ -94,7 +96,7 @@ AdamWParameters Prepare(const AdamWSlice& slice, const AdamWStep& step) {
       }};
 }
 
-// A NaN is in no range.
+// The comparison is written so that a NaN fails it.
 absl::Status CheckRange(std::string_view name, double value, double least, double bound,
                         std::string_view range) {
   if (value >= least && value < bound) return absl::OkStatus();
@@ -114,7 +116,7 @@ absl::Status CheckOptimizer(const OptimizerOptions& options) {
   constexpr std::string_view kNotNegative = "at least 0, and finite in fp32";
   TG_RETURN_IF_ERROR(CheckRange("beta1", options.beta1, 0, 1, kFraction));
   TG_RETURN_IF_ERROR(CheckRange("beta2", options.beta2, 0, 1, kFraction));
-  // With none, a weight that has had no gradient yet would become 0 / 0.
+  // With an epsilon of zero, a weight that has had no gradient yet would become 0 / 0.
   TG_RETURN_IF_ERROR(CheckRange("epsilon", options.epsilon, Float::denorm_min(), Float::max(),
                                 "above 0 and finite in fp32"));
   TG_RETURN_IF_ERROR(

@@ -25,7 +25,7 @@ namespace internal {
 class ThreadPool;
 }
 
-// Names the first setting that is unknown or out of range.
+// Returns an error that names the first setting that is unknown or out of range.
 absl::Status CheckOptimizer(const OptimizerOptions& options);
 
 struct AdamWStep {
@@ -36,11 +36,12 @@ struct AdamWStep {
   double weight_decay = 0;
   // Counts this parameter's updates, from 1.
   int64_t step = 1;
-  // The gradient is multiplied by it as it is read.
+  // The gradient is multiplied by this factor as it is read.
   float clip_factor = 1;
 };
 
-// Any run of a tensor's elements. The arrays may not overlap, and need only their type's alignment.
+// A contiguous range of one parameter's elements. The arrays may not overlap, and need only their
+// type's alignment.
 struct AdamWSlice {
   float* weights = nullptr;
   const float* gradient = nullptr;
@@ -55,20 +56,22 @@ struct AdamWSlice {
 // REQUIRES: `norm` is finite.
 float ClipFactor(double norm, double max_norm);
 
-// Copies share the host's threads. Work that was submitted stays valid after the last is gone.
+// An AdamW is a handle whose copies share one thread pool. Submitted work stays valid after the
+// last copy is gone.
 class AdamW {
  public:
   // `threads` includes the caller. Zero means one for each core that the process may use.
   static absl::StatusOr<AdamW> Create(int threads);
 
-  // Call it before the first step: a kernel's first launch may wait for the whole device.
+  // Loads the kernels. Call it before the first step, because a kernel's first launch may wait for
+  // the whole device.
   absl::Status Load(Backend& backend, int device) const;
 
   // Submits the update of a slice in device memory, which the caller keeps alive.
   // REQUIRES: CheckOptimizer() accepts the step's settings, here and below.
   absl::Status Update(Backend& backend, StreamHandle stream, const AdamWSlice& slice,
                       const AdamWStep& step) const;
-  // On the host, now.
+  // Updates a slice in host memory, and returns when done.
   void Update(const AdamWSlice& slice, const AdamWStep& step) const;
 
   // How many doubles SumSquares() writes for `count` values: about one for every 1024.
@@ -77,8 +80,8 @@ class AdamW {
   // tensor at multiples of 128 KiB leaves its partial sums as they are; other cuts change them.
   absl::Status SumSquares(Backend& backend, StreamHandle stream, std::span<const float> values,
                           double* partial_sums) const;
-  // On the host, now. The same bits as adding those partial sums in order. It is finite if and only
-  // if all values are.
+  // Sums on the host, and returns when done. The result has the same bits as adding the partial
+  // sums in order. It is finite if and only if all values are.
   double SumSquares(std::span<const float> values) const;
 
  private:

@@ -5,11 +5,8 @@
 #include <deque>
 #include <future>
 #include <limits>
-#include <mutex>
 #include <span>
-#include <stop_token>
 #include <string_view>
-#include <system_error>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -18,7 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "libdeflate.h"
 #include "tidegate/base/internal/leak.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
+#include "tidegate/base/internal/thread.h"
 #include "tidegate/base/status.h"
 #include "tidegate/training/internal/batch_order.h"
 #include "tidegate/training/internal/dataset.h"
@@ -31,7 +30,7 @@ using internal::Dataset;
 using internal::Window;
 
 constexpr int64_t kMaxInt = std::numeric_limits<int32_t>::max();
-// For positions and epochs, so that their sum cannot overflow.
+// The limit on positions and epochs, which keeps their sum from overflowing.
 constexpr int64_t kMaxIndex = int64_t{1} << 61;
 
 template <typename T>
@@ -89,8 +88,18 @@ struct Loader::State {
         options(std::move(options)),
         dataset(std::move(dataset)),
         order(*this->dataset, this->options) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    {
+      const internal::MutexLock lock(mu);
+      stopping = true;
+    }
+    has_jobs.notify_all();
+    for (std::thread& worker : workers) worker.join();
+  }
 
-  // Begins the first batch that is neither given out nor begun.
+  // Starts filling the next batch that has been neither returned nor started.
   absl::Status BeginBatch() {
     const int64_t index = position + std::ssize(ahead);
     const std::span<const Window> rows = order.RowsOf(index);
@@ -104,25 +113,26 @@ struct Loader::State {
     if (workers.empty()) {
       job();
     } else {
-      const std::scoped_lock lock(mu);
+      const internal::MutexLock lock(mu);
       jobs.push_back(std::move(job));
       has_jobs.notify_one();
     }
     return absl::OkStatus();
   }
 
-  void Work(const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      std::unique_lock lock(mu);
-      if (!has_jobs.wait(lock, stop, [this] { return !jobs.empty(); })) return;
+  void Work() {
+    while (true) {
+      internal::MutexLock lock(mu);
+      while (!stopping && jobs.empty()) mu.Wait(has_jobs);
+      if (stopping) return;
       Job job = std::move(jobs.front());
       jobs.pop_front();
-      lock.unlock();
+      lock.Unlock();
       job();
     }
   }
 
-  // Returns when no worker holds a buffer.
+  // Discards the prepared batches, and returns when no worker is using one.
   void DropAhead() {
     for (auto& batch : ahead) std::ignore = batch.get();
     ahead.clear();
@@ -137,11 +147,11 @@ struct Loader::State {
   // The batches from `position` on.
   std::deque<std::future<absl::StatusOr<LoadedBatch>>> ahead;
 
-  std::mutex mu;
-  std::condition_variable_any has_jobs;
-  std::deque<Job> jobs;  // Guarded by mu.
-  // Last, so that they stop first.
-  std::vector<std::jthread> workers;
+  internal::Mutex mu;
+  std::condition_variable has_jobs;
+  std::deque<Job> jobs ABSL_GUARDED_BY(mu);
+  bool stopping ABSL_GUARDED_BY(mu) = false;
+  std::vector<std::thread> workers;
 };
 
 absl::StatusOr<std::unique_ptr<Loader>> Loader::Open(const PinnedArena& arena,
@@ -149,14 +159,11 @@ absl::StatusOr<std::unique_ptr<Loader>> Loader::Open(const PinnedArena& arena,
   TG_RETURN_IF_ERROR(Check(options));
   TG_ASSIGN_OR_RETURN(std::unique_ptr<const Dataset> dataset, Dataset::Open(options));
   auto state = std::make_unique<State>(arena, options, std::move(dataset));
-  try {
-    for (int i = 0; i < options.num_workers; ++i) {
-      state->workers.emplace_back(
-          [&state = *state](const std::stop_token& stop) { state.Work(stop); });
-    }
-  } catch (const std::system_error& error) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot start the loader's workers: ", error.what(), ". Lower num_workers."));
+  for (int i = 0; i < options.num_workers; ++i) {
+    absl::StatusOr<std::thread> worker =
+        internal::StartThread("tg-loader", [&state = *state] { state.Work(); });
+    if (!worker.ok()) return WithContext(worker.status(), "num_workers is too high");
+    state->workers.push_back(*std::move(worker));
   }
   return std::unique_ptr<Loader>(new Loader(std::move(state)));
 }
@@ -172,7 +179,7 @@ absl::StatusOr<LoadedBatch> Loader::Next() {
   State& state = *state_;
   TG_RETURN_IF_ERROR(state.process.Check());
   if (state.ahead.empty()) TG_RETURN_IF_ERROR(state.BeginBatch());
-  // Short of memory, it looks less far ahead.
+  // If memory is short, fewer batches are prepared ahead.
   while (!state.workers.empty() && std::ssize(state.ahead) <= state.options.batches_ahead) {
     if (!state.BeginBatch().ok()) break;
   }

@@ -20,11 +20,12 @@
 
 namespace tidegate {
 
-// It may outlive its loader. Moving it does not move the tokens.
+// One batch and the memory that holds it. It may outlive its loader, and moving it does not move
+// the tokens.
 struct LoadedBatch {
-  // Padded to its longest row. It points into `buffer`.
+  // The tokens, padded to the longest row. They point into `buffer`.
   TokenBatch tokens{};
-  // The labels that are not padding: at least one in each row.
+  // The number of labels that are not padding. Each row has at least one.
   int64_t real_tokens = 0;
   int64_t epoch = 0;
   // CRC-32 of the inputs and labels.
@@ -54,7 +55,8 @@ class Loader {
   absl::Status Seek(int64_t position);
 
   int64_t batches_per_epoch() const;
-  // Of the file's bytes, not of its name or the options. Save it with the position.
+  // A hash of the file's bytes, which does not depend on its name or the options. Save it with the
+  // position, to check on resuming that the data is the same.
   uint64_t fingerprint() const;
 
  private:

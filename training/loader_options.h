@@ -32,18 +32,19 @@ struct LoaderOptions {
   // The last token of a document. In text a blank line ends one too.
   std::optional<int64_t> end_token;
 
-  // Rows in a batch. The last batch of an epoch has those that are left.
+  // The number of rows in a batch. The last batch of an epoch has those that are left.
   int batch_size = 1;
-  // Batches in a bucket.
+  // The number of batches in a bucket.
   int bucket_multiplier = 32;
   uint64_t seed = 0;
   // The first epoch's number, on which its order and its crops depend.
   int64_t data_epoch_offset = 0;
-  // How often a window loses a random prefix, and how many inputs it then keeps at least.
+  // The probability that a window loses a random prefix, and the least number of inputs that it
+  // then keeps.
   double prefix_crop_probability = 0;
   int prefix_crop_min_remaining_tokens = 1;
 
-  // With none, Next() fills each batch itself.
+  // With no workers, Next() fills each batch itself.
   int num_workers = 1;
   // How many batches the workers keep ready.
   int batches_ahead = 8;

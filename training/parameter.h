@@ -1,4 +1,4 @@
-// What training needs to know of a model's parameter.
+// What training needs to know of a model's parameter, as a plain value.
 
 #ifndef TIDEGATE_TRAINING_PARAMETER_H_
 #define TIDEGATE_TRAINING_PARAMETER_H_
@@ -26,8 +26,8 @@ struct ParameterInfo {
   bool no_weight_decay = false;
   // The earlier parameter that this one is tied to, which decides everything for both.
   std::optional<size_t> same_as;
-  // For a frozen one only: its bytes as the model wants them, in any format. They are read from
-  // there whenever they are needed.
+  // For a frozen parameter only: the file range that holds its bytes, in whatever format the model
+  // wants. They are read from there whenever they are needed.
   std::optional<FileRange> source;
 };
 

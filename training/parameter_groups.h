@@ -21,9 +21,10 @@ struct ParameterGroup {
   std::vector<size_t> parameters;
 };
 
-// The group with decay, then the group without; an empty one is left out. Spared are the parameters
-// of norms and embeddings, names that end in "bias", tensors of fewer than two dimensions, and
-// those with `no_weight_decay`. A shared parameter is listed once, as its first owner.
+// Returns the group with weight decay and then the group without, leaving out one that is empty.
+// There is no decay for the parameters of norms and embeddings, names that end in "bias", tensors
+// of fewer than two dimensions, and those with `no_weight_decay`. Of tied parameters, only the
+// first is listed.
 //
 // Fails if nothing is trainable, or a `same_as` is not an earlier index.
 absl::StatusOr<std::vector<ParameterGroup>> MakeParameterGroups(

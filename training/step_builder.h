@@ -29,20 +29,23 @@ class StepRunner;
 }
 
 struct MicroBatch {
-  // For the model. It need only last until Step() returns.
+  // The batch, which is passed to the model as StageCall::batch. It need only last until Step()
+  // returns.
   const void* data = nullptr;
-  // What its loss is a sum over. A step's loss is the mean over all of its micro-batches' tokens.
+  // The number of tokens that this micro-batch's loss is summed over. A step's loss is the mean
+  // over the tokens of all its micro-batches.
   int64_t tokens = 0;
 };
 
 struct StepResult {
   double loss = 0;
-  // Before clipping.
+  // The global norm of the gradients, before clipping.
   double gradient_norm = 0;
   int64_t tokens = 0;
 };
 
-// All of them fp32, whatever the precision. Only trainable parameters have moments.
+// Selects what Import() and Export() move. All are fp32, whatever the precision. Only trainable
+// parameters have moments.
 enum class StateKind : uint8_t { kValue, kFirstMoment, kSecondMoment };
 
 class StepBuilder {
@@ -75,10 +78,10 @@ class StepBuilder {
   absl::StatusOr<int64_t> updates(size_t parameter) const;
   absl::Status SetUpdates(size_t parameter, int64_t updates);
 
-  // The options, with what the budget picked in the place of kAuto where it made a choice.
+  // Returns the options, with kAuto replaced wherever the builder made a choice.
   const StepOptions& options() const;
   OffloadStats stats() const;
-  // A pass is a step.
+  // Says what limits the speed. The verdict counts each step as one pass.
   absl::StatusOr<Verdict> verdict() const;
 
  private:

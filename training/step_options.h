@@ -1,4 +1,5 @@
-// The settings of a StepBuilder. Only the precision and the optimizer's change its results.
+// The settings of a StepBuilder, as plain values. Only the precision and the optimizer's settings
+// change the results.
 
 #ifndef TIDEGATE_TRAINING_STEP_OPTIONS_H_
 #define TIDEGATE_TRAINING_STEP_OPTIONS_H_
@@ -15,23 +16,26 @@ namespace tidegate {
 enum class Precision : uint8_t { kFp32, kBf16 };
 
 enum class WeightPlacement : uint8_t {
-  // On the device as far as they fit. Otherwise at home, unless the host's memory cannot hold them
-  // either: then the optimizer's state streams through the device from the spill file.
+  // Weights stay on the device if they fit, and are otherwise placed as by kHome. If the host's
+  // memory cannot hold them either, the optimizer's state streams through the device from the spill
+  // file.
   kAuto,
   // Trainable weights and their gradients are held on the device, and the optimizer runs there.
   kDevice,
-  // They live in the host's memory, where the gradients are sent and the optimizer runs. Where the
-  // device is the host, home is the disk, and this is the same as kAuto.
+  // Trainable weights live in the host's memory, where the gradients are sent and the optimizer
+  // runs. Where the device is the host, home is the disk, and this is the same as kAuto.
   kHome,
 };
 
 enum class ActivationPlacement : uint8_t {
-  // Kept if everything fits, recomputed if that makes everything fit, and otherwise offloaded.
+  // Activations are kept on the device if everything fits, recomputed if that makes everything fit,
+  // and otherwise offloaded.
   kAuto,
   kKeep,
   // Only each stage's input is kept or offloaded.
   kRecompute,
-  // They go home and come back, as far as the budget requires.
+  // Activations are moved off the device after the forward and back for the backward, as far as the
+  // budget requires.
   kOffload,
 };
 
@@ -51,7 +55,7 @@ struct StepOptions {
   Precision precision = Precision::kFp32;
   WeightPlacement weights = WeightPlacement::kAuto;
   ActivationPlacement activations = ActivationPlacement::kAuto;
-  // For the optimizer on the host. Zero means one for each core.
+  // The number of threads for an optimizer that runs on the host. Zero means one for each core.
   int threads = 0;
   // The optimizer's state moves and is updated in slices of at most this size.
   Bytes slice = 16_MiB;

@@ -29,9 +29,9 @@ struct BatchSummary {
 
   int rows = 0;
   int length = 0;
-  // Without the padding.
+  // The number of tokens, not counting padding.
   int64_t tokens = 0;
-  // Of its contents, by any function that the variants share.
+  // A checksum of the batch's contents. Any function will do, if all variants use the same one.
   uint32_t checksum = 0;
 };
 
@@ -63,7 +63,7 @@ class StepFunctions {
 };
 
 struct ThroughputVariant {
-  // Speed-ups are over the one named "eager".
+  // Speed-ups are measured against the variant named "eager".
   std::string name;
   // Each call must begin from the same weights, seed and batch. It is not timed.
   std::function<absl::StatusOr<std::unique_ptr<StepFunctions>>(int batch_size)> start;
@@ -76,7 +76,7 @@ struct ThroughputOptions {
   int warmup = 32;
   int steps = 128;
 
-  // For the report.
+  // These are only copied into the report.
   std::string device;
   std::map<std::string, std::string> versions;
   // False if the steps only read batches.
@@ -92,19 +92,19 @@ struct ThroughputStep : StepOutcome {
   double seconds = 0;
 };
 
-// Of the steps after the warm-up.
+// The statistics of the steps after the warm-up.
 struct ThroughputFigures {
   double measured_seconds = 0;
-  // Micro-batches by "<rows>x<length>".
+  // The number of micro-batches of each shape, keyed by "<rows>x<length>".
   std::map<std::string, int64_t> shape_counts;
   double padding_fraction = 0;
   double median_step_seconds = 0;
-  // By nearest rank.
+  // The 95th percentile, by the nearest-rank method.
   double p95_step_seconds = 0;
   double loader_wait_fraction = 0;
   double tokens_per_second = 0;
   double samples_per_second = 0;
-  // Each over the steps that gave it.
+  // The mean of each counter, over the steps that reported it.
   StepCounters counter_means;
   std::optional<double> speedup_over_eager;
 };
@@ -114,7 +114,7 @@ struct ThroughputResult {
   int batch_size = 0;
   // OK, or kResourceExhausted if it ran out of memory.
   absl::Status status;
-  // Those that finished, from the first of the warm-up.
+  // Every step that finished, including those of the warm-up.
   std::vector<ThroughputStep> steps;
   double warmup_seconds = 0;
   std::optional<MemoryPeaks> peaks;

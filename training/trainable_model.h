@@ -31,7 +31,8 @@ struct Stage {
   Bytes output;
   // What Forward() leaves for Backward(), besides the input.
   Bytes saved;
-  // For either call, with no contents from one to the next.
+  // Working memory for Forward() and Backward(). Its contents do not last from one call to the
+  // next.
   Bytes scratch;
 };
 
@@ -47,7 +48,7 @@ struct StageCall {
 
   size_t stage = 0;
   Stream stream;
-  // MicroBatch::data.
+  // The MicroBatch::data that was given to Step().
   const void* batch = nullptr;
   // As in Stage::parameters. The span is valid only during the call.
   std::span<const Parameter> parameters;
@@ -59,13 +60,14 @@ struct StageCall {
   // --- Forward()
 
   void* output = nullptr;
-  // It is repeating an earlier call: it must give the same bits, and change no buffer.
+  // True if this Forward() repeats an earlier one. It must then give the same bits, and change no
+  // buffer.
   bool recomputing = false;
 
   // --- Backward()
 
   const void* output_gradient = nullptr;
-  // To be overwritten. Null if no earlier stage has anything to train.
+  // Backward() overwrites this. It is null if no earlier stage has anything to train.
   void* input_gradient = nullptr;
 
   // --- The last stage's Backward()
@@ -79,9 +81,9 @@ class TrainableModel {
  public:
   virtual ~TrainableModel() = default;
 
-  // It never changes.
+  // The result must be the same on every call.
   virtual std::span<const ParameterInfo> parameters() const = 0;
-  // Asked at each step, so a model's depth can change.
+  // The builder calls this at each step, so a model's depth can change.
   virtual std::vector<Stage> stages() const = 0;
 
   // The last stage has only Backward(), which also computes the loss. So its logits need never be

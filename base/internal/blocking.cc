@@ -5,36 +5,37 @@
 
 namespace tidegate::internal {
 
-void Notifier::Ring() {
-  const std::scoped_lock lock(mu_);
-  ++rings_;
-  rung_.notify_all();
+void Notifier::Notify() {
+  const MutexLock lock(mu_);
+  ++notifications_;
+  notified_.notify_all();
 }
 
-Backoff::Backoff(Clock& clock, Notifier& bell, absl::Duration timeout)
+Backoff::Backoff(Clock& clock, Notifier& notifier, absl::Duration timeout)
     : clock_(clock),
-      bell_(bell),
+      notifier_(notifier),
       start_(clock.Now()),
       timeout_(timeout),
-      rings_seen_(bell.rings_) {}
+      notifications_seen_(notifier.notifications_) {}
 
-bool Backoff::Pause(bool bell_will_ring) {
+bool Backoff::Pause(bool will_be_notified) {
   const absl::Duration waited = clock_.Now() - start_;
   if (waited >= timeout_) return false;
-  // The shortest sleep lasts about 100 µs, which is longer than much work takes.
-  if (quick_tries_left_ > 0 && !bell_will_ring) {
+  // Yield for the first few tries: the shortest sleep lasts about 100 µs, which is longer than much
+  // device work takes.
+  if (quick_tries_left_ > 0 && !will_be_notified) {
     --quick_tries_left_;
     std::this_thread::yield();
     return true;
   }
   const absl::Duration pause =
-      bell_will_ring ? absl::Milliseconds(100)
-                     : std::clamp(waited / 32, absl::Microseconds(10), absl::Milliseconds(1));
-  std::unique_lock lock(bell_.mu_);
-  if (bell_.rings_ == rings_seen_) {
-    clock_.WaitFor(bell_.rung_, lock, std::min(pause, timeout_ - waited));
+      will_be_notified ? absl::Milliseconds(100)
+                       : std::clamp(waited / 32, absl::Microseconds(10), absl::Milliseconds(1));
+  const MutexLock lock(notifier_.mu_);
+  if (notifier_.notifications_ == notifications_seen_) {
+    notifier_.mu_.WaitFor(notifier_.notified_, clock_, std::min(pause, timeout_ - waited));
   }
-  rings_seen_ = bell_.rings_;
+  notifications_seen_ = notifier_.notifications_;
   return true;
 }
 

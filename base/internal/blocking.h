@@ -1,4 +1,5 @@
-// The pieces from which every blocking call is made.
+// The building blocks of calls that block: a polling loop with backoff, a way to wake that loop
+// early, and a marker for threads that must not block at all.
 
 #ifndef TIDEGATE_BASE_INTERNAL_BLOCKING_H_
 #define TIDEGATE_BASE_INTERNAL_BLOCKING_H_
@@ -6,15 +7,15 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 
 #include "absl/time/time.h"
 #include "tidegate/base/clock.h"
+#include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
 
-// Marks the calling thread as inside a callback or an evictor. What it would wait for may need this
-// very thread, so blocking calls refuse.
+// Marks the calling thread as running a callback or an evictor. Blocking calls then return an
+// error, because the work that they would wait for may need this same thread.
 class CallbackScope {
  public:
   CallbackScope() { ++depth_; }
@@ -28,37 +29,41 @@ class CallbackScope {
   static inline thread_local int depth_ = 0;
 };
 
-// Cuts short the pauses of those who wait for something. Thread-safe.
+// Wakes the threads that are sleeping in Backoff::Pause(), so that they check their condition
+// again. Thread-safe.
 class Notifier {
  public:
-  void Ring();
+  void Notify();
 
  private:
   friend class Backoff;
 
-  std::mutex mu_;
-  std::condition_variable rung_;
-  std::atomic<uint64_t> rings_ = 0;  // Written under mu_.
+  Mutex mu_;
+  std::condition_variable notified_;
+  // It is read without the lock, but changes only under it, so that no sleeper misses a change.
+  std::atomic<uint64_t> notifications_ = 0;
 };
 
-// Paces a loop that polls. Pauses grow with the time waited, so they add a small share to it.
+// Sleeps between the tries of a polling loop. Each sleep is 1/32 of the time waited so far, from 10
+// µs to 1 ms, so it adds little to the total.
 //
-//   Backoff patience(clock, bell, timeout);
-//   while (!Done()) if (!patience.Pause()) return TooLate();
+//   Backoff backoff(clock, notifier, timeout);
+//   while (!Done()) if (!backoff.Pause()) return TimeoutError();
 class Backoff {
  public:
-  Backoff(Clock& clock, Notifier& bell, absl::Duration timeout);
+  Backoff(Clock& clock, Notifier& notifier, absl::Duration timeout);
 
-  // Returns false once the timeout has passed. It does not miss a ring since the last call.
-  // `bell_will_ring` says that polling is pointless, so the pause can be long.
-  bool Pause(bool bell_will_ring = false);
+  // Sleeps, and returns false once the timeout has passed. A notification since the last call ends
+  // the sleep at once. Pass `will_be_notified` if a notification is certain to come, which allows a
+  // much longer sleep.
+  bool Pause(bool will_be_notified = false);
 
  private:
   Clock& clock_;
-  Notifier& bell_;
+  Notifier& notifier_;
   const absl::Duration start_;
   const absl::Duration timeout_;
-  uint64_t rings_seen_;
+  uint64_t notifications_seen_;
   int quick_tries_left_ = 8;
 };
 

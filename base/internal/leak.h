@@ -9,8 +9,8 @@
 
 namespace tidegate::internal {
 
-// The object stays reachable, so leak checkers report only the leaks that nobody meant. It takes no
-// lock, so the child of a fork can call it.
+// The object stays reachable from a static list, so leak checkers report only unintended leaks.
+// Leak() takes no lock, so the child of a fork can call it.
 template <typename T>
 void Leak(T object) {
   struct Leaked {

@@ -38,6 +38,17 @@ class ABSL_LOCKABLE Mutex {
     lock.release();
   }
 
+  // Waits on `signal` until `done()` is true or `timeout` has passed, and returns `done()`. It
+  // calls `done` with the mutex held, so annotate a lambda with ABSL_EXCLUSIVE_LOCKS_REQUIRED.
+  template <typename Predicate>
+  bool AwaitFor(std::condition_variable& signal, absl::Duration timeout, Predicate done)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
+    std::unique_lock lock(mutex_, std::adopt_lock);
+    const bool result = signal.wait_for(lock, absl::ToChronoNanoseconds(timeout), done);
+    lock.release();
+    return result;
+  }
+
  private:
   std::mutex mutex_;
 };
@@ -48,6 +59,8 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {
     mutex_.Lock();
   }
+  // Takes over a mutex that TryLock() has locked.
+  MutexLock(Mutex& mutex, std::adopt_lock_t) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) : mutex_(mutex) {}
   MutexLock(const MutexLock&) = delete;
   MutexLock& operator=(const MutexLock&) = delete;
   ~MutexLock() ABSL_UNLOCK_FUNCTION() {

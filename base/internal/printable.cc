@@ -10,7 +10,8 @@
 namespace tidegate::internal {
 namespace {
 
-// The length of the harmless character that `text` starts with, or zero.
+// Returns the length in bytes of the printable UTF-8 character that `text` starts with, or zero if
+// it starts with anything else.
 size_t PrintableLength(std::string_view text) {
   const auto first = static_cast<uint8_t>(text[0]);
   if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
@@ -21,7 +22,8 @@ size_t PrintableLength(std::string_view text) {
     if (std::countl_one(static_cast<uint8_t>(next)) != 1) return 0;
     code = code << 6U | (static_cast<uint8_t>(next) & 0x3fU);
   }
-  // Below these a form is overlong or, for two bytes, a control character.
+  // The smallest code point for each length. A smaller one is an overlong encoding or, for two
+  // bytes, a control character.
   constexpr std::array<uint32_t, 3> kLeast = {0xa0, 0x800, 0x10000};
   const bool valid =
       code >= kLeast[length - 2] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);

@@ -1,4 +1,4 @@
-// Makes any bytes safe to show. Thread-safe.
+// Makes arbitrary bytes safe to print on a terminal. Thread-safe.
 
 #ifndef TIDEGATE_BASE_INTERNAL_PRINTABLE_H_
 #define TIDEGATE_BASE_INTERNAL_PRINTABLE_H_

@@ -3,11 +3,11 @@
 #include <pthread.h>
 
 #include <cstdlib>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
 
@@ -19,64 +19,66 @@ class ProcessHooks {
   }
 
   ProcessHooks() {
-    pthread_atfork([] { Get().Lock(); }, [] { Get().Unlock(); }, [] { Get().InChild(); });
+    pthread_atfork(BeforeFork, InParent, InChild);
     std::atexit(AtExit);
   }
 
   static void AtExit() {
     ProcessHooks& hooks = Get();
-    const std::scoped_lock stay(hooks.leaving_mu_);
-    std::unique_lock lock(hooks.mu_);
+    const MutexLock stay(hooks.leaving_mu_);
+    MutexLock lock(hooks.mu_);
     hooks.exiting_ = true;
     hooks.Expire();
     const std::vector<ProcessWatcher*> watchers = std::exchange(hooks.watchers_, {});
-    lock.unlock();  // The threads that they wait for may be adding watchers.
+    lock.Unlock();  // OnExit() may wait for a thread that is adding a watcher.
     for (ProcessWatcher* watcher : watchers) watcher->OnExit();
   }
 
   void Add(ProcessWatcher& watcher) {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     watchers_.push_back(&watcher);
   }
 
   void Remove(ProcessWatcher& watcher) {
-    Lock();
+    const MutexLock stay(leaving_mu_);
+    const MutexLock lock(mu_);
     std::erase(watchers_, &watcher);
-    Unlock();
   }
 
   bool exiting() const { return exiting_; }
 
  private:
-  void Lock() {
-    leaving_mu_.lock();
-    mu_.lock();
+  // Both locks are held across fork(). The analysis is off for these three, because it cannot
+  // follow a lock from one of libc's callbacks to the next.
+  static void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    Get().leaving_mu_.Lock();
+    Get().mu_.Lock();
   }
 
-  void Unlock() {
-    mu_.unlock();
-    leaving_mu_.unlock();
+  static void InParent() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    Get().mu_.Unlock();
+    Get().leaving_mu_.Unlock();
   }
 
-  void InChild() {
-    Expire();
-    watchers_.clear();
-    Unlock();
+  static void InChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    Get().Expire();
+    Get().watchers_.clear();
+    InParent();
   }
 
-  void Expire() {
-    ++ProcessStamp::current_era_;
+  void Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    ++ProcessStamp::current_generation_;
     for (ProcessWatcher* watcher : watchers_) watcher->OnExpiry();
   }
 
-  // Held to remove a watcher, and while they are told of the exit. Taken before mu_.
-  std::mutex leaving_mu_;
-  std::mutex mu_;
-  std::vector<ProcessWatcher*> watchers_;  // Guarded by mu_.
+  // Keeps a watcher from being removed, and so destroyed, while OnExit() runs. Taken before mu_.
+  Mutex leaving_mu_;
+  Mutex mu_;
+  std::vector<ProcessWatcher*> watchers_ ABSL_GUARDED_BY(mu_);
   std::atomic<bool> exiting_ = false;
 };
 
-ProcessStamp::ProcessStamp() : era_(current_era_.load()) { ProcessHooks::Get(); }
+ProcessStamp::ProcessStamp() : generation_(current_generation_.load()) { ProcessHooks::Get(); }
 
 absl::Status ProcessStamp::Expired() {
   if (ProcessHooks::Get().exiting()) return absl::AbortedError("the process is exiting");

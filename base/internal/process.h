@@ -1,8 +1,8 @@
 // The two ways in which an object can outlive its process: fork() and exit().
 //
-// In the child of a fork its threads are gone and its locks may be held for ever. During exit the
-// driver and the program's globals may be gone. Either way it must take no lock, call nothing, and
-// be leaked rather than destroyed. Thread-safe.
+// In the child of a fork, the object's threads are gone and its locks may be held for ever. During
+// exit, the driver and the program's globals may be gone. In both cases the object must take no
+// lock, call nothing, and be leaked rather than destroyed. Thread-safe.
 
 #ifndef TIDEGATE_BASE_INTERNAL_PROCESS_H_
 #define TIDEGATE_BASE_INTERNAL_PROCESS_H_
@@ -14,13 +14,14 @@
 
 namespace tidegate::internal {
 
-// Remembers the process in which it was made. Asking takes no lock.
+// Tells an object whether it is still in the process that made it, and that process is not exiting.
+// The check is one atomic load.
 class ProcessStamp {
  public:
   ProcessStamp();
 
-  bool valid() const { return era_ == current_era_.load(std::memory_order_relaxed); }
-  // kFailedPrecondition after a fork, and kAborted during exit.
+  bool valid() const { return generation_ == current_generation_.load(std::memory_order_relaxed); }
+  // Returns kFailedPrecondition after a fork, and kAborted during exit.
   absl::Status Check() const { return valid() ? absl::OkStatus() : Expired(); }
 
  private:
@@ -28,16 +29,18 @@ class ProcessStamp {
 
   static absl::Status Expired();
 
-  static inline std::atomic<uint64_t> current_era_ = 0;
-  uint64_t era_;
+  static inline std::atomic<uint64_t> current_generation_ = 0;
+  uint64_t generation_;
 };
 
-// What has threads, or fast paths that read no stamp.
+// An object that must be told of a fork or of exit, because it has threads to stop or fast paths
+// that do not check a ProcessStamp.
 class ProcessWatcher {
  public:
-  // Stamps have just expired. It must take no lock and allocate nothing.
+  // Called just after every ProcessStamp has become invalid. It must take no lock and allocate
+  // nothing.
   virtual void OnExpiry() = 0;
-  // Follows OnExpiry() during exit, before the exit handlers that were registered earlier.
+  // Called after OnExpiry() during exit, before the exit handlers that were registered earlier.
   virtual void OnExit() = 0;
 
  protected:

@@ -12,7 +12,8 @@
 
 namespace tidegate::internal {
 
-// In double quotes, with control characters escaped, and cut short if it is very long.
+// Returns the text in double quotes, with control characters escaped, and cut short if it is very
+// long.
 inline std::string Quote(std::string_view text) {
   constexpr size_t kLongest = 200;
   return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, kLongest)),

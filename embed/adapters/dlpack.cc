@@ -72,7 +72,7 @@ absl::StatusOr<Stream> StreamOf(EmbeddedRuntime& runtime, tg_stream native, cons
   return runtime.sync().ImportStream({native, device}, Import::kEager);
 }
 
-// Nothing is owned yet if it fails.
+// Makes a handle for the tensor. If that fails, the handle has not taken ownership of any memory.
 absl::StatusOr<tg_dlpack*> Open(const std::shared_ptr<EmbeddedRuntime>& runtime,
                                 std::shared_ptr<DlpackTensor> tensor, const Stream& stream) {
   auto handle = std::make_unique<TensorHandle>(std::move(tensor), stream);
@@ -90,7 +90,7 @@ absl::StatusOr<tg_dlpack*> Allocate(const tg_runtime* handle, DLTensor view, tg_
   view.data = memory.data();
   view.device = DeviceOf(runtime, stream.device());
   auto tensor = std::make_shared<DlpackTensor>(runtime.runtime().shared_sync(), view, 0);
-  // A deleter has nobody to tell, and memory whose free fails is not reused.
+  // A deleter cannot report an error. If the free fails, the memory is simply never reused.
   tensor->Own([pool = std::move(pool), memory](SyncManager&, const Fence& uses) mutable {
     pool.Free(memory, uses).IgnoreError();
   });
@@ -132,7 +132,7 @@ absl::StatusOr<tg_dlpack*> Adopt(const tg_runtime* handle, Managed* managed, tg_
   if (managed->deleter == nullptr) return opened;
   tensor->Own([managed](SyncManager& sync, const Fence& uses) {
     const auto release = [managed] { managed->deleter(managed); };
-    // This also serves a closed runtime, which runs no more callbacks.
+    // Releasing at once also works after the runtime is closed, when no more callbacks run.
     if (sync.IsComplete(uses)) {
       release();
     } else {
@@ -155,7 +155,8 @@ absl::StatusOr<std::optional<Stream>> HandOver(const TensorHandle& from, intptr_
   }
   TG_ASSIGN_OR_RETURN(const Stream stream,
                       StreamOf(*runtime, reinterpret_cast<tg_stream>(consumer), device));
-  // A mark serves a retired stream too, and the wait records it at once if there is need.
+  // Mark() works for a retired stream too, where Record() would fail. The wait records an event if
+  // it needs one.
   TG_RETURN_IF_ERROR(sync.Wait(stream, sync.Mark(*from.stream)));
   return stream;
 }

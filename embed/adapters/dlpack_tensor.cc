@@ -48,7 +48,7 @@ DlpackTensor::~DlpackTensor() {
 void DlpackTensor::NoteUse(const Stream& stream) {
   if (!process_.valid()) return;
   const Point use = sync_->Mark(stream);
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   uses_.Add(use);
 }
 

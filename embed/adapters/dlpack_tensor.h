@@ -10,12 +10,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -26,7 +26,8 @@ absl::StatusOr<Bytes> CompactSize(const DLTensor& view);
 
 class DlpackTensor {
  public:
-  // Is given all the work that uses the memory, which may still be running.
+  // Frees the memory. Its fence covers all the work that uses the memory, which may still be
+  // running.
   using GiveBack = absl::AnyInvocable<void(SyncManager&, const Fence&) &&>;
 
   // It copies the shape and the strides; null strides mean compact. REQUIRES: CompactSize() is OK.
@@ -35,7 +36,8 @@ class DlpackTensor {
   DlpackTensor& operator=(const DlpackTensor&) = delete;
   ~DlpackTensor();
 
-  // Until then the memory is not this object's to give back. REQUIRES: it is not shared yet.
+  // Makes this object the memory's owner; before this call, destroying it frees nothing. REQUIRES:
+  // the object is not shared yet.
   void Own(GiveBack give_back) { give_back_ = std::move(give_back); }
   // Keeps the memory until the work submitted to `stream` so far is done with it.
   void NoteUse(const Stream& stream);
@@ -53,8 +55,8 @@ class DlpackTensor {
   const uint64_t flags_;
   GiveBack give_back_;
 
-  std::mutex mu_;
-  Fence uses_;  // Guarded by mu_.
+  Mutex mu_;
+  Fence uses_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal

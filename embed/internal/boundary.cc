@@ -13,13 +13,13 @@
 namespace tidegate::internal {
 namespace {
 
-// Of a fixed size, so that running out of memory can be reported, and no destructor ties the
-// library to the threads that have called it.
+// The buffer has a fixed size, so that running out of memory can be reported, and so that no
+// thread-local destructor ties the library to the threads that have called it.
 thread_local std::array<char, 4096> last_error{};
 
-tg_status Remember(tg_status code, std::string_view message) noexcept {
+tg_status SaveError(tg_status code, std::string_view message) noexcept {
   size_t length = std::min(message.size(), last_error.size() - 1);
-  // Not in the middle of a character.
+  // Do not cut the message in the middle of a UTF-8 character.
   while (length < message.size() && length > 0 && (message[length] & 0xC0) == 0x80) --length;
   *std::copy_n(message.begin(), length, last_error.begin()) = '\0';
   return code;
@@ -28,7 +28,7 @@ tg_status Remember(tg_status code, std::string_view message) noexcept {
 }  // namespace
 
 tg_status Report(const absl::Status& status) noexcept {
-  // The constants have Abseil's numbers.
+  // The TG_* constants have the same numbers as Abseil's codes.
   switch (const auto code = static_cast<tg_status>(status.code())) {
     case TG_CANCELLED:
     case TG_INVALID_ARGUMENT:
@@ -41,10 +41,10 @@ tg_status Report(const absl::Status& status) noexcept {
     case TG_UNSUPPORTED:
     case TG_UNAVAILABLE:
     case TG_DATA_LOSS:
-      return Remember(code, status.message());
+      return SaveError(code, status.message());
     default:
-      return Remember(absl::IsAlreadyExists(status) ? TG_FAILED_PRECONDITION : TG_INTERNAL,
-                      status.message());
+      return SaveError(absl::IsAlreadyExists(status) ? TG_FAILED_PRECONDITION : TG_INTERNAL,
+                       status.message());
   }
 }
 
@@ -52,11 +52,11 @@ tg_status ReportException() noexcept {
   try {
     throw;
   } catch (const std::bad_alloc&) {
-    return Remember(TG_OUT_OF_MEMORY, "the process is out of memory");
+    return SaveError(TG_OUT_OF_MEMORY, "the process is out of memory");
   } catch (const std::exception& error) {
-    return Remember(TG_INTERNAL, error.what());
+    return SaveError(TG_INTERNAL, error.what());
   } catch (...) {
-    return Remember(TG_INTERNAL, "a callback threw an exception");
+    return SaveError(TG_INTERNAL, "a callback threw an exception");
   }
 }
 

@@ -1,5 +1,6 @@
-// What every function of the C interface does at its edge: statuses, null pointers and sized
-// structs.
+// What every function of the C interface does on entry and exit: it turns statuses and exceptions
+// into codes, checks for null pointers, and copies structs whose size depends on the caller's
+// header.
 
 #ifndef TIDEGATE_EMBED_INTERNAL_BOUNDARY_H_
 #define TIDEGATE_EMBED_INTERNAL_BOUNDARY_H_
@@ -19,12 +20,12 @@
 
 namespace tidegate::internal {
 
-// Keeps the message for tg_last_error(). REQUIRES: it is an error.
+// Saves the message for tg_last_error(), and returns the code. REQUIRES: `status` is an error.
 tg_status Report(const absl::Status& status) noexcept;
-// REQUIRES: an exception is being handled.
+// The same for the current exception. Call it only in a catch block.
 tg_status ReportException() noexcept;
 
-// Runs the body of a C function.
+// Runs the body of a C function, and turns its status or exception into a tg_status.
 template <typename Body>
 [[gnu::always_inline]] inline tg_status Guard(Body body) noexcept {
   try {
@@ -42,7 +43,7 @@ absl::Status NotNull(const T* pointer, const char* name) {
   return pointer != nullptr ? absl::OkStatus() : IsNull(name);
 }
 
-// The same for a function with one result, which `body` returns as a StatusOr.
+// Guard() for a function with one result, which `body` returns as a StatusOr.
 template <typename T, typename Body>
 [[gnu::always_inline]] inline tg_status Guard(T* result, Body body) noexcept {
   return Guard([&]() -> absl::Status {
@@ -63,18 +64,19 @@ inline std::string_view TextOf(const char* text, std::string_view otherwise = {}
   return text != nullptr ? text : otherwise;
 }
 
-// 0 means none.
+// Converts a limit from the C interface, where 0 means no limit.
 inline Bytes LimitOf(uint64_t bytes) {
   return bytes == 0 ? Bytes::Unlimited() : std::min(Bytes(bytes), Bytes::Unlimited());
 }
 
 absl::StatusOr<absl::Duration> TimeoutOf(double seconds);
-// One of the constants from 0 to `last`.
+// Checks that `value` is one of an enum's constants, which run from 0 to `last`.
 absl::Status CheckConstant(int32_t value, int32_t last, const char* name);
 
 absl::Status CheckStructSize(size_t given, size_t known, const char* name);
 
-// What the caller's header lacks stays zero. So does everything, for a null pointer.
+// Copies a struct from the caller. Fields that the caller's older header lacks are zero, and so are
+// all fields for a null pointer.
 template <typename Struct>
 absl::StatusOr<Struct> ReadStruct(const Struct* given, const char* name) {
   Struct whole{};
@@ -84,7 +86,7 @@ absl::StatusOr<Struct> ReadStruct(const Struct* given, const char* name) {
   return whole;
 }
 
-// Writes as much as the caller's header knows of.
+// Copies a struct to the caller, leaving out the fields that the caller's header lacks.
 template <typename Struct>
 absl::Status WriteStruct(Struct whole, Struct* to, const char* name) {
   TG_RETURN_IF_ERROR(NotNull(to, name));

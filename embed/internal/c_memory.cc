@@ -1,7 +1,6 @@
 // The C interface's pool and arena.
 
 #include <algorithm>
-#include <mutex>
 
 #include "absl/strings/str_format.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
@@ -9,7 +8,7 @@
 namespace tidegate::internal {
 namespace {
 
-absl::Status NotHeld(const void* address, bool in_arena) {
+absl::Status NotAllocated(const void* address, bool in_arena) {
   return absl::InvalidArgumentError(absl::StrFormat(
       "%p was already freed, or is not the start of an allocation from this runtime's %s", address,
       in_arena ? "arena" : "pool"));
@@ -43,25 +42,26 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 
 }  // namespace
 
-[[gnu::noinline]] absl::Status EmbeddedRuntime::IdentifyAsRecent(tg_stream native, Recent& recent) {
+[[gnu::noinline]] absl::Status EmbeddedRuntime::LookUpIntoCache(tg_stream native,
+                                                                StreamCache& cache) {
   const uint64_t version = version_;
-  TG_ASSIGN_OR_RETURN(const Known known, Identify(native));
-  recent = {known.lazy ? version : 0, native, known};
+  TG_ASSIGN_OR_RETURN(const StreamRecord record, LookUp(native));
+  cache = {record.lazy ? version : 0, native, record};
   return absl::OkStatus();
 }
 
-[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::Known*>
-EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
+[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::StreamRecord*>
+EmbeddedRuntime::LookUpCached(tg_stream native) {
   if (native == nullptr) {
-    if (const Known* const known = null_stream_.load(std::memory_order_acquire)) [[likely]]
-      return known;
+    if (const StreamRecord* const record = null_stream_.load(std::memory_order_acquire)) [[likely]]
+      return record;
   }
-  static constinit thread_local Recent recent;
-  if (recent.version != version_.load(std::memory_order_relaxed) || recent.native != native)
+  static constinit thread_local StreamCache cache;
+  if (cache.version != version_.load(std::memory_order_relaxed) || cache.native != native)
       [[unlikely]] {
-    TG_RETURN_IF_ERROR(IdentifyAsRecent(native, recent));
+    TG_RETURN_IF_ERROR(LookUpIntoCache(native, cache));
   }
-  return &recent.known;
+  return &cache.record;
 }
 
 [[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
@@ -69,13 +69,14 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   RawPool* pool = &raw_pool_;
   const Stream* stream = nullptr;
   if (native) {
-    TG_ASSIGN_OR_RETURN(const Known* const on, IdentifyQuickly(*native));
+    TG_ASSIGN_OR_RETURN(const StreamRecord* const on, LookUpCached(*native));
     pool = on->pool;
     stream = &on->stream;
   }
   if (void* const address = pool->table().TryAllocate(size, stream)) [[likely]]
     return address;
-  // A copy, since an evictor that calls back in would change it in the middle of the call.
+  // The stream is copied out of the thread's cache, because an evictor that calls back in could
+  // overwrite the cache during this call.
   return pool->Allocate(size, stream != nullptr ? std::optional(*stream) : std::nullopt);
 }
 
@@ -85,7 +86,7 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   RawPool* pool = &raw_pool_;
   const Stream* stream = nullptr;
   if (native) {
-    TG_ASSIGN_OR_RETURN(const Known* const on, IdentifyQuickly(*native));
+    TG_ASSIGN_OR_RETURN(const StreamRecord* const on, LookUpCached(*native));
     pool = on->pool;
     stream = &on->stream;
   }
@@ -100,33 +101,33 @@ EmbeddedRuntime::IdentifyQuickly(tg_stream native) {
   for (RawPool* pool : RawPools()) {
     if (std::optional<absl::Status> freed = pool->Free(address, stream)) return *std::move(freed);
   }
-  return NotHeld(address, false);
+  return NotAllocated(address, false);
 }
 
-absl::StatusOr<EmbeddedRuntime::Found> EmbeddedRuntime::Find(const void* address) {
+absl::StatusOr<EmbeddedRuntime::AllocationRecord> EmbeddedRuntime::Find(const void* address) {
   TG_RETURN_IF_ERROR(process_.Check());
   for (RawPool* pool : RawPools()) {
     if (const auto allocation = pool->table().Find(address))
-      return Found{&pool->pool(), *allocation};
+      return AllocationRecord{&pool->pool(), *allocation};
   }
-  return NotHeld(address, false);
+  return NotAllocated(address, false);
 }
 
 absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
   if (address == nullptr) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
+  TG_ASSIGN_OR_RETURN(const AllocationRecord found, Find(address));
   TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
   return found.pool->Use(found.allocation, stream);
 }
 
 absl::Status EmbeddedRuntime::RecordStream(const void* address, const Stream& stream) {
   if (address == nullptr) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
+  TG_ASSIGN_OR_RETURN(const AllocationRecord found, Find(address));
   return found.pool->RecordStream(found.allocation, stream);
 }
 
 absl::StatusOr<Allocation> EmbeddedRuntime::AllocationAt(const void* address) {
-  TG_ASSIGN_OR_RETURN(const Found found, Find(address));
+  TG_ASSIGN_OR_RETURN(const AllocationRecord found, Find(address));
   return found.allocation;
 }
 
@@ -139,11 +140,11 @@ absl::StatusOr<void*> EmbeddedRuntime::AllocateOnHost(Bytes size, Bytes alignmen
 absl::Status EmbeddedRuntime::UseOnHost(const void* address, tg_stream native) {
   if (address == nullptr) return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
-  if (!arena_table_.Find(address)) return NotHeld(address, true);
+  if (!arena_table_.Find(address)) return NotAllocated(address, true);
   TG_ASSIGN_OR_RETURN(const Stream stream, Resolve(native));
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   std::vector<Stream>& users = host_users_[address];
-  // A slot's earlier tenant is complete.
+  // An earlier stream in the same slot has finished all its work, so it can be dropped.
   std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
   users.push_back(stream);
   return absl::OkStatus();
@@ -156,13 +157,13 @@ absl::Status EmbeddedRuntime::FreeOnHost(const void* address, Fence uses) {
     if (sync().StateOf(point) == PointState::kNeverIssued) return sync().Query(point).status();
   }
   const std::optional<Allocation> allocation = arena_table_.Remove(address);
-  if (!allocation) return NotHeld(address, true);
-  std::unique_lock lock(lock_);
+  if (!allocation) return NotAllocated(address, true);
+  SpinLockHolder lock(lock_);
   std::vector<Stream> users;
   if (!host_users_.empty()) {
     if (auto node = host_users_.extract(address)) users = std::move(node.mapped());
   }
-  lock.unlock();
+  lock.Unlock();
   for (const Stream& user : users) uses.Add(sync().Mark(user));
   return runtime_->arena().Free(*allocation, uses);
 }

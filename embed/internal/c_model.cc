@@ -25,8 +25,8 @@ struct CheckpointHandle {
 
 constinit HandleTable<tg_checkpoint, CheckpointHandle, 'C', 1 << 12> checkpoints;
 
-absl::StatusOr<ModuleOutline> OutlineOf(const tg_module& module, size_t place) {
-  ModuleOutline outline = {.name = absl::StrCat("number ", place)};
+absl::StatusOr<ModuleOutline> OutlineOf(const tg_module& module, size_t index) {
+  ModuleOutline outline = {.name = absl::StrCat("number ", index)};
   if (module.parent != -1) outline.parent = module.parent;
   TG_RETURN_IF_ERROR(CheckConstant(static_cast<int32_t>(module.entry_points),
                                    TG_CALLED_BY_ENCODE_AND_DECODE, "entry_points"));
@@ -86,8 +86,8 @@ tg_status tg_find_units(const tg_module* modules, size_t count, const uint64_t* 
     TG_ASSIGN_OR_RETURN(const auto counts, SpanOf(sizes, size_count, "the array of sizes"));
     TG_ASSIGN_OR_RETURN(const auto found, SpanOf(leaders, count, "the array for the leaders"));
     std::vector<ModuleOutline> outlines(count);
-    for (size_t place = 0; place < count; ++place) {
-      TG_ASSIGN_OR_RETURN(outlines[place], OutlineOf(given[place], place));
+    for (size_t index = 0; index < count; ++index) {
+      TG_ASSIGN_OR_RETURN(outlines[index], OutlineOf(given[index], index));
     }
     const std::vector<Bytes> storages(counts.begin(), counts.end());
     TG_ASSIGN_OR_RETURN(
@@ -96,7 +96,7 @@ tg_status tg_find_units(const tg_module* modules, size_t count, const uint64_t* 
                   split_above != 0 ? std::optional(Bytes(split_above)) : std::nullopt));
     std::ranges::fill(found, -1);
     for (const FoundUnit& unit : units) {
-      for (const size_t place : unit.modules) found[place] = static_cast<int64_t>(unit.modules[0]);
+      for (const size_t index : unit.modules) found[index] = static_cast<int64_t>(unit.modules[0]);
     }
     return absl::OkStatus();
   });

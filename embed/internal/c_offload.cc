@@ -19,7 +19,7 @@ namespace {
 struct OffloaderHandle {
   static constexpr const char* kKind = "offloader";
 
-  Dependents::Tie tie;
+  Dependents::Token token;
   EmbeddedRuntime* runtime = nullptr;
   Offloader offloader;
   Dependents dependents;
@@ -28,7 +28,7 @@ struct OffloaderHandle {
 struct LeaseHandle {
   static constexpr const char* kKind = "lease";
 
-  Dependents::Tie tie;
+  Dependents::Token token;
   ProcessStamp process;
   Lease lease;
 };

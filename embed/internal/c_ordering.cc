@@ -16,7 +16,7 @@ namespace {
 struct GraphHandle {
   static constexpr const char* kKind = "graph";
 
-  Dependents::Tie tie;
+  Dependents::Token token;
   EmbeddedRuntime* runtime = nullptr;
   GraphCapture capture;
 };
@@ -121,8 +121,8 @@ tg_status tg_graph_begin_sharing(tg_graph* other, const tg_stream* streams, size
     TG_ASSIGN_OR_RETURN(const GraphHandle* const first, graphs.Find(other));
     TG_ASSIGN_OR_RETURN(const auto joining, StreamsOf(*first->runtime, streams, count));
     TG_ASSIGN_OR_RETURN(GraphCapture capture, first->capture.BeginSharing(joining));
-    return graphs.Add(
-        std::make_unique<GraphHandle>(GraphHandle{first->tie, first->runtime, std::move(capture)}));
+    return graphs.Add(std::make_unique<GraphHandle>(
+        GraphHandle{first->token, first->runtime, std::move(capture)}));
   });
 }
 

@@ -13,7 +13,7 @@ namespace {
 struct PrivatePoolHandle {
   static constexpr const char* kKind = "private pool";
 
-  Dependents::Tie tie;
+  Dependents::Token token;
   EmbeddedRuntime* runtime = nullptr;
   // Each live allocation has a reference too.
   std::shared_ptr<PrivatePool> pool;

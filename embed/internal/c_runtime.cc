@@ -82,7 +82,7 @@ absl::StatusOr<tg_runtime*> Open(const tg_runtime_options* given) {
 absl::Status Declare(EmbeddedRuntime& runtime, std::optional<StreamHandle> stream, int32_t access,
                      const void* address, uint64_t size, const char* label) {
   TG_RETURN_IF_ERROR(CheckConstant(access, TG_WRITE, "the access"));
-  // The caller's line is unknown, and this one would only mislead.
+  // No source location is passed: the C caller's is unknown, and this file's would only mislead.
   (access == TG_WRITE ? DeclareWrite : DeclareRead)(runtime.runtime().backend(), stream, address,
                                                     Bytes(size), TextOf(label),
                                                     std::source_location());
@@ -104,7 +104,7 @@ tg_status tg_runtime_close(tg_runtime* runtime) {
     TG_ASSIGN_OR_RETURN(const RuntimeHandle* const handle, runtimes.Find(runtime));
     TG_RETURN_IF_ERROR(
         handle->dependents.CheckClosable("runtime", "offloaders, graphs or private pools"));
-    // While the handle is still open, so that the last releases can call back in.
+    // Shut down while the handle is still open, so that the last releases can call back in.
     SyncManager& sync = handle->embedded->sync();
     absl::Status status = sync.Shutdown(sync.options().shutdown_timeout);
     status.Update(runtimes.Close(runtime));

@@ -74,7 +74,7 @@ class Trial final : public StepFunctions {
       trial.error = tg_last_error();
     }
     if (status == TG_OK) return trial;
-    // The constants have Abseil's numbers.
+    // The TG_* constants have the same numbers as Abseil's codes.
     return absl::Status(static_cast<absl::StatusCode>(status),
                         TextOf(trial.error, "the callback gave no reason"));
   }

@@ -1,4 +1,5 @@
-// Counts the handles that must be closed before some other can be. Thread-safe.
+// Counts the open handles that depend on another handle, such as a runtime's graphs, so that it is
+// not closed before them. Thread-safe.
 
 #ifndef TIDEGATE_EMBED_INTERNAL_DEPENDENTS_H_
 #define TIDEGATE_EMBED_INTERNAL_DEPENDENTS_H_
@@ -13,13 +14,13 @@ namespace tidegate::internal {
 
 class Dependents {
  public:
-  // It counts for as long as it lives.
-  using Tie = std::shared_ptr<const void>;
+  // A dependent is counted for as long as it holds its token.
+  using Token = std::shared_ptr<const void>;
 
-  Tie Add() const { return count_; }
+  Token Add() const { return count_; }
 
-  // Closing waits, and the caller takes it that nothing goes on afterwards. So a close that would
-  // have to be put off is refused.
+  // Returns an error if a dependent is still open, or if the caller is a callback. A close cannot
+  // be put off instead, because callers rely on nothing running after it returns.
   absl::Status CheckClosable(const char* kind, const char* dependents) const {
     if (CallbackScope::active()) {
       return absl::FailedPreconditionError(
@@ -31,7 +32,7 @@ class Dependents {
   }
 
  private:
-  Tie count_ = std::make_shared<char>();
+  Token count_ = std::make_shared<char>();
 };
 
 }  // namespace tidegate::internal

@@ -34,25 +34,26 @@ class EmbeddedRuntime {
 
   Runtime& runtime() { return *runtime_; }
   SyncManager& sync() { return runtime_->sync(); }
-  // -1 is the runtime's own.
+  // Checks a device index from the C interface, where -1 means the runtime's own device.
   absl::StatusOr<int> DeviceOf(int32_t device) const;
   absl::StatusOr<Pool> PoolOf(int32_t device);
 
   absl::StatusOr<tg_stream> NewStream(int device, std::string_view name);
   absl::Status ImportStream(StreamHandle handle, Import mode);
-  // Imports it if it is new.
+  // Returns the Stream for a native handle, and imports the stream if it is new.
   absl::StatusOr<Stream> Resolve(tg_stream native);
   // The same for a stream that may be on another device than the handle is known with.
   absl::StatusOr<Stream> Resolve(StreamHandle handle);
   absl::Status Retire(tg_stream native);
 
-  // With no stream, for any. These are defined beside their one caller, which inlines them.
+  // With no stream, Allocate() and Free() are the synchronous forms. They are defined in
+  // c_memory.cc, so that the C functions there can inline them.
   absl::StatusOr<void*> Allocate(Bytes size, std::optional<tg_stream> native);
   absl::Status Use(const void* address, tg_stream native);
   absl::Status Free(const void* address, std::optional<tg_stream> native);
   absl::Status RecordStream(const void* address, const Stream& stream);
   absl::StatusOr<Allocation> AllocationAt(const void* address);
-  // That of the runtime's own device.
+  // The pool of the runtime's own device.
   RawPool& raw_pool() { return raw_pool_; }
 
   absl::StatusOr<void*> AllocateOnHost(Bytes size, Bytes alignment);
@@ -60,37 +61,38 @@ class EmbeddedRuntime {
   absl::Status FreeOnHost(const void* address, Fence uses);
 
  private:
-  // A stream that the caller has named.
-  struct Known {
+  // What is known of a native stream that the caller has used.
+  struct StreamRecord {
     Stream stream;
     RawPool* pool = nullptr;
-    // Its owner will say before the handle comes to mean another stream.
+    // True if the stream's owner will retire it before the handle can come to mean another stream.
     bool lazy = false;
-    // It is lazy or eager by its nature, whatever the caller asks for.
+    // True for a default or per-thread stream, whose mode does not depend on what the caller asks
+    // for.
     bool mode_is_fixed = false;
   };
 
-  struct Found {
+  struct AllocationRecord {
     Pool* pool;
     Allocation allocation;
   };
 
-  // The lazy stream that a thread named last, which it finds again without the lock.
-  struct Recent {
+  // A thread-local cache of the last lazy stream that was looked up, which saves taking the lock.
+  struct StreamCache {
     uint64_t version = 0;
     tg_stream native = nullptr;
-    Known known;
+    StreamRecord record;
   };
 
-  // Valid until the calling thread's next call.
-  absl::StatusOr<const Known*> IdentifyQuickly(tg_stream native);
-  absl::Status IdentifyAsRecent(tg_stream native, Recent& recent);
-  absl::StatusOr<Known> ImportKnown(StreamHandle handle, Import mode);
-  absl::StatusOr<Known> Identify(tg_stream native);
-  absl::StatusOr<Known> Remember(tg_stream native, Known known);
-  // The runtime's own comes first.
+  // Looks a stream up through the caches. The result is valid until the calling thread's next call.
+  absl::StatusOr<const StreamRecord*> LookUpCached(tg_stream native);
+  absl::Status LookUpIntoCache(tg_stream native, StreamCache& cache);
+  absl::StatusOr<StreamRecord> ImportAndRecord(StreamHandle handle, Import mode);
+  absl::StatusOr<StreamRecord> LookUp(tg_stream native);
+  absl::StatusOr<StreamRecord> AddRecord(tg_stream native, StreamRecord record);
+  // Lists the pools of all devices in use, starting with the runtime's own.
   absl::InlinedVector<RawPool*, 8> RawPools();
-  absl::StatusOr<Found> Find(const void* address);
+  absl::StatusOr<AllocationRecord> Find(const void* address);
   absl::Status FreeSlowly(const void* address, std::optional<Stream> stream);
 
   const ProcessStamp process_;
@@ -99,21 +101,23 @@ class EmbeddedRuntime {
   RawPool raw_pool_;
   PointerTable arena_table_;
 
-  // Changes when a stream is retired, and is never another runtime's.
+  // Invalidates the thread-local caches. It changes when a stream is retired, and no two runtimes
+  // ever have the same value.
   std::atomic<uint64_t> version_;
 
-  // The null stream while it is known and lazy, which saves most calls a thread-local lookup.
-  std::atomic<const Known*> null_stream_ = nullptr;
+  // The record of the null stream, if it has been imported and is lazy. It saves most calls a
+  // thread-local lookup.
+  std::atomic<const StreamRecord*> null_stream_ = nullptr;
 
   SpinLock lock_;
-  // All guarded by lock_.
-  // All that null_stream_ has pointed at, since another thread may still be reading it.
-  std::forward_list<Known> null_streams_;
-  absl::flat_hash_map<tg_stream, Known> streams_;
-  // Those of other devices, by device. They are never moved.
-  absl::flat_hash_map<int, std::unique_ptr<RawPool>> other_pools_;
+  // Every record that null_stream_ has pointed at. They are kept because another thread may still
+  // be reading one.
+  std::forward_list<StreamRecord> null_streams_ ABSL_GUARDED_BY(lock_);
+  absl::flat_hash_map<tg_stream, StreamRecord> streams_ ABSL_GUARDED_BY(lock_);
+  // The pools of the other devices, by index. Their addresses never change.
+  absl::flat_hash_map<int, std::unique_ptr<RawPool>> other_pools_ ABSL_GUARDED_BY(lock_);
   // The streams that use the arena's allocations.
-  absl::flat_hash_map<const void*, std::vector<Stream>> host_users_;
+  absl::flat_hash_map<const void*, std::vector<Stream>> host_users_ ABSL_GUARDED_BY(lock_);
 };
 
 // What a tg_runtime stands for.
@@ -136,7 +140,7 @@ template <typename Body>
   };
 }
 
-// The same on one of its streams.
+// The same, with one of the runtime's streams as a second argument.
 template <typename Body>
 auto OnStream(const tg_runtime* handle, tg_stream native, Body body) {
   return On(

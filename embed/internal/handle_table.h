@@ -18,8 +18,8 @@
 
 namespace tidegate::internal {
 
-// For static storage, where it costs only the pages that are used and is never destroyed.
-// `Object::kKind` names the kind in messages.
+// A table is meant to be a global, which costs only the pages that are used and is never destroyed.
+// `Object::kKind` names the kind of handle in messages.
 template <typename Handle, typename Object, uint8_t kTag, size_t kSlots>
 class HandleTable {
  public:
@@ -30,8 +30,8 @@ class HandleTable {
       const uintptr_t serial = serials_.fetch_add(1, std::memory_order_relaxed);
       const uintptr_t handle = (uintptr_t{kTag} << 56) | (serial & ((uintptr_t{1} << 56) - 1));
       Slot& slot = slots_[handle % kSlots];
-      Object* vacant = nullptr;
-      if (!slot.object.compare_exchange_strong(vacant, object.get())) continue;
+      Object* empty = nullptr;
+      if (!slot.object.compare_exchange_strong(empty, object.get())) continue;
       [[maybe_unused]] const Object* const owned_by_the_slot = object.release();
       slot.handle = handle;
       return reinterpret_cast<Handle*>(handle);  // NOLINT(performance-no-int-to-ptr)

@@ -15,14 +15,15 @@ absl::StatusOr<void*> RawPool::KeepPrivate(const absl::StatusOr<Allocation>& all
                                            std::shared_ptr<PrivatePool> owner) {
   TG_RETURN_IF_ERROR(allocation.status());
   if (allocation->data() == nullptr) return nullptr;
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   private_owners_[allocation->data()] = std::move(owner);
   table_.Add(*allocation);
   return allocation->data();
 }
 
 std::optional<absl::Status> RawPool::Free(const void* address, std::optional<Stream> stream) {
-  // First, because another thread may be given the address as soon as it is free.
+  // The entry is removed first, because another thread may be given the address as soon as it is
+  // free.
   const std::optional<Allocation> allocation = table_.Remove(address);
   if (!allocation) return std::nullopt;
   if (stream) {
@@ -31,9 +32,9 @@ std::optional<absl::Status> RawPool::Free(const void* address, std::optional<Str
       return recorded;
     }
   }
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   const auto owner = private_owners_.extract(address);
-  lock.unlock();
+  lock.Unlock();
   return owner ? owner.mapped()->Free(*allocation) : pool_.Free(*allocation);
 }
 

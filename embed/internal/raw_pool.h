@@ -4,13 +4,13 @@
 #define TIDEGATE_EMBED_INTERNAL_RAW_POOL_H_
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/pointer_table.h"
 #include "tidegate/memory/pool.h"
 #include "tidegate/memory/private_pool.h"
@@ -24,21 +24,24 @@ class RawPool {
   Pool& pool() { return pool_; }
   PointerTable& table() { return table_; }
 
-  // With no stream, memory that no earlier work uses.
+  // With no stream, it returns memory that no earlier work uses.
   absl::StatusOr<void*> Allocate(Bytes size, std::optional<Stream> stream);
-  // Makes Free() give the allocation back to `owner`, which it keeps until then.
+  // Registers an allocation from a private pool, so that Free() gives it back to `owner`. The owner
+  // is kept alive until then.
   absl::StatusOr<void*> KeepPrivate(const absl::StatusOr<Allocation>& allocation,
                                     std::shared_ptr<PrivatePool> owner);
-  // The free covers `stream` too, if there is one. Unset if the address is not in the table.
+  // Frees after the work so far on `stream` too, if there is one. Returns nothing if the address is
+  // not from this pool.
   std::optional<absl::Status> Free(const void* address, std::optional<Stream> stream);
 
  private:
   Pool pool_;
   PointerTable table_;
 
-  std::mutex mu_;
-  // Guarded by mu_.
-  absl::flat_hash_map<const void*, std::shared_ptr<PrivatePool>> private_owners_;
+  Mutex mu_;
+
+  absl::flat_hash_map<const void*, std::shared_ptr<PrivatePool>> private_owners_
+      ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal

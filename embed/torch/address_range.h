@@ -11,7 +11,8 @@
 namespace tidegate::pytorch {
 
 struct AddressRange {
-  // It is empty if the device cannot map memory. Asking starts the device.
+  // Returns the pool's range, which is empty if the device cannot map memory. The call initialises
+  // the device.
   static AddressRange Of(tg_runtime* runtime) {
     AddressRange range;
     Check(tg_pool_range(runtime, -1, &range.start, &range.size));

@@ -1,4 +1,5 @@
-// Between the C interface's statuses, PyTorch's exceptions, and the extension's own messages.
+// Converts the C interface's statuses into PyTorch's exceptions, and exceptions into the messages
+// that the extension's functions return.
 
 #ifndef TIDEGATE_EMBED_TORCH_ERRORS_H_
 #define TIDEGATE_EMBED_TORCH_ERRORS_H_
@@ -14,7 +15,8 @@ namespace tidegate::pytorch {
 
 inline void Check(tg_status status) { TORCH_CHECK(status == TG_OK, "Tidegate: ", tg_last_error()); }
 
-// Runs the body of an exported function.
+// Runs the body of an exported function. Returns null, or the message of the exception that it
+// threw.
 template <typename Body>
 const char* MessageOfFailure(Body body) {
   thread_local std::string message;

@@ -13,7 +13,7 @@
 namespace tidegate::internal {
 namespace {
 
-// One element, as an axis.
+// Returns an axis of one element, whose strides are the element's sizes.
 ConvertAxis ElementOf(Conversion conversion) {
   ConvertAxis element = {};
   Visit(conversion, [&]<typename Op>(Op /*op*/) {
@@ -27,7 +27,7 @@ bool Continues(const ConvertAxis& outer, const ConvertAxis& inner) {
          outer.from_stride == inner.from_stride * inner.extent;
 }
 
-// As few axes as describe the job, so that rows are long and a thread divides seldom.
+// Merges the job's axes into as few as possible, so that rows are long and a thread seldom divides.
 std::vector<ConvertAxis> MergedAxes(const ConvertJob& job) {
   const ConvertAxis element = ElementOf(job.conversion);
   std::vector<ConvertAxis> axes;
@@ -48,7 +48,7 @@ std::vector<ConvertAxis> MergedAxes(const ConvertJob& job) {
 
 // Calls `run` once, or for more axes than a kernel takes, once for each index of the outer ones.
 // NOLINTNEXTLINE(misc-no-recursion): once for each axis, of which fewer than 64 can exceed 1.
-absl::Status ForEachPiece(Conversion conversion, ConvertPlace start,
+absl::Status ForEachPiece(Conversion conversion, ConvertAddresses start,
                           std::span<const ConvertAxis> axes,
                           absl::FunctionRef<absl::Status(const ConvertParameters&)> run) {
   if (axes.size() > ConvertParameters::kMostAxes) {
@@ -73,14 +73,14 @@ void ConvertRows(const void* parameters) {
   const ConvertAxis row = p.axes[0];
   const bool dense = Continues(row, ElementOf(p.conversion));
   for (uint64_t first = 0; first < p.count; first += row.extent) {
-    const ConvertPlace place = Locate(p, first);
+    const ConvertAddresses at = Locate(p, first);
     if (dense) {
-      ConvertRun(p.conversion, place.to, place.from, row.extent);
+      ConvertRun(p.conversion, at.to, at.from, row.extent);
       continue;
     }
     Visit(p.conversion, [&]<typename Op>(Op /*op*/) {
       for (uint64_t i = 0; i < row.extent; ++i) {
-        ConvertOne<Op>(place.to + i * row.to_stride, place.from + i * row.from_stride);
+        ConvertOne<Op>(at.to + i * row.to_stride, at.from + i * row.from_stride);
       }
     });
   }

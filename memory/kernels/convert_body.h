@@ -160,31 +160,31 @@ struct ConvertParameters {
   Conversion conversion;
 };
 
-struct ConvertPlace {
+struct ConvertAddresses {
   std::byte* to;
   const std::byte* from;
 };
 
-TG_HOST_DEVICE ConvertPlace Locate(const ConvertParameters& p, uint64_t index) {
-  ConvertPlace place = {p.to, p.from};
+TG_HOST_DEVICE ConvertAddresses Locate(const ConvertParameters& p, uint64_t index) {
+  ConvertAddresses at = {p.to, p.from};
   // A fixed bound lets nvcc unroll it. The last axis needs no division.
   for (uint32_t i = 0; i < ConvertParameters::kMostAxes; ++i) {
     const ConvertAxis& axis = p.axes[i];
     const bool last = i + 1 == p.rank;
     const uint64_t step = last ? index : index % axis.extent;
-    place.to += step * axis.to_stride;
-    place.from += step * axis.from_stride;
+    at.to += step * axis.to_stride;
+    at.from += step * axis.from_stride;
     if (last) break;
     index /= axis.extent;
   }
-  return place;
+  return at;
 }
 
 TG_HOST_DEVICE void ConvertBody(const ConvertParameters& p, uint64_t thread, uint64_t threads) {
   Visit(p.conversion, [&](auto op) {
     for (uint64_t i = thread; i < p.count; i += threads) {
-      const ConvertPlace place = Locate(p, i);
-      ConvertOne<decltype(op)>(place.to, place.from);
+      const ConvertAddresses at = Locate(p, i);
+      ConvertOne<decltype(op)>(at.to, at.from);
     }
   });
 }

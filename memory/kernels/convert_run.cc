@@ -8,7 +8,7 @@
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR))
 #define HWY_TARGET_INCLUDE "memory/kernels/convert_run.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Highway requires these includes to come after foreach_target.h.
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
@@ -60,7 +60,7 @@ HWY_INLINE void Put(Vector vector, uint8_t* to) {
   }
 }
 
-// `otherwise`, but with each NaN of `x` made quiet.
+// Returns `otherwise`, except that a lane in which `x` is a NaN gets that NaN, made quiet.
 HWY_INLINE auto QuietNanOr(Floats x, hn::Vec<decltype(kU32)> otherwise) {
   return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(x)),
                         hn::Or(hn::BitCast(kU32, x), hn::Set(kU32, F32Format::kQuiet)), otherwise);
@@ -73,7 +73,7 @@ HWY_INLINE auto RoundToBf16(Floats x) {
   return hn::BitCast(kU16, QuietNanOr(x, hn::Add(hn::Add(bits, odd), hn::Set(kU32, 0x7fff))));
 }
 
-// Two vectors at a time, which fill one of 16-bit elements.
+// Converts two vectors at a time, which together fill one vector of 16-bit elements.
 template <bool kUncached>
 HWY_INLINE void Store(F32Format /*format*/, Floats low, Floats high, uint8_t* to) {
   Put<kUncached>(QuietNanOr(low, hn::BitCast(kU32, low)), to);
@@ -90,7 +90,7 @@ HWY_INLINE void Store(Bf16Format /*format*/, Floats low, Floats high, uint8_t* t
   Put<kUncached>(hn::ConcatOdd(kU16, RoundToBf16(high), RoundToBf16(low)), to);
 }
 
-// Returns the first element that it left undone.
+// Returns the index of the first element that is left unconverted.
 template <bool kUncached, typename From, typename To>
 size_t Vectors(std::byte* to, const std::byte* from, size_t i, size_t count) {
   constexpr size_t kFromBytes = sizeof(typename From::Bits);

@@ -10,7 +10,8 @@
 
 namespace tidegate::internal {
 
-// A result at least this large would only flush the cache, so it is written past it.
+// A result of at least this size would only flush the cache, so it is written with non-temporal
+// stores.
 inline constexpr size_t kUncachedResultBytes = size_t{16} << 20;
 
 // Neither side needs alignment. REQUIRES: they do not overlap, and count > 0.

@@ -9,7 +9,8 @@
 namespace tidegate::internal {
 namespace {
 
-// Each step leads to an event recorded earlier, so the chain ends.
+// Finds the stream that `waiting` is stuck behind, directly or not. Each step leads to an event
+// that was recorded earlier, so the recursion ends.
 Timeline& FindRoot(const TimelineTable& table, Timeline& waiting) {
   const Snapshot dependencies = waiting.OldestDependencies();
   const auto* const blocker =

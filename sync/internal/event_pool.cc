@@ -14,7 +14,7 @@ EventPool::~EventPool() {
 
 absl::StatusOr<std::shared_ptr<SealedEvent>> EventPool::Acquire(int device) {
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     if (std::vector<EventHandle>& idle = idle_[device]; !idle.empty()) {
       const EventHandle event = idle.back();
       idle.pop_back();
@@ -26,7 +26,7 @@ absl::StatusOr<std::shared_ptr<SealedEvent>> EventPool::Acquire(int device) {
 }
 
 void EventPool::Return(EventHandle event) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   idle_[event.device].push_back(event);
 }
 

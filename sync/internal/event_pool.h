@@ -4,10 +4,10 @@
 #define TIDEGATE_SYNC_INTERNAL_EVENT_POOL_H_
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/sync/internal/frontier.h"
 #include "tidegate/sync/point.h"
@@ -16,8 +16,8 @@ namespace tidegate::internal {
 
 class EventPool;
 
-// The real event that closed an epoch. It is immutable once published. Recording an event again
-// would overwrite it, so it returns to the pool only when its last holder lets go.
+// The driver's event that closed an epoch. It is immutable once published. Recording the event
+// again would overwrite it, so it returns to the pool only when the last reference is gone.
 struct SealedEvent {
   SealedEvent(EventPool& pool, EventHandle handle) : pool(pool), handle(handle) {}
   SealedEvent(const SealedEvent&) = delete;
@@ -27,7 +27,7 @@ struct SealedEvent {
   EventPool& pool;
   const EventHandle handle;
   Point point;
-  // What its stream followed when it was recorded.
+  // The frontier of the event's stream at the moment of the record.
   Snapshot snapshot;
 };
 
@@ -47,8 +47,8 @@ class EventPool {
   void Return(EventHandle event);
 
   Backend& backend_;
-  std::mutex mu_;
-  std::vector<std::vector<EventHandle>> idle_;  // By device. Guarded by mu_.
+  Mutex mu_;
+  std::vector<std::vector<EventHandle>> idle_ ABSL_GUARDED_BY(mu_);  // By device.
 };
 
 }  // namespace tidegate::internal

@@ -1,6 +1,7 @@
 // A stream's vector clock: for each other stream, the highest epoch that its future work follows.
 //
-// Covers() takes no lock. Everything else REQUIRES the stream's lock.
+// Get() and Covers() may be called on any thread without a lock. The other methods change the
+// frontier, and only its Timeline calls them, one at a time.
 
 #ifndef TIDEGATE_SYNC_INTERNAL_FRONTIER_H_
 #define TIDEGATE_SYNC_INTERNAL_FRONTIER_H_
@@ -23,7 +24,8 @@ class Frontier {
  public:
   Frontier();
 
-  // The epoch of `stream` that is followed, or 0. It may forget one that is complete.
+  // Returns the highest epoch of `stream` that this stream has waited for, or 0. An epoch that is
+  // complete may have been dropped.
   Epoch Get(StreamId stream) const {
     const Row& row = *row_.load(std::memory_order_acquire);
     const auto slot = static_cast<size_t>(stream);
@@ -33,7 +35,8 @@ class Frontier {
 
   void Merge(Point point);
 
-  // Forgets the points that are complete, so the cost follows the streams that are busy.
+  // Copies the frontier, and drops the points that are complete, so that the cost depends only on
+  // the number of busy streams.
   Snapshot TakeSnapshot(absl::FunctionRef<bool(Point)> is_complete);
 
   void Clear();
@@ -43,8 +46,9 @@ class Frontier {
 
   std::atomic<Epoch>& Entry(StreamId stream);
 
-  // The last is the one in use. A reader may still hold an earlier one; as sizes double, keeping
-  // them all costs less than twice the last.
+  // Every array that the frontier has had; the last is in use. Old ones are kept because a
+  // lock-free reader may still be in one. Sizes double, so all of them take less than twice the
+  // last.
   std::vector<std::unique_ptr<Row>> rows_;
   std::atomic<const Row*> row_;
   // The streams whose entries are not 0.

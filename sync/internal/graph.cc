@@ -19,7 +19,7 @@ absl::Status StillCapturing() {
 }  // namespace
 
 absl::Status Graph::BeginCapture() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (std::exchange(phase_, Phase::kCapturing) == Phase::kCapturing) {
     return absl::FailedPreconditionError(
         "graphs that share memory are captured one at a time. Call End() first.");
@@ -31,7 +31,7 @@ absl::Status Graph::BeginCapture() {
 absl::Status Graph::Announce(const Stream& stream) {
   TG_RETURN_IF_ERROR(sync_.Check(stream));
   Timeline& timeline = *service_.table().Find(stream.id());
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   auto member = std::ranges::find(members_, stream, &Member::stream);
   if (member == members_.end()) {
     TG_ASSIGN_OR_RETURN(
@@ -40,13 +40,13 @@ absl::Status Graph::Announce(const Stream& stream) {
     member = members_.insert(member, {stream, point});
   }
   if (member->capturing) return absl::OkStatus();
-  TG_RETURN_IF_ERROR(timeline.BeginCapture(Service::TenancyOf(stream).generation, member->point));
+  TG_RETURN_IF_ERROR(timeline.BeginCapture(Service::SlotRefOf(stream).generation, member->point));
   member->capturing = true;
   return absl::OkStatus();
 }
 
 absl::StatusOr<Point> Graph::AddPoint() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   TG_ASSIGN_OR_RETURN(const Point point,
                       service_.NewGraphPoint("untracked work", shared_from_this()));
   members_.push_back({Stream(), point});
@@ -54,7 +54,7 @@ absl::StatusOr<Point> Graph::AddPoint() {
 }
 
 void Graph::EndCapture() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   phase_ = Phase::kEnded;
   for (Member& member : members_) {
     if (std::exchange(member.capturing, false))
@@ -63,32 +63,32 @@ void Graph::EndCapture() {
 }
 
 absl::Status Graph::Use(const Stream& stream) {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   if (phase_ == Phase::kCapturing) {
     return absl::FailedPreconditionError("the graph is still being captured. Call End() first.");
   }
   const Fence before = work_;
-  lock.unlock();
+  lock.Unlock();
   TG_RETURN_IF_ERROR(sync_.Wait(stream, before));
-  lock.lock();
-  // A slot's earlier tenant is complete.
+  lock.Lock();
+  // An earlier stream in the same slot has finished all its work, so it can be dropped.
   std::erase_if(launchers_, [&](const Stream& earlier) { return earlier.id() == stream.id(); });
   launchers_.push_back(stream);
   return absl::OkStatus();
 }
 
 void Graph::Release() {
-  if (const std::scoped_lock lock(mu_); --captures_ > 0) return;
+  if (const MutexLock lock(mu_); --captures_ > 0) return;
   const Fence launches = *Launches();
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     phase_ = Phase::kReleased;
     work_ = launches;
     launchers_.clear();
     for (const Member& member : members_)
       service_.table().Find(member.point.stream())->LeaveGraph();
   }
-  // It is refused only during exit.
+  // OnComplete() fails only while the process exits.
   sync_
       .OnComplete(launches,
                   [graph = shared_from_this()](const absl::Status& end) { graph->Finish(end); })
@@ -96,9 +96,9 @@ void Graph::Release() {
 }
 
 absl::Status Graph::Wait(const Stream& stream, Point point) {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   if (phase_ != Phase::kCapturing) {
-    lock.unlock();
+    lock.Unlock();
     // A capture cannot wait for outside work, but its graph's launches can.
     const Point captured = service_.table().Find(stream.id())->graph_point();
     const auto later = service_.table().Find(captured.stream())->GraphOf(captured.epoch());
@@ -119,41 +119,41 @@ absl::Status Graph::Wait(const Stream& stream, Point point) {
 }
 
 absl::StatusOr<Fence> Graph::Launches() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (phase_ == Phase::kCapturing) return StillCapturing();
   Fence launches = work_;
   for (const Stream& launcher : launchers_) {
     launches.Add(service_.table()
                      .Find(launcher.id())
-                     ->MarkUncaptured(Service::TenancyOf(launcher).generation));
+                     ->MarkUncaptured(Service::SlotRefOf(launcher).generation));
   }
   return launches;
 }
 
 absl::Status Graph::Refresh() {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   if (phase_ != Phase::kReleased) return absl::OkStatus();
   const Fence launches = work_;
-  lock.unlock();
+  lock.Unlock();
   const absl::StatusOr<bool> finished = sync_.Query(launches);
   if (finished.value_or(false) || absl::IsAborted(finished.status())) Finish(finished.status());
   return finished.status();
 }
 
 void Graph::Require(const Fence& work) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   work_.Add(work);
 }
 
 void Graph::Finish(const absl::Status& status) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (std::exchange(phase_, Phase::kFinished) == Phase::kFinished) return;
   for (const Member& member : members_) {
     Timeline& timeline = *service_.table().Find(member.point.stream());
     const absl::Status finished = status.ok() ? timeline.Finish(member.point.epoch()) : status;
     if (!finished.ok()) timeline.Fail(finished);
   }
-  service_.table().bell().Ring();
+  service_.table().notifier().Notify();
 }
 
 }  // namespace tidegate::internal

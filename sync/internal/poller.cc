@@ -1,7 +1,5 @@
 #include "tidegate/sync/internal/poller.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <limits>
@@ -10,6 +8,7 @@
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/internal/spin_lock.h"
+#include "tidegate/base/internal/thread.h"
 
 namespace tidegate::internal {
 namespace {
@@ -18,10 +17,11 @@ using std::chrono::steady_clock;
 
 constexpr Epoch kEveryEpoch{std::numeric_limits<uint64_t>::max()};
 
-// How far to follow callbacks that queue further callbacks.
+// Callbacks may queue further callbacks. This limits how many such rounds are run.
 constexpr int kMostRounds = 100;
 
-// The shortest pause lets releases gather behind one event. The longest bounds their latency.
+// Returns how long to sleep between rounds. The minimum lets many releases share one event, and the
+// maximum bounds their latency.
 steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
   return std::clamp<steady_clock::duration>(without_progress / 4, std::chrono::microseconds(100),
                                             std::chrono::microseconds(1600));
@@ -31,15 +31,17 @@ steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
 
 Poller::Poller(TimelineTable& table, Polling polling) : table_(table), polling_(polling) {
   if (polling == Polling::kManual) return;
-  running_ = true;
-  thread_ = std::thread([this] { Loop(); });
-  pthread_setname_np(thread_.native_handle(), "tidegate-poller");
+  const MutexLock lock(mu_);
+  absl::StatusOr<std::thread> thread = StartThread("tidegate-poller", [this] { Loop(); });
+  start_status_ = thread.status();
+  running_ = thread.ok();
+  if (running_) thread_ = *std::move(thread);
 }
 
 void Poller::Watch(std::span<Timeline* const> timelines) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   watched_.insert(watched_.end(), timelines.begin(), timelines.end());
-  // The thread checks for work and parks under this lock, so it cannot miss these.
+  // The thread checks for work and parks under this lock, so it cannot miss these timelines.
   if (parked_) wake_.notify_one();
 }
 
@@ -48,7 +50,7 @@ bool Poller::Round() {
   ++table_.counters().poll_rounds;
   std::vector<Timeline*> timelines;
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     timelines.swap(watched_);
   }
   // All are refreshed before any is drained, because one event can complete other streams' points.
@@ -103,41 +105,44 @@ void Poller::Run(Waiters waiters, const absl::Status& status) {
 }
 
 void Poller::Loop() {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   steady_clock::time_point last_progress = steady_clock::now();
   while (!stopping_) {
     if (watched_.empty()) {
       parked_ = true;
-      wake_.wait(lock, [this] { return stopping_ || !watched_.empty(); });
+      while (!stopping_ && watched_.empty()) mu_.Wait(wake_);
       parked_ = false;
       last_progress = steady_clock::now();
       continue;
     }
-    lock.unlock();
+    lock.Unlock();
     const bool progressed = Round();
     if (polling_ == Polling::kLowLatency) {
       CpuRelax();
-      lock.lock();
+      lock.Lock();
       continue;
     }
     const steady_clock::time_point now = steady_clock::now();
     if (progressed) last_progress = now;
-    lock.lock();
-    // Also before parking: under a flow of releases, waking it each time would cost the callers.
-    wake_.wait_for(lock, PauseAfter(now - last_progress), [this] { return stopping_; });
+    lock.Lock();
+    // The thread sleeps even if nothing is left to poll. If it parked at once, a steady flow of
+    // releases would pay for waking it each time.
+    mu_.AwaitFor(wake_, absl::FromChrono(PauseAfter(now - last_progress)),
+                 [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return stopping_; });
   }
   running_ = false;
   wake_.notify_all();
 }
 
 bool Poller::StopThread(absl::Duration timeout) {
-  std::unique_lock lock(mu_);
+  const MutexLock lock(mu_);
   stopping_ = true;
   wake_.notify_all();
   if (thread_.get_id() == std::this_thread::get_id()) return false;
-  // A thread that is merely ending its round is not stuck, however short the timeout.
+  // Wait a little even for a zero timeout, so that a thread which is only finishing its round is
+  // not taken for stuck.
   const absl::Duration wait = std::clamp(timeout, absl::Milliseconds(250), absl::Hours(24 * 365));
-  if (!wake_.wait_for(lock, absl::ToChronoMilliseconds(wait), [this] { return !running_; }))
+  if (!mu_.AwaitFor(wake_, wait, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return !running_; }))
     return false;
   if (thread_.joinable()) thread_.join();
   return true;

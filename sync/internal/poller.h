@@ -1,12 +1,13 @@
-// Watches the timelines that have waiters, and runs those whose work is complete.
+// Polls the timelines that releases or callbacks are waiting for, and runs those whose work is
+// complete.
 //
-// Thread-safe. Its cost follows the number of timelines watched, not of streams or waiters.
+// Thread-safe. The cost of a round depends on the number of timelines polled, not on the number of
+// streams or callbacks.
 
 #ifndef TIDEGATE_SYNC_INTERNAL_POLLER_H_
 #define TIDEGATE_SYNC_INTERNAL_POLLER_H_
 
 #include <condition_variable>
-#include <mutex>
 #include <span>
 #include <thread>
 #include <utility>
@@ -14,6 +15,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/sync/internal/timeline_table.h"
 #include "tidegate/sync/internal/waiter_queue.h"
 #include "tidegate/sync/options.h"
@@ -27,7 +29,10 @@ class Poller {
   Poller& operator=(const Poller&) = delete;
   ~Poller() { StopThread(absl::InfiniteDuration()); }
 
-  // Takes a Release or a Callback, as an rvalue.
+  // An error if the polling thread could not be started.
+  const absl::Status& start_status() const { return start_status_; }
+
+  // Queues a Release or a Callback, given as an rvalue, to run once `epoch` is complete.
   template <typename Waiter>
   void Add(Timeline& timeline, Epoch epoch, Waiter&& waiter) {
     if (timeline.waiters().Add(epoch, std::forward<Waiter>(waiter))) [[unlikely]] {
@@ -36,18 +41,19 @@ class Poller {
     }
   }
 
-  // Returns whether it ran anything. Inside a callback it does nothing.
+  // Polls once, and returns whether any callback ran. Inside a callback it does nothing.
   bool Round();
 
   // Runs rounds while they find work. Callbacks may queue each other without end, so it stops after
   // many rounds, and then returns false.
   bool Drain();
 
-  // Returns false if a callback still runs after the timeout, or is the caller. Round() works
-  // either way.
+  // Stops the polling thread. Returns false if a callback is still running after the timeout, or if
+  // the caller is that callback. Round() can still be called afterwards.
   bool StopThread(absl::Duration timeout);
 
-  // Leaks the releases that are left, and tells the callbacks why. So too for what those queue.
+  // Leaks the releases that are still queued, and calls the queued callbacks with the error `why`.
+  // Whatever those callbacks queue gets the same treatment.
   void Abandon(const absl::Status& why);
 
  private:
@@ -57,15 +63,16 @@ class Poller {
 
   TimelineTable& table_;
   const Polling polling_;
+  absl::Status start_status_;  // Set only by the constructor.
 
-  std::mutex mu_;
+  Mutex mu_;
   std::condition_variable wake_;
-  // A round takes them out while it works on them. Guarded by mu_.
-  std::vector<Timeline*> watched_;
-  bool parked_ = false;    // Guarded by mu_.
-  bool stopping_ = false;  // Guarded by mu_.
-  bool running_ = false;   // Guarded by mu_.
-  std::thread thread_;     // Guarded by mu_.
+  // The timelines that have waiters. A round takes them out of this list while it polls them.
+  std::vector<Timeline*> watched_ ABSL_GUARDED_BY(mu_);
+  bool parked_ ABSL_GUARDED_BY(mu_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  bool running_ ABSL_GUARDED_BY(mu_) = false;
+  std::thread thread_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal

@@ -20,18 +20,27 @@ Service::Service(std::shared_ptr<Backend> backend, SyncOptions options)
       options_(std::move(options)),
       table_(*backend_),
       poller_(table_, options_.polling) {
+  // Without its thread the service starts out shut down: it takes no streams, and callers poll.
+  shut_down_ = !poller_.start_status().ok();
   Watch(*this);
+}
+
+absl::Status Service::CheckRunning() const {
+  TG_RETURN_IF_ERROR(process_.Check());
+  TG_RETURN_IF_ERROR(poller_.start_status());
+  if (shut_down()) return absl::FailedPreconditionError("the SyncManager has been shut down");
+  return absl::OkStatus();
 }
 
 void Service::OnExpiry() {
   table_.ForEach([](Timeline& timeline) { timeline.Expire(); });
 }
 
-absl::StatusOr<Timeline*> Service::Resolve(const SlotRef& tenancy) const {
+absl::StatusOr<Timeline*> Service::Resolve(const SlotRef& slot_ref) const {
   TG_RETURN_IF_ERROR(process_.Check());
-  Timeline* timeline = Find(tenancy);
+  Timeline* timeline = Find(slot_ref);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
-  TG_RETURN_IF_ERROR(timeline->Check(tenancy.generation));
+  TG_RETURN_IF_ERROR(timeline->Check(slot_ref.generation));
   return timeline;
 }
 
@@ -40,7 +49,7 @@ absl::StatusOr<Stream> Service::NewStream(std::string_view name, int device) {
   TG_ASSIGN_OR_RETURN(const StreamHandle handle, backend_->CreateStream(device, name));
   const auto admit = [&]() -> absl::StatusOr<Stream> {
     TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     return AdmitStream({Tenant::Kind::kOwn, std::string(name), handle, info});
   };
   absl::StatusOr<Stream> stream = admit();
@@ -52,7 +61,7 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
                                              std::string_view name) {
   TG_RETURN_IF_ERROR(process_.Check());
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     const auto is_default = default_streams_.find({handle.native, handle.device});
     if (is_default != default_streams_.end()) return is_default->second;
     const auto known = by_handle_.find(handle.native);
@@ -63,7 +72,7 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
     }
   }
   TG_ASSIGN_OR_RETURN(const StreamInfo info, backend_->DescribeStream(handle));
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (const auto known = by_id_.find(info.id); known != by_id_.end()) return known->second;
   const bool lazy = info.device_default || (mode == Import::kLazy && !info.thread_relative);
   return AdmitStream(
@@ -72,7 +81,7 @@ absl::StatusOr<Stream> Service::ImportStream(StreamHandle handle, Import mode,
 
 absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
   TG_RETURN_IF_ERROR(process_.Check());
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   HostTimeline timeline;
   TG_ASSIGN_OR_RETURN(timeline.slot_ref_,
                       Admit({.kind = Tenant::Kind::kHost, .name = std::string(name)}));
@@ -80,17 +89,17 @@ absl::StatusOr<HostTimeline> Service::NewHostTimeline(std::string_view name) {
 }
 
 absl::StatusOr<Point> Service::NewGraphPoint(std::string name, std::shared_ptr<Graph> graph) {
-  std::unique_lock lock(mu_);
-  TG_ASSIGN_OR_RETURN(const SlotRef tenancy,
+  MutexLock lock(mu_);
+  TG_ASSIGN_OR_RETURN(const SlotRef slot_ref,
                       Admit({.name = std::move(name), .graph = std::move(graph)}));
-  lock.unlock();
-  TG_ASSIGN_OR_RETURN(const Point point, Find(tenancy)->Issue(tenancy.generation));
-  Retire(tenancy).IgnoreError();  // Only a shutdown can have been quicker.
+  lock.Unlock();
+  TG_ASSIGN_OR_RETURN(const Point point, Find(slot_ref)->Issue(slot_ref.generation));
+  Retire(slot_ref).IgnoreError();  // Only a shutdown can have been quicker.
   return point;
 }
 
 absl::StatusOr<SlotRef> Service::Admit(Tenant tenant) {
-  if (shut_down()) return absl::FailedPreconditionError("the SyncManager has been shut down");
+  TG_RETURN_IF_ERROR(CheckRunning());
   TG_ASSIGN_OR_RETURN(Timeline* const timeline, table_.AcquireSlot());
   return SlotRef{serial_, timeline, timeline->Open(std::move(tenant))};
 }
@@ -126,14 +135,14 @@ void Service::Forget(Timeline& timeline, const Tenant& tenant) {
   table_.ReturnSlot(timeline);
 }
 
-absl::Status Service::Retire(const SlotRef& tenancy) {
+absl::Status Service::Retire(const SlotRef& slot_ref) {
   TG_RETURN_IF_ERROR(process_.Check());
-  Timeline* timeline = Find(tenancy);
+  Timeline* timeline = Find(slot_ref);
   if (timeline == nullptr) return NeverIssued(kInvalidPoint);
-  TG_ASSIGN_OR_RETURN(const Tenant tenant, timeline->Retire(tenancy.generation));
+  TG_ASSIGN_OR_RETURN(const Tenant tenant, timeline->Retire(slot_ref.generation));
   const bool failed = timeline->failed();
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     Forget(*timeline, tenant);
   }
   if (tenant.kind != Tenant::Kind::kOwn) return absl::OkStatus();
@@ -147,17 +156,18 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
     return absl::FailedPreconditionError("Shutdown() would block inside a callback");
   }
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     shut_down_ = true;
   }
-  Backoff patience(*options_.clock, table_.bell(), timeout);
+  Backoff backoff(*options_.clock, table_.notifier(), timeout);
   if (!poller_.StopThread(timeout)) {
     return absl::DeadlineExceededError(
         absl::StrCat("shutdown gave up after ", absl::FormatDuration(timeout),
                      ", and leaks the memory that is still in use: a callback has not returned"));
   }
   while (true) {
-    // Each time round, because a retirement whose record failed is worth another try.
+    // Streams are retired on every pass, because a retirement whose record failed may succeed
+    // later.
     table_.ForEach([this](Timeline& timeline) {
       // An eager stream may be gone, so it cannot be sealed here. Its marks go on recording.
       if (const uint64_t generation = timeline.generation(); generation != 0 && !timeline.eager()) {
@@ -167,7 +177,7 @@ absl::Status Service::Shutdown(absl::Duration timeout) {
     Timeline* const busy = FindBusy();
     const bool drained = poller_.Drain();
     if (busy == nullptr && drained) break;
-    if (patience.Pause()) continue;
+    if (backoff.Pause()) continue;
     const std::string cause = busy == nullptr ? "callbacks keep queueing more callbacks"
                                               : DescribeStall(table_, busy->newest());
     return absl::DeadlineExceededError(
@@ -186,7 +196,8 @@ Timeline* Service::FindBusy() {
     timeline.TryRefresh(last);
     const bool finished =
         (timeline.generation() == 0 || timeline.eager()) && last <= timeline.completed();
-    // Its memory is its GraphCapture's to release, and its launches are on streams.
+    // A graph's point is not waited for. Its GraphCapture releases the memory, and its launches are
+    // on streams that are checked here too.
     if (timeline.unfinished_state() == PointState::kInGraph) return;
     if (busy == nullptr && !finished && !timeline.failed()) busy = &timeline;
   });

@@ -1,6 +1,7 @@
 #include "tidegate/sync/internal/timeline.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -19,7 +20,7 @@ Timeline::Timeline(TimelineTable& table, StreamId id) : table_(table), id_(id) {
 }
 
 uint64_t Timeline::Open(Tenant tenant) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   DropFinishedEvents();
   frontier.Clear();
   // Epochs that a failed record skipped were never handed out, and hold no work.
@@ -33,16 +34,17 @@ uint64_t Timeline::Open(Tenant tenant) {
   if (tenant.graph != nullptr) unfinished_state_ = PointState::kInGraph;
   device_default_ = tenant.info.device_default;
   generation_ = generation;
+  tenant_ = tenant;
   {
-    const std::scoped_lock info_lock(info_mu_);
-    tenant_ = std::move(tenant);
+    const MutexLock info_lock(info_mu_);
+    tenant_info_ = std::move(tenant);
   }
   ResumeMarks();
   return generation;
 }
 
 absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (generation_ != generation) return Check(generation);
   TG_RETURN_IF_ERROR(CheckNotCapturing("be retired"));
   TG_RETURN_IF_ERROR(StopMarks());
@@ -51,7 +53,7 @@ absl::StatusOr<Tenant> Timeline::Retire(uint64_t generation) {
 }
 
 absl::StatusOr<Tenant> Timeline::RetireDestroyed(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (generation_ != generation) return Check(generation);
   if (tenant_.lazy() || capturing())
     Fail(absl::FailedPreconditionError("it was destroyed without Retire()"));
@@ -60,12 +62,12 @@ absl::StatusOr<Tenant> Timeline::RetireDestroyed(uint64_t generation) {
 }
 
 absl::Status Timeline::StopMarks() {
-  // Marks now queue for the lock, so none can name the epoch after the last.
+  // From here on marks take the lock, so none can return the epoch after the last one.
   lazy_generation = 0;
-  // Another thread's per-thread stream is out of reach.
+  // No event can be recorded on another thread's per-thread stream.
   if (tenant_.kind != Tenant::Kind::kHost && !failed() &&
       !absl::IsFailedPrecondition(CheckIdentity())) {
-    if (absl::Status sealed = SealUnasked(); !sealed.ok() && !failed()) {
+    if (absl::Status sealed = SealUnlessCapturing(); !sealed.ok() && !failed()) {
       ResumeMarks();
       return sealed;
     }
@@ -82,7 +84,7 @@ void Timeline::ResumeMarks() {
 }
 
 absl::Status Timeline::BeginCapture(uint64_t generation, Point graph_point) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
   TG_RETURN_IF_ERROR(CheckNotCapturing("join a second capture"));
   TG_RETURN_IF_ERROR(CheckIdentity());
@@ -93,7 +95,7 @@ absl::Status Timeline::BeginCapture(uint64_t generation, Point graph_point) {
 }
 
 Point Timeline::EndCapture() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   graph_point_ = Point();
   ResumeMarks();
   return MarkLocked();
@@ -101,9 +103,9 @@ Point Timeline::EndCapture() {
 
 std::shared_ptr<Graph> Timeline::GraphOf(Epoch epoch) const {
   if (unfinished_state() == PointState::kQueued) return nullptr;
-  const std::scoped_lock lock(info_mu_);
-  // Under the lock: if the slot has a new tenant, the epoch is complete.
-  return epoch > completed() ? tenant_.graph : nullptr;
+  const MutexLock lock(info_mu_);
+  // The epoch is compared under the lock: if the slot has a new tenant, the epoch is complete.
+  return epoch > completed() ? tenant_info_.graph : nullptr;
 }
 
 absl::Status Timeline::CheckNotCapturing(std::string_view action) const {
@@ -120,8 +122,8 @@ bool Timeline::Reusable() {
 }
 
 bool Timeline::eager() const {
-  const std::scoped_lock lock(info_mu_);
-  return tenant_.kind == Tenant::Kind::kEager;
+  const MutexLock lock(info_mu_);
+  return tenant_info_.kind == Tenant::Kind::kEager;
 }
 
 absl::Status Timeline::Check(uint64_t generation) const {
@@ -132,7 +134,7 @@ absl::Status Timeline::Check(uint64_t generation) const {
 }
 
 Point Timeline::MarkSlowly(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   // The slot has had another tenant since, so all of this one's work is complete.
   if (generation != generations_) return {};
   if (generation_ == 0) return newest();
@@ -140,7 +142,7 @@ Point Timeline::MarkSlowly(uint64_t generation) {
 }
 
 Point Timeline::MarkUncaptured(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (generation != generations_) return {};
   return generation_ == 0 || capturing() ? newest() : MarkLocked();
 }
@@ -149,7 +151,8 @@ Point Timeline::MarkLocked() {
   if (!tenant_.lazy() && !failed()) {
     const absl::StatusOr<Point> point = Seal();
     if (point.ok()) return *point;
-    // Nobody may record for this work later, so its end can never be known.
+    // An eager stream may not be touched after this call, so the end of this work can never be
+    // known.
     Fail(point.status());
   }
   open_is_issued_ = true;
@@ -157,14 +160,14 @@ Point Timeline::MarkLocked() {
 }
 
 absl::StatusOr<Point> Timeline::Record(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
   if (capturing()) return graph_point_.load();
   return Seal();
 }
 
 absl::StatusOr<Point> Timeline::Issue(uint64_t generation) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
   const Point point = Advance();
   sealed_ = point.epoch();
@@ -172,7 +175,7 @@ absl::StatusOr<Point> Timeline::Issue(uint64_t generation) {
 }
 
 absl::Status Timeline::Finish(Epoch epoch) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (tenant_.kind != Tenant::Kind::kHost || epoch <= completed() ||
       !finished_early_.insert(epoch).second) {
     return absl::InvalidArgumentError(
@@ -183,7 +186,7 @@ absl::Status Timeline::Finish(Epoch epoch) {
 }
 
 absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoch) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (epoch <= completed() || tenant_.kind == Tenant::Kind::kHost) return nullptr;
   if (failed()) return failure();
   if (epoch > sealed_) TG_RETURN_IF_ERROR(Seal().status());
@@ -193,14 +196,15 @@ absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoc
 }
 
 absl::Status Timeline::Follow(uint64_t generation, const SealedEvent& event) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   TG_RETURN_IF_ERROR(Check(generation));
   TG_RETURN_IF_ERROR(CheckNotCapturing("wait for unfinished work outside the capture"));
   TG_RETURN_IF_ERROR(CheckIdentity());
-  TG_RETURN_IF_ERROR(Screen(table_.backend().WaitEvent(tenant_.handle, event.handle)));
+  TG_RETURN_IF_ERROR(FailIfAborted(table_.backend().WaitEvent(tenant_.handle, event.handle)));
   ++table_.counters().waits_issued;
-  // Only now: whoever reads the frontier takes it that the wait is already in the stream. And the
-  // event's snapshot, because its stream may have come to follow more since.
+  // The frontier is updated only after the wait is queued, because readers take it to mean that the
+  // wait is in the stream. It takes the event's snapshot and not the other stream's live frontier,
+  // which may have grown since the record.
   frontier.Merge(event.point);
   for (const Point point : event.snapshot) {
     if (point.stream() != id_) frontier.Merge(point);
@@ -210,26 +214,30 @@ absl::Status Timeline::Follow(uint64_t generation, const SealedEvent& event) {
 }
 
 absl::Status Timeline::Refresh(Epoch wanted) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return RefreshLocked(wanted);
 }
 
 void Timeline::SealDefaultStream(Epoch epoch) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (epoch <= sealed_ || failed()) return;
-  // If a capture is in the way, the poller has to try again once that has ended.
-  table_.backend().Batch(tenant_.handle.device, [this] { return SealUnasked(); }).IgnoreError();
+  // If a capture prevents the record, the poller tries again once the capture has ended.
+  table_.backend()
+      .Batch(tenant_.handle.device,
+             [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return SealUnlessCapturing(); })
+      .IgnoreError();
 }
 
 void Timeline::TryRefresh(Epoch wanted) {
-  const std::unique_lock lock(mu_, std::try_to_lock);
-  if (lock) RefreshLocked(wanted).IgnoreError();
+  if (!mu_.TryLock()) return;
+  const MutexLock lock(mu_, std::adopt_lock);
+  RefreshLocked(wanted).IgnoreError();
 }
 
 void Timeline::Fail(const absl::Status& cause) {
   absl::Status failure = absl::AbortedError(absl::StrCat(Describe(), " failed: ", cause.message()));
   {
-    const std::scoped_lock lock(info_mu_);
+    const MutexLock lock(info_mu_);
     if (failed()) return;
     failure_ = std::move(failure);
     failed_ = true;
@@ -239,20 +247,20 @@ void Timeline::Fail(const absl::Status& cause) {
 }
 
 absl::Status Timeline::failure() const {
-  const std::scoped_lock lock(info_mu_);
+  const MutexLock lock(info_mu_);
   return failure_;
 }
 
 std::string Timeline::Describe() const {
-  const std::scoped_lock lock(info_mu_);
-  if (tenant_.graph != nullptr) return tenant_.name;
-  return absl::StrCat(tenant_.kind == Tenant::Kind::kHost ? "host timeline" : "stream", " \"",
-                      tenant_.name, "\"");
+  const MutexLock lock(info_mu_);
+  if (tenant_info_.graph != nullptr) return tenant_info_.name;
+  return absl::StrCat(tenant_info_.kind == Tenant::Kind::kHost ? "host timeline" : "stream", " \"",
+                      tenant_info_.name, "\"");
 }
 
 Snapshot Timeline::OldestDependencies() {
-  const std::unique_lock lock(mu_, std::try_to_lock);
-  if (!lock) return {};
+  if (!mu_.TryLock()) return {};
+  const MutexLock lock(mu_, std::adopt_lock);
   DropFinishedEvents();
   return events_.empty() ? Snapshot() : events_.front()->snapshot;
 }
@@ -260,7 +268,7 @@ Snapshot Timeline::OldestDependencies() {
 absl::Status Timeline::CheckIdentity() {
   if (!tenant_.info.thread_relative) return absl::OkStatus();
   const absl::StatusOr<StreamInfo> info = table_.backend().DescribeStream(tenant_.handle);
-  TG_RETURN_IF_ERROR(Screen(info.status()));
+  TG_RETURN_IF_ERROR(FailIfAborted(info.status()));
   if (info->id == tenant_.info.id) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       Describe(),
@@ -268,22 +276,23 @@ absl::Status Timeline::CheckIdentity() {
 }
 
 absl::StatusOr<Point> Timeline::Seal() {
-  // A program that only records and waits never polls. Doing so whenever the backlog has doubled
-  // keeps the number of events bounded, at a fraction of a query for each.
+  // A program that only records and waits never polls, so its events would pile up. Polling
+  // whenever their number has doubled keeps it bounded, and costs a fraction of a query for each
+  // event.
   DropFinishedEvents();
   if (events_.size() > poll_at_size_) TG_RETURN_IF_ERROR(PollEvents());
 
   TG_RETURN_IF_ERROR(CheckIdentity());
   absl::StatusOr<std::shared_ptr<SealedEvent>> acquired =
       table_.events().Acquire(tenant_.handle.device);
-  TG_RETURN_IF_ERROR(Screen(acquired.status()));
+  TG_RETURN_IF_ERROR(FailIfAborted(acquired.status()));
   const std::shared_ptr<SealedEvent>& event = *acquired;
 
   // The epoch advances first, so whoever saw the old one had submitted their work before the event.
   // If the record fails, the next seal covers this epoch too.
   event->point = Advance();
   event->snapshot = frontier.TakeSnapshot([this](Point p) { return table_.IsComplete(p); });
-  TG_RETURN_IF_ERROR(Screen(table_.backend().RecordEvent(event->handle, tenant_.handle)));
+  TG_RETURN_IF_ERROR(FailIfAborted(table_.backend().RecordEvent(event->handle, tenant_.handle)));
   // An event that was never recorded queries as complete, so it is published last.
   events_.push_back(event);
   sealed_ = event->point.epoch();
@@ -291,9 +300,9 @@ absl::StatusOr<Point> Timeline::Seal() {
   return event->point;
 }
 
-absl::Status Timeline::SealUnasked() {
+absl::Status Timeline::SealUnlessCapturing() {
   if (tenant_.info.device_default)
-    TG_RETURN_IF_ERROR(Screen(table_.backend().DescribeStream(tenant_.handle).status()));
+    TG_RETURN_IF_ERROR(FailIfAborted(table_.backend().DescribeStream(tenant_.handle).status()));
   return Seal().status();
 }
 
@@ -301,9 +310,9 @@ absl::Status Timeline::RefreshLocked(Epoch wanted) {
   if (wanted <= completed()) return absl::OkStatus();
   if (failed()) return failure();
   if (tenant_.kind == Tenant::Kind::kHost) return absl::OkStatus();
-  return table_.backend().Batch(tenant_.handle.device, [&] {
+  return table_.backend().Batch(tenant_.handle.device, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
     // Earlier events can finish even while sealing fails.
-    absl::Status sealed = wanted > sealed_ ? SealUnasked() : absl::OkStatus();
+    absl::Status sealed = wanted > sealed_ ? SealUnlessCapturing() : absl::OkStatus();
     if (!failed()) TG_RETURN_IF_ERROR(PollEvents());
     return sealed;
   });
@@ -367,7 +376,7 @@ void Timeline::CompleteThrough(Epoch epoch) {
   }
 }
 
-absl::Status Timeline::Screen(absl::Status status) {
+absl::Status Timeline::FailIfAborted(absl::Status status) {
   if (!absl::IsAborted(status)) return status;
   Fail(status);
   return failure();

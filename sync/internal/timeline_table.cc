@@ -13,7 +13,7 @@ void TimelineTable::ForEach(absl::FunctionRef<void(Timeline&)> visit) const {
 }
 
 absl::StatusOr<Timeline*> TimelineTable::AcquireSlot() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const bool full = size_ == static_cast<size_t>(kInvalidPoint.stream());
   // Looking at a few slots for each one taken keeps up with any rate of retirement. One that is
   // still busy goes to the back, so that a stuck stream holds up no other.
@@ -31,7 +31,7 @@ absl::StatusOr<Timeline*> TimelineTable::AcquireSlot() {
 }
 
 void TimelineTable::ReturnSlot(Timeline& timeline) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   retired_.push_back(&timeline);
 }
 
@@ -52,7 +52,7 @@ Timeline* TimelineTable::AddSlot() {
 void TimelineTable::NoteFailure(Timeline& failed) {
   ++failures_;
   FailFollowers(failed);
-  bell_.Ring();
+  notifier_.Notify();
 }
 
 void TimelineTable::SpreadFailures() {

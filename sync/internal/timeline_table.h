@@ -9,13 +9,13 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/sync/internal/event_pool.h"
 #include "tidegate/sync/internal/timeline.h"
@@ -49,7 +49,7 @@ class TimelineTable {
     return page == nullptr ? nullptr : (*page)[slot % kPageSize].load(std::memory_order_acquire);
   }
 
-  // The timeline that issued `point`, or null.
+  // Returns the timeline that issued `point`, or null if none did.
   Timeline* FindIssuer(Point point) const {
     Timeline* timeline = Find(point.stream());
     return timeline != nullptr && point <= timeline->newest() ? timeline : nullptr;
@@ -60,32 +60,33 @@ class TimelineTable {
     return timeline != nullptr && point.epoch() <= timeline->completed();
   }
 
-  // Slot 0, which has no tenant. What waits for its null point is ready at once.
-  Timeline& now() const { return *Find(StreamId{0}); }
+  // The timeline of slot 0, which never has a stream. A callback that is queued on it runs in the
+  // poller's next round.
+  Timeline& null_timeline() const { return *Find(StreamId{0}); }
 
   void ForEach(absl::FunctionRef<void(Timeline&)> visit) const;
 
-  // A slot with no tenant whose work is all complete.
+  // Returns a slot that has no stream, and whose earlier work is all complete.
   absl::StatusOr<Timeline*> AcquireSlot();
-  // REQUIRES: it has no tenant.
+  // Offers a slot for reuse. REQUIRES: its stream was retired.
   void ReturnSlot(Timeline& timeline);
 
-  // Fails every stream that follows unfinished work of a failed one. Neither takes a stream's lock.
+  // These fail every stream that waits for unfinished work of a failed one. Neither takes a
+  // stream's lock.
   void NoteFailure(Timeline& failed);
   void SpreadFailures();
 
   Backend& backend() const { return backend_; }
   EventPool& events() { return events_; }
   Counters& counters() { return counters_; }
-  // Rings when host work finishes or a stream fails, which polling the driver would not show.
-  Notifier& bell() { return bell_; }
+  // Is notified when host work finishes or a stream fails. Polling the driver would show neither.
+  Notifier& notifier() { return notifier_; }
 
  private:
   static constexpr size_t kPageSize = 256;
   using Page = std::array<std::atomic<Timeline*>, kPageSize>;
 
-  // REQUIRES: mu_.
-  Timeline* AddSlot();
+  Timeline* AddSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void FailFollowers(const Timeline& failed) const;
 
   Backend& backend_;
@@ -93,12 +94,12 @@ class TimelineTable {
   std::atomic<size_t> size_ = 0;
   EventPool events_;
   Counters counters_;
-  Notifier bell_;
+  Notifier notifier_;
 
-  std::mutex mu_;
-  std::vector<std::unique_ptr<Page>> pages_;          // Guarded by mu_.
-  std::vector<std::unique_ptr<Timeline>> timelines_;  // Guarded by mu_.
-  std::deque<Timeline*> retired_;                     // Guarded by mu_.
+  Mutex mu_;
+  std::vector<std::unique_ptr<Page>> pages_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::unique_ptr<Timeline>> timelines_ ABSL_GUARDED_BY(mu_);
+  std::deque<Timeline*> retired_ ABSL_GUARDED_BY(mu_);
 
   std::atomic<uint64_t> failures_ = 0;
 };

@@ -13,7 +13,7 @@ void MoveThrough(Epoch through, absl::btree_multimap<Epoch, T>& from, std::vecto
 }  // namespace
 
 bool WaiterQueue::Add(Epoch epoch, Callback&& callback) {
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   callbacks_.emplace(epoch, std::move(callback));
   newest_ = std::max(newest_, epoch);
   return !std::exchange(watched_, true);
@@ -28,7 +28,7 @@ void WaiterQueue::StartBatch(Epoch epoch) {
 }
 
 bool WaiterQueue::Take(Epoch through, Waiters& out) {
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   MoveThrough(through, batches_, out.batches);
   if (open_epoch_ <= through && !open_batch_.empty()) {
     out.batches.push_back(std::exchange(open_batch_, {}));
@@ -39,17 +39,17 @@ bool WaiterQueue::Take(Epoch through, Waiters& out) {
 }
 
 Epoch WaiterQueue::newest() const {
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   return newest_;
 }
 
 uint64_t WaiterQueue::releases_added() const {
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   return releases_added_;
 }
 
 size_t WaiterQueue::size() const {
-  const std::scoped_lock lock(lock_);
+  const SpinLockHolder lock(lock_);
   size_t size = open_batch_.size() + callbacks_.size();
   for (const auto& [epoch, batch] : batches_) size += batch.size();
   return size;

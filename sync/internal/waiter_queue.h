@@ -1,7 +1,8 @@
 // The releases and callbacks that wait for the epochs of one timeline.
 //
-// Releases on one epoch are batched, so adding one is an append under a spin lock and the poller
-// takes a thousand in one move. Thread-safe. It never runs what it holds.
+// Releases on one epoch are batched, so adding one is an append under a spin lock, and the poller
+// takes up to a thousand in one move. The queue only stores them: the poller runs them.
+// Thread-safe.
 
 #ifndef TIDEGATE_SYNC_INTERNAL_WAITER_QUEUE_H_
 #define TIDEGATE_SYNC_INTERNAL_WAITER_QUEUE_H_
@@ -9,7 +10,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -24,7 +24,7 @@ namespace tidegate::internal {
 using Release = absl::AnyInvocable<void() &&>;
 using Callback = absl::AnyInvocable<void(const absl::Status&) &&>;
 
-// Waiters that have left their queue.
+// Releases and callbacks that have been taken out of a queue.
 struct Waiters {
   std::vector<std::vector<Release>> batches;
   std::vector<Callback> callbacks;
@@ -32,9 +32,9 @@ struct Waiters {
 
 class WaiterQueue {
  public:
-  // Both return true if the queue was unwatched. The caller must then hand it to the poller.
+  // Both return true if the poller was not watching this queue. The caller must then tell it to.
   [[nodiscard]] bool Add(Epoch epoch, Release&& release) {
-    const std::scoped_lock lock(lock_);
+    const SpinLockHolder lock(lock_);
     if (epoch != open_epoch_ || open_batch_.size() == kBatchSize) [[unlikely]] {
       StartBatch(epoch);
     }
@@ -44,31 +44,29 @@ class WaiterQueue {
   }
   [[nodiscard]] bool Add(Epoch epoch, Callback&& callback);
 
-  // Moves what waits for epochs up to `through` into `out`. Returns false if that empties the
-  // queue, which is then unwatched.
+  // Moves whatever waits for epochs up to `through` into `out`. Returns false if that empties the
+  // queue, which the poller must then stop watching.
   bool Take(Epoch through, Waiters& out);
 
   // The highest epoch that anything has waited for.
   Epoch newest() const;
   uint64_t releases_added() const;
-  // How many releases and callbacks wait. It counts them, so it is for messages.
+  // Returns how many releases and callbacks are waiting. It is slow, and meant for messages.
   size_t size() const;
 
  private:
   static constexpr size_t kBatchSize = 1024;
 
-  // REQUIRES: lock_ is held.
-  void StartBatch(Epoch epoch);
+  void StartBatch(Epoch epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
   mutable SpinLock lock_;
-  // All guarded by lock_.
-  bool watched_ = false;
-  Epoch open_epoch_{};
-  std::vector<Release> open_batch_;
-  uint64_t releases_added_ = 0;
-  Epoch newest_{};
-  absl::btree_multimap<Epoch, std::vector<Release>> batches_;
-  absl::btree_multimap<Epoch, Callback> callbacks_;
+  bool watched_ ABSL_GUARDED_BY(lock_) = false;
+  Epoch open_epoch_ ABSL_GUARDED_BY(lock_){};
+  std::vector<Release> open_batch_ ABSL_GUARDED_BY(lock_);
+  uint64_t releases_added_ ABSL_GUARDED_BY(lock_) = 0;
+  Epoch newest_ ABSL_GUARDED_BY(lock_){};
+  absl::btree_multimap<Epoch, std::vector<Release>> batches_ ABSL_GUARDED_BY(lock_);
+  absl::btree_multimap<Epoch, Callback> callbacks_ ABSL_GUARDED_BY(lock_);
 };
 
 }  // namespace tidegate::internal

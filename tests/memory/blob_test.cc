@@ -20,6 +20,34 @@ TEST_P(MemoryTest, BlobAllocatesOnFirstUse) {
   EXPECT_EQ(pool_.stats().live, 1_KiB);
 }
 
+TEST_P(MemoryTest, AliasKeepsItsOwnerUntilItsLastViewCloses) {
+  auto owner = std::make_shared<Blob>(pool_, a_, 1_KiB);
+  const std::weak_ptr<Blob> watch = owner;
+  const Gate gate = Hold(a_);
+  ReadView view = Must(owner->Alias(owner).Read());
+  EXPECT_EQ(view.data(), owner->address());
+  owner.reset();
+  EXPECT_FALSE(watch.expired());
+  view.Close();
+  EXPECT_TRUE(watch.expired());
+}
+
+TEST_P(MemoryTest, BarrierOrdersAStreamBetweenEarlierAndLaterReads) {
+  const Blob blob = Filled(1_KiB, 1, a_);
+  EXPECT_EQ(blob.sync(), sync_.get());
+  const Gate gate = Hold(a_);
+  EXPECT_OK(blob.Read(a_));
+  const Point read = sync_->Mark(a_);
+  EXPECT_FALSE(sync_->IsOrdered(read, b_));
+  EXPECT_OK(blob.Barrier(b_));
+  EXPECT_TRUE(sync_->IsOrdered(read, b_));
+
+  const Point barrier = sync_->Mark(b_);
+  EXPECT_FALSE(sync_->IsOrdered(barrier, a_));
+  EXPECT_OK(blob.Read(a_));
+  EXPECT_TRUE(sync_->IsOrdered(barrier, a_));
+}
+
 TEST_P(MemoryTest, RacingFirstUsesAllocateOnce) {
   const Blob blob(pool_, a_, kGranule);
   {

@@ -43,16 +43,16 @@ std::ostream& operator<<(std::ostream& out, const Device& device) {
 }
 
 void StillClock::OnNextPause(std::function<void()> action) {
-  const std::scoped_lock lock(mu_);
+  const internal::MutexLock lock(mu_);
   action_ = std::move(action);
 }
 
 void StillClock::WaitFor(std::condition_variable& /*signal*/, std::unique_lock<std::mutex>& lock,
                          absl::Duration /*duration*/) {
   lock.unlock();
-  std::unique_lock own(mu_);
+  internal::MutexLock own(mu_);
   const std::function<void()> action = std::exchange(action_, nullptr);
-  own.unlock();
+  own.Unlock();
   if (action) action();
   std::this_thread::yield();
   lock.lock();

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/copy.h"
 #include "tidegate/memory/host_buffer.h"
 #include "tidegate/memory/pool.h"
@@ -45,8 +46,8 @@ class StillClock final : public Clock {
 
  private:
   std::atomic<int64_t> now_ = 0;
-  std::mutex mu_;
-  std::function<void()> action_;  // Guarded by mu_.
+  internal::Mutex mu_;
+  std::function<void()> action_ ABSL_GUARDED_BY(mu_);
 };
 
 class MemoryTest : public testing::TestWithParam<Device> {

@@ -206,7 +206,7 @@ TEST_P(MemoryTest, NeighboursFreedOnTwoStreamsServeTheirSum) {
   EXPECT_TRUE(sync_->IsOrdered(uses, c));
 }
 
-TEST_P(MemoryTest, BlockSetAsideDoesNotHoldUpItsNeighbour) {
+TEST_P(MemoryTest, PendingBlockDoesNotHoldUpItsNeighbour) {
   const Allocation small = Allocate(256_B, a_);
   const Allocation large = Allocate(kGranule - 256_B, a_);
   const Gate gate = Hold(b_);
@@ -256,7 +256,7 @@ TEST_P(MemoryTest, AfterASearchInVainLanesMergeOnceThePoolHasGrown) {
   for (const Allocation& block : {all, rest, too_large, filler}) Free(block);
 }
 
-TEST_P(MemoryTest, BlocksThatAreSetAsideShareTheirEvents) {
+TEST_P(MemoryTest, PendingBlocksShareTheirEvents) {
   // Each is over 1% of the pool, and the pool has room for all.
   constexpr int kBlocks = 80;
   Free(Allocate(kBlocks * kGranule, a_));

@@ -20,6 +20,17 @@ TEST(FenceTest, KeepsTheLatestPointOfEachStream) {
   EXPECT_EQ(std::vector(fence.begin(), fence.end()), (std::vector{late, other}));
 }
 
+TEST_F(OrderingTest, TryMarkAnswersOnlyForALiveLazyStream) {
+  EXPECT_NE(a_.TryMark(), Point());
+  EXPECT_EQ(a_.TryMark(), sync_->Mark(a_));
+  EXPECT_EQ(Foreign(Import::kEager).TryMark(), Point());
+  EXPECT_EQ(Stream().TryMark(), Point());
+  EXPECT_FALSE(Stream().is_set());
+  ASSERT_OK(sync_->Retire(a_));
+  EXPECT_EQ(a_.TryMark(), Point());
+  EXPECT_TRUE(a_.is_set());
+}
+
 TEST_F(OrderingTest, LazyMarksMakeNoDriverCallAndShareOneEvent) {
   for (const Stream& stream : {a_, Foreign(Import::kLazy)}) {
     const Gate gate = Hold(stream);

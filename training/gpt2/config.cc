@@ -20,7 +20,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr Bytes kLargestFile = 1_MiB;
-// Writing JSON recurses.
+// Nesting is limited because the JSON writer recurses, and could overflow the stack.
 constexpr int kDeepestNesting = 64;
 
 struct Count {
@@ -95,7 +95,8 @@ Json Take(Json& json, const char* name) {
 absl::StatusOr<Gpt2Config> Parse(const std::string& text) {
   TG_ASSIGN_OR_RETURN(Json json, ParseObject(text));
   const Json implemented = ImplementedSettings();
-  // Another kind of model is better named as that than by its first strange setting.
+  // The model type is checked first, so that the error for another architecture says so, and does
+  // not name some odd setting.
   std::vector<std::string> names = {"model_type"};
   for (const auto& setting : implemented.items()) names.push_back(setting.key());
   for (const std::string& name : names) {
@@ -136,7 +137,8 @@ absl::StatusOr<Gpt2Config> Parse(const std::string& text) {
 
 absl::Status WriteTo(const Gpt2Config& config, const std::string& path) {
   TG_RETURN_IF_ERROR(config.Check());
-  // Left out, these would get Hugging Face's defaults: dropout, and tokens of its own vocabulary.
+  // If these were left out, they would get Hugging Face's defaults: dropout, and token ids from
+  // GPT-2's own vocabulary.
   TG_ASSIGN_OR_RETURN(Json json,
                       ParseObject(!config.other_settings.empty() ? config.other_settings : R"({
     "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0,

@@ -18,7 +18,7 @@ struct Gpt2Config {
   // Replaces the file at `path` atomically.
   absl::Status Write(const std::string& path) const;
 
-  // kInvalidArgument, naming the setting that is out of range.
+  // Returns kInvalidArgument, naming the setting, if one is out of range.
   absl::Status Check() const;
 
   // The width inside a block's MLP.

@@ -16,14 +16,14 @@
 namespace tidegate {
 namespace {
 
-using internal::gpt2::Carver;
+using internal::gpt2::BumpAllocator;
 using internal::gpt2::Context;
 using internal::gpt2::Kernels;
 using internal::gpt2::Layer;
 using internal::gpt2::Work;
 using Owner = ParameterInfo::Owner;
 
-// With Gpt2Config's limits, it keeps every size far from overflow.
+// Together with Gpt2Config's limits, this keeps every size far from overflow.
 constexpr int64_t kMostTokens = int64_t{1} << 28;
 
 absl::Status CheckBatchLimits(const Gpt2Config& config, const Gpt2Options& options) {
@@ -123,7 +123,7 @@ absl::StatusOr<std::unique_ptr<Gpt2>> Gpt2::Create(Runtime& runtime, const Gpt2C
                                         .bf16 = options.precision == Precision::kBf16,
                                         .max_rows = static_cast<size_t>(options.max_rows),
                                         .max_length = static_cast<size_t>(options.max_length),
-                                        .team = internal::gpt2::Team(std::move(pool))});
+                                        .threads = internal::gpt2::KernelThreads(std::move(pool))});
   return absl::WrapUnique(new Gpt2(runtime.backend(), std::move(context)));
 }
 
@@ -197,8 +197,8 @@ absl::Status Gpt2::Submit(const StageCall& call, bool backward) {
             .inputs = {batch->inputs, batch->inputs + tokens},
             .labels = {batch->labels, batch->labels + tokens},
             .parameters = {call.parameters.begin(), call.parameters.end()},
-            .saved = Carver(call.saved),
-            .scratch = Carver(call.scratch),
+            .saved = BumpAllocator(call.saved),
+            .scratch = BumpAllocator(call.scratch),
             .input = static_cast<const float*>(call.input),
             .output = static_cast<float*>(call.output),
             .output_gradient = static_cast<const float*>(call.output_gradient),

@@ -28,9 +28,9 @@ struct Layer;
 }  // namespace internal::gpt2
 
 struct Gpt2Options {
-  // The same as the builder's.
+  // It must be the same as StepOptions::precision.
   Precision precision = Precision::kFp32;
-  // The most rows, and the longest, that a micro-batch will have.
+  // The largest number of rows in a micro-batch, and the largest length of a row.
   int max_rows = 1;
   int max_length = 1;
   // Zero means one for each core.
@@ -73,7 +73,7 @@ class Gpt2 final : public TrainableModel {
   // Shared with the work that is queued.
   const std::shared_ptr<const internal::gpt2::Context> context_;
   std::vector<ParameterInfo> parameters_;
-  // Each once, in order.
+  // The layers in order. One that runs several times is listed once.
   std::vector<internal::gpt2::Layer> layers_;
   int depth_ = 1;
 };

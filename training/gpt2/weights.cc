@@ -85,7 +85,7 @@ class ValueReader {
   uint64_t done_ = 0;
 };
 
-// REQUIRES: they have one shape.
+// REQUIRES: both tensors have the same shape.
 absl::StatusOr<bool> HaveSameValues(const TensorInfo& a, const TensorInfo& b) {
   ValueReader a_reader(a);
   ValueReader b_reader(b);
@@ -104,7 +104,7 @@ bool IsAttentionMask(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
 }
 
-// Whether it can give the parameter its values. If not, adds the reason to `faults`.
+// Whether the tensor can supply the parameter's values. If not, adds the reason to `faults`.
 bool Fits(const TensorInfo& tensor, const ParameterInfo& parameter,
           std::vector<std::string>& faults) {
   if (tensor.shape != parameter.shape) {

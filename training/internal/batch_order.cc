@@ -16,8 +16,9 @@ uint64_t Random(uint64_t key, uint64_t n) {
   return x ^ (x >> 31);
 }
 
-// One place of a random permutation of 0 to size - 1, with no table: a Feistel network permutes a
-// power of four, and is applied again until the value is in range.
+// Returns one element of a random permutation of 0 to size - 1, without storing the permutation. A
+// Feistel network permutes a range whose size is a power of four, and is applied again until the
+// value is below `size` (cycle walking).
 uint64_t Shuffled(uint64_t key, uint64_t place, uint64_t size) {
   constexpr int kRounds = 8;
   // Narrower halves do not mix well.

@@ -17,12 +17,13 @@ namespace tidegate::internal {
 
 class BatchOrder {
  public:
-  // Both must outlive it.
+  // `dataset` and `options` must outlive this object.
   BatchOrder(const Dataset& dataset, const LoaderOptions& options);
 
   int64_t batches_per_epoch() const { return batches_per_epoch_; }
   int64_t EpochOf(int64_t batch) const;
-  // Never empty. Valid until the next call.
+  // Returns the batch's windows, of which there is at least one. The span is valid until the next
+  // call.
   std::span<const Window> RowsOf(int64_t batch);
 
  private:

@@ -93,7 +93,8 @@ Dataset::~Dataset() {
   if (mapping_ != nullptr) munmap(mapping_, tokens_ * token_size_);
 }
 
-// It reads rather than maps, so that a failing disk is an error and not a signal.
+// The scan reads the file rather than mapping it, so that a failing disk gives an error and not
+// SIGBUS.
 absl::Status Dataset::Scan() {
   const bool by_document = options_.order == DataOrder::kBucketed;
   std::vector<std::byte> bytes(std::min(tokens_, kTokensPerRead) * token_size_);
@@ -134,7 +135,8 @@ absl::Status Dataset::Map() {
         options_.path, ": cannot map the file: ", std::generic_category().message(error)));
   }
   mapping_ = static_cast<std::byte*>(mapping);
-  // Otherwise each shuffled window that is not cached would read far more than itself.
+  // Turn off readahead, which would read far more than the window for each shuffled window that is
+  // not cached.
   if (options_.order == DataOrder::kBucketed) madvise(mapping, tokens_ * token_size_, MADV_RANDOM);
   return absl::OkStatus();
 }

@@ -54,7 +54,7 @@ class Dataset {
   absl::Status Scan();
   absl::Status Map();
   void AddDocument(uint64_t begin, uint64_t end);
-  // `first` is the place in the file of the first token in `bytes`.
+  // `first` is the index in the file of the first token in `bytes`.
   absl::Status Decode(const std::byte* bytes, uint64_t first, std::span<int32_t> tokens) const;
   absl::Status CheckUnchanged() const;
 
@@ -63,7 +63,7 @@ class Dataset {
   const size_t token_size_;
   const uint64_t tokens_;
   std::byte* mapping_ = nullptr;
-  // Only those that have a window.
+  // The documents that are long enough for at least one window.
   std::vector<Document> documents_;
   uint64_t windows_ = 0;
   uint64_t fingerprint_ = 0;

@@ -68,7 +68,7 @@ ParameterStore::ParameterStore(Backend& backend, const Stream& stream, AdamW ada
 
 absl::Status ParameterStore::Add(Runtime& runtime, const ParameterInfo& info,
                                  const StepOptions& options) {
-  places_.push_back(info.same_as ? places_[*info.same_as] : parameters_.size());
+  indices_.push_back(info.same_as ? indices_[*info.same_as] : parameters_.size());
   if (info.same_as) return absl::OkStatus();
   StoredParameter& parameter =
       parameters_.emplace_back(StoredParameter{.name = info.name, .role = info.role});
@@ -185,12 +185,13 @@ absl::Status ParameterStore::ApplySlice(StoredParameter& parameter, const StateS
                                             : absl::OkStatus();
 }
 
-// It runs on the calling thread, beside the stage that the device was given last.
+// The update runs on the calling thread, while the device works on the stage that was submitted
+// last.
 absl::Status ParameterStore::ApplyAtHome(StoredParameter& parameter) {
   StateAtHome& home = *parameter.home;
   TG_RETURN_IF_ERROR(offloader_.Flush(parameter.gradient));
   TG_RETURN_IF_ERROR(offloader_.Flush(parameter.value));
-  // An import that failed may have left part of one.
+  // A failed import may have left a partly filled moment behind.
   if (!parameter.has_first_moment) std::ranges::fill(home.first_moment, 0.0F);
   if (!parameter.has_second_moment) std::ranges::fill(home.second_moment, 0.0F);
   {

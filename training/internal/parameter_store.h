@@ -34,7 +34,8 @@ struct StateSlice {
   UnitId update{};
 };
 
-// A trainable parameter, when the optimizer runs at home. The buffers are its storages' homes.
+// The state of a trainable parameter when the optimizer runs on the host. `value` and `gradient`
+// are the homes of its two storages.
 struct StateAtHome {
   HostBuffer value;
   HostBuffer gradient;
@@ -59,23 +60,24 @@ struct StoredParameter {
   std::optional<StateAtHome> home;
 
   bool has_value = false;
-  // Until then they are zero, and their storages are empty.
+  // A moment counts as zero, and its storages are empty, until its flag is set.
   bool has_first_moment = false;
   bool has_second_moment = false;
-  // The committed one included.
+  // The number of updates so far, including one that is committed and not yet applied.
   int64_t updates = 0;
   std::optional<AdamWStep> committed;
   size_t slices_applied = 0;
 };
 
-// How many elements it has, or why its shape is impossible.
+// Returns the number of the parameter's elements, or an error if its shape is impossible.
 absl::StatusOr<size_t> CountOf(const ParameterInfo& info);
 
 absl::Status NoValue(const StoredParameter& parameter);
 
 class ParameterStore {
  public:
-  // `options.weights` is settled. kHome is not given where the device is the host.
+  // `options` must come from ChoosePlacement(), which never gives kHome where the device is the
+  // host.
   static absl::StatusOr<std::unique_ptr<ParameterStore>> Create(
       Runtime& runtime, const Stream& stream, std::span<const ParameterInfo> parameters,
       const StepOptions& options);
@@ -86,12 +88,13 @@ class ParameterStore {
   Offloader& offloader() { return offloader_; }
   const AdamW& adamw() const { return adamw_; }
 
-  size_t size() const { return places_.size(); }
-  StoredParameter& operator[](size_t index) { return parameters_[places_[index]]; }
-  // Each tied group once.
+  size_t size() const { return indices_.size(); }
+  StoredParameter& operator[](size_t index) { return parameters_[indices_[index]]; }
+  // All parameters, with each group of tied ones listed once.
   std::span<StoredParameter> distinct() { return parameters_; }
 
-  // REQUIRES: its gradient is final.
+  // Fixes the settings of the parameter's update, which Apply() carries out later. REQUIRES: its
+  // gradient is final.
   absl::Status Commit(StoredParameter& parameter, double learning_rate, float clip_factor);
   // Submits the committed update, if there is one. After an error it can go on where it stopped.
   absl::Status Apply(StoredParameter& parameter);
@@ -109,9 +112,9 @@ class ParameterStore {
   const AdamW adamw_;
   const OptimizerOptions optimizer_;
   std::vector<StoredParameter> parameters_;
-  // By the model's index.
-  std::vector<size_t> places_;
-  // Last, because it uses the parameters' homes until it is gone.
+  // Maps the model's index of a parameter to its index in `parameters_`.
+  std::vector<size_t> indices_;
+  // Declared last, so that it is destroyed before the parameters' homes, which it uses.
   Offloader offloader_;
 };
 

@@ -17,7 +17,8 @@ absl::StatusOr<StepOptions> ChoosePlacement(Runtime& runtime, const TrainableMod
   };
   const bool bf16 = options.precision == Precision::kBf16;
 
-  // Trainable values with their gradients, the optimizer's state, and all that is not trained.
+  // The sizes of trainable values with their gradients, of the optimizer's state, and of everything
+  // that is not trained.
   Bytes trained;
   Bytes state;
   Bytes fixed;
@@ -45,7 +46,7 @@ absl::StatusOr<StepOptions> ChoosePlacement(Runtime& runtime, const TrainableMod
     widest = std::max(widest, footprint(stage.output));
     largest_saved = std::max(largest_saved, footprint(stage.saved));
   }
-  // Two gradients of outputs, a recomputed output, and the plan's rounding.
+  // Leave room for two output gradients, one recomputed output, and the plan's rounding.
   fixed += (3 * widest) + device.granule + options.offload.reserved;
   const Bytes budget = std::min(runtime.pool().budget().limit(), device.memory);
 
@@ -61,7 +62,8 @@ absl::StatusOr<StepOptions> ChoosePlacement(Runtime& runtime, const TrainableMod
   if (options.activations == ActivationPlacement::kAuto) {
     const Bytes rest =
         fixed + trained + (options.weights == WeightPlacement::kHome ? Bytes() : state);
-    // Once something moves anyway, transfers hide behind compute and recomputation does not.
+    // If something has to be offloaded anyway, offload the activations too: transfers overlap
+    // compute, and recomputation does not.
     options.activations = ActivationPlacement::kOffload;
     if (rest + largest_saved <= budget) options.activations = ActivationPlacement::kRecompute;
     if (rest + saved <= budget) options.activations = ActivationPlacement::kKeep;

@@ -1,4 +1,4 @@
-// Lets the budget choose where weights and activations go.
+// Chooses where weights and activations go, from the model's sizes and the budget.
 
 #ifndef TIDEGATE_TRAINING_INTERNAL_PLACEMENT_H_
 #define TIDEGATE_TRAINING_INTERNAL_PLACEMENT_H_
@@ -10,7 +10,8 @@
 
 namespace tidegate::internal {
 
-// The options with the choices made. Weights stay kAuto where they are to stream as the plan says.
+// Returns `options` with kAuto replaced by a choice. Weights stay kAuto if they are to stream as
+// the offloader's plan says.
 absl::StatusOr<StepOptions> ChoosePlacement(Runtime& runtime, const TrainableModel& model,
                                             StepOptions options);
 

@@ -35,7 +35,8 @@ auto& IsSet(Parameter& parameter, StateKind kind) {
   return kind == StateKind::kFirstMoment ? parameter.has_first_moment : parameter.has_second_moment;
 }
 
-// Empty for an fp32 value, which is in its buffer alone.
+// Returns the host's fp32 array of that kind. It is empty for an fp32 value, which has no separate
+// master copy.
 template <typename Home>
 auto& FloatsAtHome(Home& home, StateKind kind) {
   if (kind == StateKind::kValue) return home.master;
@@ -44,28 +45,27 @@ auto& FloatsAtHome(Home& home, StateKind kind) {
 
 }  // namespace
 
-std::vector<StateIo::Stretch> StateIo::StretchesOf(const StoredParameter& parameter,
-                                                   StateKind kind) {
+std::vector<StateIo::ElementRange> StateIo::RangesOf(const StoredParameter& parameter,
+                                                     StateKind kind) {
   if (kind == StateKind::kValue && !parameter.bf16) return {{parameter.count, parameter.value}};
   if (!parameter.trainable()) return {{.count = parameter.count, .bf16 = parameter.value}};
-  std::vector<Stretch> stretches;
+  std::vector<ElementRange> ranges;
   for (const StateSlice& slice : parameter.slices) {
     if (kind == StateKind::kValue) {
-      stretches.push_back({slice.count, slice.master, parameter.value, slice.first});
+      ranges.push_back({slice.count, slice.master, parameter.value, slice.first});
     } else {
-      stretches.push_back({slice.count, kind == StateKind::kFirstMoment ? slice.first_moment
-                                                                        : slice.second_moment});
+      ranges.push_back({slice.count, kind == StateKind::kFirstMoment ? slice.first_moment
+                                                                     : slice.second_moment});
     }
   }
-  return stretches;
+  return ranges;
 }
 
-absl::StatusOr<Lease> StateIo::Acquire(const StoredParameter& parameter, const Stretch& stretch,
+absl::StatusOr<Lease> StateIo::Acquire(const StoredParameter& parameter, const ElementRange& range,
                                        LeaseAccess access) {
   std::vector<StorageId> storages;
-  if (stretch.fp32) storages.push_back(*stretch.fp32);
-  if (stretch.bf16 && (access == LeaseAccess::kWrite || !stretch.fp32))
-    storages.push_back(*stretch.bf16);
+  if (range.fp32) storages.push_back(*range.fp32);
+  if (range.bf16 && (access == LeaseAccess::kWrite || !range.fp32)) storages.push_back(*range.bf16);
   if (!units_.contains(storages)) {
     TG_ASSIGN_OR_RETURN(
         const UnitId unit,
@@ -86,28 +86,28 @@ absl::Status StateIo::Import(StoredParameter& parameter, StateKind kind, Source 
   if (parameter.home) {
     TG_RETURN_IF_ERROR(ImportAtHome(parameter, kind, source));
   } else {
-    for (const Stretch& stretch : StretchesOf(parameter, kind))
-      TG_RETURN_IF_ERROR(ImportStretch(parameter, stretch, source));
+    for (const ElementRange& range : RangesOf(parameter, kind))
+      TG_RETURN_IF_ERROR(ImportRange(parameter, range, source));
   }
   IsSet(parameter, kind) = true;
   return absl::OkStatus();
 }
 
-absl::Status StateIo::ImportStretch(const StoredParameter& parameter, const Stretch& stretch,
-                                    Source source) {
-  TG_ASSIGN_OR_RETURN(const Lease lease, Acquire(parameter, stretch, LeaseAccess::kWrite));
-  return InPieces(stretch.count, [&](size_t first, size_t count) -> absl::Status {
+absl::Status StateIo::ImportRange(const StoredParameter& parameter, const ElementRange& range,
+                                  Source source) {
+  TG_ASSIGN_OR_RETURN(const Lease lease, Acquire(parameter, range, LeaseAccess::kWrite));
+  return InPieces(range.count, [&](size_t first, size_t count) -> absl::Status {
     floats_.resize(count);
     TG_RETURN_IF_ERROR(source(floats_));
-    if (stretch.fp32) {
-      TG_RETURN_IF_ERROR(CopyNow(lease.mutable_bytes(*stretch.fp32).data() + (4 * first),
+    if (range.fp32) {
+      TG_RETURN_IF_ERROR(CopyNow(lease.mutable_bytes(*range.fp32).data() + (4 * first),
                                  floats_.data(), 4 * count));
     }
-    if (!stretch.bf16) return absl::OkStatus();
+    if (!range.bf16) return absl::OkStatus();
     halves_.resize(count);
     TG_RETURN_IF_ERROR(Cast(Dtype::kBf16, std::as_writable_bytes(std::span(halves_)), Dtype::kF32,
                             std::as_bytes(std::span(floats_))));
-    return CopyNow(lease.mutable_bytes(*stretch.bf16).data() + (2 * (stretch.bf16_first + first)),
+    return CopyNow(lease.mutable_bytes(*range.bf16).data() + (2 * (range.bf16_first + first)),
                    halves_.data(), 2 * count);
   });
 }
@@ -144,13 +144,13 @@ absl::Status StateIo::Export(const StoredParameter& parameter, StateKind kind, S
     return InPieces(parameter.count,
                     [&](size_t first, size_t count) { return sink(floats.subspan(first, count)); });
   }
-  for (const Stretch& stretch : StretchesOf(parameter, kind)) {
-    TG_ASSIGN_OR_RETURN(const Lease lease, Acquire(parameter, stretch, LeaseAccess::kRead));
-    TG_RETURN_IF_ERROR(InPieces(stretch.count, [&](size_t first, size_t count) -> absl::Status {
+  for (const ElementRange& range : RangesOf(parameter, kind)) {
+    TG_ASSIGN_OR_RETURN(const Lease lease, Acquire(parameter, range, LeaseAccess::kRead));
+    TG_RETURN_IF_ERROR(InPieces(range.count, [&](size_t first, size_t count) -> absl::Status {
       floats_.resize(count);
-      if (stretch.fp32) {
+      if (range.fp32) {
         TG_RETURN_IF_ERROR(
-            CopyNow(floats_.data(), lease.bytes(*stretch.fp32).data() + (4 * first), 4 * count));
+            CopyNow(floats_.data(), lease.bytes(*range.fp32).data() + (4 * first), 4 * count));
       } else {
         halves_.resize(count);
         TG_RETURN_IF_ERROR(

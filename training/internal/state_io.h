@@ -34,28 +34,29 @@ class StateIo {
   absl::Status Export(const StoredParameter& parameter, StateKind kind, Sink sink);
 
  private:
-  // A run of elements that one lease reaches: as fp32, as bf16 from `bf16_first` on, or both.
-  struct Stretch {
+  // A range of elements that one lease covers. They are stored as fp32, as bf16 from index
+  // `bf16_first` on, or as both.
+  struct ElementRange {
     size_t count = 0;
     std::optional<StorageId> fp32;
     std::optional<StorageId> bf16;
     size_t bf16_first = 0;
   };
 
-  static std::vector<Stretch> StretchesOf(const StoredParameter& parameter, StateKind kind);
-  absl::StatusOr<Lease> Acquire(const StoredParameter& parameter, const Stretch& stretch,
+  static std::vector<ElementRange> RangesOf(const StoredParameter& parameter, StateKind kind);
+  absl::StatusOr<Lease> Acquire(const StoredParameter& parameter, const ElementRange& range,
                                 LeaseAccess access);
-  absl::Status ImportStretch(const StoredParameter& parameter, const Stretch& stretch,
-                             Source source);
+  absl::Status ImportRange(const StoredParameter& parameter, const ElementRange& range,
+                           Source source);
   absl::Status ImportAtHome(StoredParameter& parameter, StateKind kind, Source source);
-  // It returns once the bytes have arrived.
+  // Copies, and returns once the bytes have arrived.
   absl::Status CopyNow(void* to, const void* from, size_t bytes);
 
   const std::shared_ptr<SyncManager> sync_;
   const Stream stream_;
   Offloader& offloader_;
   std::map<std::vector<StorageId>, UnitId> units_;
-  // One piece, on its way.
+  // Staging for the piece that is being moved.
   std::vector<float> floats_;
   std::vector<uint16_t> halves_;
 };

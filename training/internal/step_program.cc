@@ -101,15 +101,15 @@ absl::Status ProgramMaker::AssignTemporaries(const std::vector<Stage>& stages, s
   TG_ASSIGN_OR_RETURN(forward.saved, keeps_saved ? Find("activations", index, sizes.saved)
                                                  : Find("passing activations", 0, sizes.saved));
   TG_ASSIGN_OR_RETURN(forward.scratch, Find("scratch", 0, sizes.scratch));
-  Append(forward.spent, {forward.scratch, keeps_saved ? Temporary() : forward.saved,
-                         has_backward ? Temporary() : forward.input});
+  Append(forward.dead, {forward.scratch, keeps_saved ? Temporary() : forward.saved,
+                        has_backward ? Temporary() : forward.input});
   if (!has_backward) return absl::OkStatus();
   Append(program.kept, {forward.input, keeps_saved ? forward.saved : Temporary()});
 
   backward = {.input = forward.input, .saved = forward.saved, .scratch = forward.scratch};
   TG_ASSIGN_OR_RETURN(backward.output,
                       Find("recomputed output", 0, stage.recomputes ? sizes.output : Bytes()));
-  // Two take turns, since a stage reads one while it writes the other.
+  // Two buffers alternate, since a stage reads one while it writes the other.
   TG_ASSIGN_OR_RETURN(backward.output_gradient,
                       Find("gradient of an output", index % 2, last ? Bytes() : sizes.output));
   if (index > program.first_backward)
@@ -119,8 +119,8 @@ absl::Status ProgramMaker::AssignTemporaries(const std::vector<Stage>& stages, s
     sums = std::max(sums, parameter.trainable() ? AdamW::PartialSums(parameter.count) : 0);
   TG_ASSIGN_OR_RETURN(const Temporary results, Find("sums", 0, Bytes(sizeof(double)) * sums));
   backward.results = results.value_or(StorageId{});
-  Append(backward.spent, {backward.input, backward.saved, backward.scratch, backward.output,
-                          backward.output_gradient, backward.results});
+  Append(backward.dead, {backward.input, backward.saved, backward.scratch, backward.output,
+                         backward.output_gradient, backward.results});
   return absl::OkStatus();
 }
 
@@ -132,8 +132,8 @@ absl::Status ProgramMaker::AddUnit(std::string name, const StageProgram& stage, 
     (changes ? unit.writes : unit.reads).push_back(parameter->value);
     if (backward && parameter->trainable()) unit.writes.push_back(parameter->gradient);
   }
-  // A backward may use what was saved as scratch. It is spent afterwards, so that costs no
-  // transfer.
+  // A backward may overwrite the saved activations. They are discarded afterwards, so leasing them
+  // to write costs no transfer.
   Append(unit.reads, {lease.input, lease.output_gradient});
   Append(unit.writes, {lease.output, lease.saved, lease.scratch, lease.input_gradient});
   if (backward) unit.writes.push_back(lease.results);

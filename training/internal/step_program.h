@@ -17,7 +17,7 @@
 
 namespace tidegate::internal {
 
-// Unset for memory of no size.
+// The storage of a temporary, or nothing if its size is zero.
 using Temporary = std::optional<StorageId>;
 
 struct StageLease {
@@ -28,21 +28,22 @@ struct StageLease {
   Temporary scratch;
   Temporary output_gradient;
   Temporary input_gradient;
-  // For a backward: takes the loss and the sums of squares.
+  // The storage in which a backward leaves the loss and the gradients' sums of squares.
   StorageId results{};
-  // Those whose contents end with the lease.
-  std::vector<StorageId> spent;
+  // The storages whose contents are not needed after this lease.
+  std::vector<StorageId> dead;
 };
 
 struct StageProgram {
-  // As the model lists them.
+  // The stage's parameters, in the order in which the model lists them.
   std::vector<StoredParameter*> parameters;
-  // Not for the last stage.
+  // The last stage has no forward, and leaves `forward` empty.
   StageLease forward;
   StageLease backward;
   bool recomputes = false;
-  // The trainable parameters that no earlier stage uses, and those that no later one does. The
-  // first are updated before its forward and final after its backward; the second start at zero.
+  // `first_used` has the trainable parameters that no earlier stage uses: they are updated before
+  // this stage's forward, and their gradients are final after its backward. `last_used` has those
+  // that no later stage uses: their gradients are zeroed before its backward.
   std::vector<StoredParameter*> first_used;
   std::vector<StoredParameter*> last_used;
 };
@@ -51,7 +52,7 @@ struct StepProgram {
   std::vector<UnitUse> Order(size_t micro_batches) const;
 
   std::vector<StageProgram> stages;
-  // Stages before it need no backward.
+  // The first stage that needs a backward. Those before it have nothing to train.
   size_t first_backward = 0;
   // The activations that last from forward to backward.
   std::vector<StorageId> kept;
@@ -70,7 +71,7 @@ class ProgramMaker {
                                  StepProgram& program);
   absl::Status AddUnit(std::string name, const StageProgram& stage, bool backward, bool last,
                        StageLease& lease);
-  // The same arguments give the same storage.
+  // Finds or adds a temporary. The same arguments always give the same storage.
   absl::StatusOr<Temporary> Find(const char* kind, size_t place, Bytes size);
 
   ParameterStore& store_;

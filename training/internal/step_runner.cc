@@ -45,25 +45,26 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(Runtime& runtime,
   TG_ASSIGN_OR_RETURN(auto store,
                       ParameterStore::Create(runtime, stream, model.parameters(), options));
   std::move(retire).Cancel();
-  // What the budget chose is not held, so that a smaller budget later still works.
-  const Held held = {.weights = asked.weights == WeightPlacement::kDevice,
-                     .activations = asked.activations == ActivationPlacement::kKeep};
+  // Only a placement that the caller asked for is held on the device. An automatic one is not, so
+  // that the budget can still be lowered later.
+  const Holds holds = {.weights = asked.weights == WeightPlacement::kDevice,
+                       .activations = asked.activations == ActivationPlacement::kKeep};
   auto runner = std::make_unique<StepRunner>(runtime, model, stream, std::move(store),
-                                             std::move(options), held);
+                                             std::move(options), holds);
   TG_RETURN_IF_ERROR(runner->Prepare(1).status());
   TG_RETURN_IF_ERROR(runner->offloader_.plan().status());
   return runner;
 }
 
 StepRunner::StepRunner(Runtime& runtime, TrainableModel& model, const Stream& stream,
-                       std::unique_ptr<ParameterStore> store, StepOptions options, Held held)
+                       std::unique_ptr<ParameterStore> store, StepOptions options, Holds holds)
     : runtime_(runtime),
       model_(model),
       stream_(stream),
       store_(std::move(store)),
       offloader_(store_->offloader()),
       options_(std::move(options)),
-      held_(held),
+      holds_(holds),
       io_(runtime.shared_sync(), stream, offloader_),
       maker_(*store_, options_.activations == ActivationPlacement::kRecompute) {}
 
@@ -75,12 +76,13 @@ absl::StatusOr<StoredParameter*> StepRunner::Find(size_t parameter) {
       absl::StrCat("there is no parameter ", parameter, ": the model has ", store_->size()));
 }
 
-// All at once, so that the smallest budget in an error is enough for all.
+// Everything is held in one call, so that the budget which an error suggests is enough for all of
+// it.
 absl::Status StepRunner::Hold(const StepProgram& program) {
   std::vector<StorageId> storages;
-  if (held_.activations) storages = program.kept;
+  if (holds_.activations) storages = program.kept;
   for (const StoredParameter& parameter : store_->distinct()) {
-    if (held_.weights && programs_.empty() && parameter.trainable())
+    if (holds_.weights && programs_.empty() && parameter.trainable())
       storages.insert(storages.end(), {parameter.value, parameter.gradient});
   }
   if (storages.empty()) return absl::OkStatus();
@@ -95,7 +97,7 @@ absl::StatusOr<const StepProgram*> StepRunner::Prepare(size_t micro_batches) {
   auto known = programs_.find(stages);
   if (known == programs_.end()) {
     TG_ASSIGN_OR_RETURN(StepProgram made, maker_.Make(stages));
-    // Whether it can be held depends on the order.
+    // The order is set first, because it decides whether the hold fits.
     ordered_program_ = nullptr;
     TG_RETURN_IF_ERROR(offloader_.SetOrder(made.Order(micro_batches)));
     TG_RETURN_IF_ERROR(Hold(made));
@@ -126,7 +128,8 @@ absl::StatusOr<StepResult> StepRunner::Step(std::span<const MicroBatch> batches,
 
   absl::StatusOr<StepResult> result = ComputeGradients(*program, batches, tokens);
   if (!result.ok()) {
-    // Work that was submitted may use the batches. If these fail too, the first error says more.
+    // Wait for the submitted work, which may still use the batches. Errors from this are ignored,
+    // since the first error says more.
     runtime_.sync().HostWait(stream_).IgnoreError();
     for (const auto& [storage, bytes] : buffers) offloader_.Write(storage, bytes).IgnoreError();
     offloader_.EndPass().IgnoreError();
@@ -180,7 +183,7 @@ StageCall StepRunner::CallOf(const StageProgram& stage, const StageLease& memory
                              const Lease& lease) {
   call_parameters_.clear();
   for (const StoredParameter* parameter : stage.parameters) {
-    // The model changes only buffers, for which the lease is one to write.
+    // The cast is safe: the model changes only buffers, and those are leased to write.
     call_parameters_.push_back({const_cast<std::byte*>(lease.bytes(parameter->value).data())});
   }
   const auto read = [&](Temporary storage) {
@@ -206,7 +209,7 @@ absl::Status StepRunner::Forward(const Progress& progress, size_t index, const v
   call.stage = index;
   call.batch = batch;
   TG_RETURN_IF_ERROR(model_.Forward(call));
-  return Spend(stage.forward);
+  return DiscardDead(stage.forward);
 }
 
 absl::Status StepRunner::Backward(Progress& progress, size_t index,
@@ -248,7 +251,7 @@ absl::Status StepRunner::Backward(Progress& progress, size_t index,
   TG_RETURN_IF_ERROR(model_.Backward(call));
   if (call.loss_sum != nullptr) TG_RETURN_IF_ERROR(Download(progress.losses, batch, results, 1));
 
-  // Now, while each gradient that has become final is still on the device.
+  // Sum the squares now, while each gradient that has just become final is still on the device.
   for (const StoredParameter* parameter : stage.first_used) {
     const size_t count = AdamW::PartialSums(parameter->count);
     if (batch + 1 < batches.size() || count == 0) continue;
@@ -258,7 +261,7 @@ absl::Status StepRunner::Backward(Progress& progress, size_t index,
         progress.squares, std::exchange(progress.squares_filled, progress.squares_filled + count),
         results, count));
   }
-  return Spend(stage.backward);
+  return DiscardDead(stage.backward);
 }
 
 absl::Status StepRunner::Download(const HostBuffer& to, size_t first, const double* from,
@@ -268,8 +271,8 @@ absl::Status StepRunner::Download(const HostBuffer& to, size_t first, const doub
                                  kDouble * count);
 }
 
-absl::Status StepRunner::Spend(const StageLease& memory) {
-  for (const StorageId storage : memory.spent) TG_RETURN_IF_ERROR(offloader_.Discard(storage));
+absl::Status StepRunner::DiscardDead(const StageLease& memory) {
+  for (const StorageId storage : memory.dead) TG_RETURN_IF_ERROR(offloader_.Discard(storage));
   return absl::OkStatus();
 }
 

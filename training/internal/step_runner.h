@@ -21,7 +21,7 @@ namespace tidegate::internal {
 class StepRunner {
  public:
   // What the caller has asked to stay on the device.
-  struct Held {
+  struct Holds {
     bool weights = false;
     bool activations = false;
   };
@@ -30,7 +30,7 @@ class StepRunner {
                                                             const StepOptions& asked);
 
   StepRunner(Runtime& runtime, TrainableModel& model, const Stream& stream,
-             std::unique_ptr<ParameterStore> store, StepOptions options, Held held);
+             std::unique_ptr<ParameterStore> store, StepOptions options, Holds holds);
   StepRunner(const StepRunner&) = delete;
   StepRunner& operator=(const StepRunner&) = delete;
   ~StepRunner();
@@ -44,7 +44,7 @@ class StepRunner {
   StateIo& io() { return io_; }
 
  private:
-  // What one step has in hand.
+  // The state of the step that is running.
   struct Progress {
     const StepProgram& program;
     float loss_scale = 1;
@@ -64,7 +64,7 @@ class StepRunner {
                         size_t batch);
   StageCall CallOf(const StageProgram& stage, const StageLease& memory, const Lease& lease);
   absl::Status Download(const HostBuffer& to, size_t first, const double* from, size_t count);
-  absl::Status Spend(const StageLease& memory);
+  absl::Status DiscardDead(const StageLease& memory);
 
   Runtime& runtime_;
   TrainableModel& model_;
@@ -72,12 +72,12 @@ class StepRunner {
   const std::unique_ptr<ParameterStore> store_;
   Offloader& offloader_;
   const StepOptions options_;
-  const Held held_;
+  const Holds holds_;
   size_t holds_asked_ = 0;
   StateIo io_;
   ProgramMaker maker_;
   std::map<std::vector<Stage>, StepProgram> programs_;
-  // What the offloader's order is for.
+  // The program and the number of micro-batches for which the offloader's order was last set.
   const StepProgram* ordered_program_ = nullptr;
   size_t ordered_batches_ = 0;
   std::vector<StageCall::Parameter> call_parameters_;

@@ -1,14 +1,14 @@
 #include "tidegate/training/internal/thread_pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
-#include <system_error>
+#include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/thread.h"
 
 namespace tidegate::internal {
 namespace {
@@ -32,18 +32,21 @@ absl::StatusOr<std::unique_ptr<ThreadPool>> ThreadPool::Create(int threads) {
   }
   if (threads == 0) threads = UsableCores();
   auto pool = absl::WrapUnique(new ThreadPool);
-  try {
-    while (pool->threads() < threads) pool->workers_.emplace_back(&ThreadPool::Work, pool.get());
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(absl::StrCat("could start only ", pool->threads(), " of ",
-                                                     threads, " threads: ", error.what()));
+  while (pool->threads() < threads) {
+    absl::StatusOr<std::thread> worker = StartThread("tg-worker", [&pool = *pool] { pool.Work(); });
+    if (!worker.ok()) {
+      return absl::ResourceExhaustedError(absl::StrCat("could start only ", pool->threads(), " of ",
+                                                       threads,
+                                                       " threads: ", worker.status().message()));
+    }
+    pool->workers_.push_back(*std::move(worker));
   }
   return pool;
 }
 
 ThreadPool::~ThreadPool() {
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     stop_ = true;
   }
   started_.notify_all();
@@ -60,33 +63,32 @@ void ThreadPool::ForEach(size_t count, absl::FunctionRef<void(size_t)> task) {
     loop.Run();
     return;
   }
-  const std::scoped_lock turn(turn_);
+  const MutexLock one_loop(loop_mu_);
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     loop_ = &loop;
     ++loops_;
   }
   started_.notify_all();
   loop.Run();
   // A worker that has not woken yet is not waited for.
-  std::unique_lock lock(mu_);
+  const MutexLock lock(mu_);
   loop_ = nullptr;
-  left_.wait(lock, [&] { return inside_ == 0; });
+  while (inside_ > 0) mu_.Wait(left_);
 }
 
 void ThreadPool::Work() {
-  pthread_setname_np(pthread_self(), "tg-worker");
   uint64_t seen = 0;
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   while (true) {
-    started_.wait(lock, [&] { return stop_ || (loop_ != nullptr && loops_ != seen); });
+    while (!stop_ && (loop_ == nullptr || loops_ == seen)) mu_.Wait(started_);
     if (stop_) return;
     seen = loops_;
     Loop* const loop = loop_;
     ++inside_;
-    lock.unlock();
+    lock.Unlock();
     loop->Run();
-    lock.lock();
+    lock.Lock();
     if (--inside_ == 0) left_.notify_one();
   }
 }

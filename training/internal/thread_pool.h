@@ -10,12 +10,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
 
@@ -46,16 +46,19 @@ class ThreadPool {
   ThreadPool() = default;
   void Work();
 
-  // Held for the whole of a loop.
-  std::mutex turn_;
+  // Held for the whole of a loop, so that only one runs at a time. Taken before mu_.
+  Mutex loop_mu_;
 
-  std::mutex mu_;
+  Mutex mu_;
   std::condition_variable started_;
   std::condition_variable left_;
-  Loop* loop_ = nullptr;  // Guarded by mu_. On the caller's stack, and null once it has run dry.
-  uint64_t loops_ = 0;    // Guarded by mu_.
-  int inside_ = 0;        // Guarded by mu_. The workers that are in the loop.
-  bool stop_ = false;     // Guarded by mu_.
+  // The running loop, which is on its caller's stack. Null once all of its indices are taken.
+  Loop* loop_ ABSL_GUARDED_BY(mu_) = nullptr;
+  // Counts the loops, so that a worker joins each only once.
+  uint64_t loops_ ABSL_GUARDED_BY(mu_) = 0;
+  // The number of workers that are in the loop.
+  int inside_ ABSL_GUARDED_BY(mu_) = 0;
+  bool stop_ ABSL_GUARDED_BY(mu_) = false;
 
   std::vector<std::thread> workers_;
 };

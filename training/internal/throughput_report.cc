@@ -127,7 +127,8 @@ absl::Status BeginThroughputReport(const ThroughputOptions& options) {
   }
   if (!empty) return NotFresh(options);
 
-  // Whoever holds the draft, and then finds no report, has the folder.
+  // The draft file acts as a lock: the run that creates it, and then finds no report, owns the
+  // folder.
   const fs::path draft = ReportPath(options) += ".first";
   error = WriteDraft(draft, Render(options, {}, std::nullopt));
   if (error == std::errc::file_exists) return NotFresh(options);
@@ -142,7 +143,8 @@ absl::Status BeginThroughputReport(const ThroughputOptions& options) {
 absl::Status RewriteThroughputReport(const ThroughputOptions& options,
                                      std::span<const ThroughputResult> results,
                                      const std::optional<absl::Status>& outcome) {
-  // Not the first draft's name, which a run that is about to be refused may hold.
+  // This draft has a different name from the first, which another run may have just created on its
+  // way to being refused.
   const fs::path draft = ReportPath(options) += ".next";
   std::error_code error = WriteDraft(draft, Render(options, results, outcome));
   if (!error) fs::rename(draft, ReportPath(options), error);

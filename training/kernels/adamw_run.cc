@@ -8,7 +8,7 @@
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_EMU128 | HWY_SCALAR))
 #define HWY_TARGET_INCLUDE "training/kernels/adamw_run.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Highway requires these includes to come after foreach_target.h.
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,7 +25,7 @@ constexpr hn::Rebind<float, decltype(kF64)> kHalfF32;
 constexpr size_t kFloats = hn::MaxLanes(kF32);
 constexpr size_t kDoubles = hn::MaxLanes(kF64);
 
-// As Bf16Format::Narrow().
+// The vector form of Bf16Format::Narrow().
 HWY_INLINE auto ToBf16(hn::Vec<decltype(kF32)> x) {
   const auto bits = hn::BitCast(kU32, x);
   const auto odd = hn::ShiftRight<16>(bits) & hn::Set(kU32, 1);
@@ -36,7 +36,7 @@ HWY_INLINE auto ToBf16(hn::Vec<decltype(kF32)> x) {
 }
 
 void AdamWForTarget(const AdamWParameters& parameters, uint64_t begin, uint64_t end) {
-  // A copy, which the compiler knows that no store changes.
+  // A local copy lets the compiler keep the values in registers, since no store can alias it.
   const AdamWParameters p = parameters;
   const AdamWFactors& f = p.factors;
   const bool from_moment = f.toward_gradient > 0;
@@ -84,7 +84,8 @@ HWY_INLINE void AddSquares(const float* values, uint64_t count, double* lanes) {
 }
 
 void SumSquaresForTarget(const SumSquaresParameters& p, uint64_t begin, uint64_t end) {
-  // Memory is read faster in several places at once, so blocks take short turns.
+  // Several blocks are summed in an interleaved order, because memory is read faster in several
+  // places at once.
   constexpr uint64_t kGroup = 4 * kSumBlock;
   constexpr uint64_t kTurn = 2 * kSumLanes;
   const auto lanes = [&](uint64_t i) { return p.partial_sums + i / kSumBlock * kSumLanes; };

@@ -34,7 +34,8 @@ class CpuAllocator final : public c10::Allocator {
   }
 
  private:
-  // Above that of the allocators which PyTorch registers as its libraries load.
+  // This is higher than the priority of the allocators that PyTorch registers as its libraries
+  // load.
   static constexpr uint8_t kPriority = 1;
 
   CpuAllocator(tg_runtime* runtime, const CpuAllocator* inherited)
@@ -58,7 +59,8 @@ class CpuAllocator final : public c10::Allocator {
       c10::profiledCPUMemoryReporter().New(data, size);
     } else if (status == TG_OUT_OF_MEMORY) {
       c10::profiledCPUMemoryReporter().OutOfMemory(size);
-      // Searches for a batch size look for one or the other of these phrases.
+      // Tools that search for the largest batch size recognise an out-of-memory error by one of
+      // these phrases.
       C10_THROW_ERROR(OutOfMemoryError,
                       c10::str("CPU out of memory. DefaultCPUAllocator: can't allocate memory: you "
                                "tried to allocate ",
@@ -90,7 +92,7 @@ class CpuAllocator final : public c10::Allocator {
   const AddressRange range_;
   // The allocator of the parent process, whose tensors a forked child may still free.
   const CpuAllocator* const inherited_;
-  // PyTorch's own.
+  // The allocator that PyTorch had before this one was installed.
   c10::Allocator& earlier_;
   std::atomic<bool> expired_ = false;
 };

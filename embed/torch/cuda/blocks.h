@@ -1,4 +1,4 @@
-// Lists of a pool's blocks, by address.
+// C++ wrappers for the C interface's queries about a pool: its blocks, statistics and allocations.
 
 #ifndef TIDEGATE_EMBED_TORCH_CUDA_BLOCKS_H_
 #define TIDEGATE_EMBED_TORCH_CUDA_BLOCKS_H_

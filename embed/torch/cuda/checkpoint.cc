@@ -7,7 +7,7 @@ namespace tidegate::pytorch {
 Checkpoint::Checkpoint(GpuPool& gpu, MempoolId id) : gpu_(gpu), id_(id) {
   for (Mempools::Block known : gpu.mempools().Blocks(id)) {
     if (known.block.state != TG_BLOCK_LIVE) continue;
-    // Not rounded, so that the statistics come back too.
+    // Save the requested size and not the rounded one, so that a restore gives the same statistics.
     known.block.size = AllocationAt(gpu.runtime(), known.block.address).size;
     live_.push_back(known);
   }

@@ -53,7 +53,7 @@ void CudaAllocator::TakeOver() {
 }
 
 c10::DeviceIndex CudaAllocator::CurrentDevice() const {
-  // Asking is a call of the CUDA runtime.
+  // With one GPU, this saves a call into the CUDA runtime.
   return by_device_.size() == 1 ? 0 : c10::cuda::current_device();
 }
 
@@ -82,7 +82,7 @@ inline void* CudaAllocator::AllocateInPool(c10::DeviceIndex device, size_t size,
 }
 
 template <typename Allocate>
-auto CudaAllocator::MakingRoom(Allocate allocate) const {
+auto CudaAllocator::RetryAfterEmptyingCache(Allocate allocate) const {
   try {
     return allocate();
   } catch (const c10::Error&) {  // With caching off, a full GPU is an ordinary CUDA error.
@@ -94,7 +94,7 @@ auto CudaAllocator::MakingRoom(Allocate allocate) const {
 }
 
 c10::DataPtr CudaAllocator::AllocateNatively(size_t size) const {
-  return MakingRoom([&] { return native_.allocate(size); });
+  return RetryAfterEmptyingCache([&] { return native_.allocate(size); });
 }
 
 c10::DataPtr CudaAllocator::allocate(size_t size) {
@@ -112,7 +112,7 @@ void* CudaAllocator::raw_alloc_with_stream(size_t size, cudaStream_t stream) {
   void* const address = AllocateInPool(
       device, size, stream == current.handle ? current : TorchStream{stream, stream != nullptr});
   if (address != nullptr) return address;
-  return MakingRoom([&] { return native_.raw_alloc_with_stream(size, stream); });
+  return RetryAfterEmptyingCache([&] { return native_.raw_alloc_with_stream(size, stream); });
 }
 
 void CudaAllocator::Free(void* address) {
@@ -251,7 +251,8 @@ Context CudaAllocator::getContextForPointer(const void* address) {
 
 // --- Graphs and MemPools
 
-void CudaAllocator::Meet(c10::DeviceIndex device, MempoolId id, bool has_custom_allocator) {
+void CudaAllocator::RegisterMempool(c10::DeviceIndex device, MempoolId id,
+                                    bool has_custom_allocator) {
   GpuPool* const pool = PoolOf(device);
   if (pool == nullptr || pool->mempools().Knows(id)) return;
   bool is_older = false;
@@ -264,7 +265,7 @@ void CudaAllocator::Meet(c10::DeviceIndex device, MempoolId id, bool has_custom_
 
 void CudaAllocator::createOrIncrefPool(c10::DeviceIndex device, MempoolId id,
                                        CustomAllocator custom) {
-  Meet(device, id, custom != nullptr);
+  RegisterMempool(device, id, custom != nullptr);
   native_.createOrIncrefPool(device, id, custom);
 }
 
@@ -281,7 +282,7 @@ void CudaAllocator::setUseOnOOM(c10::DeviceIndex device, MempoolId id) {
 
 void CudaAllocator::beginAllocateToPool(c10::DeviceIndex device, MempoolId id,
                                         Mempools::Filter filter) {
-  Meet(device, id, false);
+  RegisterMempool(device, id, false);
   native_.beginAllocateToPool(device, id, filter);
   if (GpuPool* const pool = PoolOf(device)) pool->BeginRoute(id, std::move(filter));
 }

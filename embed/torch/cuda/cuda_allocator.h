@@ -26,7 +26,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   // Null before Install(). It is never destroyed, since tensors are freed until the process ends.
   static CudaAllocator* installed() { return installed_.load(std::memory_order_acquire); }
 
-  // From PyTorch's own allocator, on the current stream.
+  // Allocates from PyTorch's own allocator, on the current stream.
   c10::DataPtr AllocateNatively(size_t size) const;
   // Null if the memory is not from a pool.
   GpuPool* OwnerOf(const void* address) const;
@@ -162,19 +162,21 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void* AllocateInPool(c10::DeviceIndex device, size_t size, TorchStream stream);
   // Calls PyTorch's allocator, and again after the pool has made room if the GPU was full.
   template <typename Allocate>
-  auto MakingRoom(Allocate allocate) const;
+  auto RetryAfterEmptyingCache(Allocate allocate) const;
   // Decides who serves a mempool, if it is new. Call it before PyTorch's allocator is told of it.
-  void Meet(c10::DeviceIndex device, MempoolId id, bool has_custom_allocator);
-  // Takes over from an allocator that PyTorch has already used.
+  void RegisterMempool(c10::DeviceIndex device, MempoolId id, bool has_custom_allocator);
+  // Carries the memory fraction and peer access over from PyTorch's allocator, if that has already
+  // been used.
   void TakeOver();
 
   static inline std::atomic<CudaAllocator*> installed_ = nullptr;
 
   caching::CUDAAllocator& native_;
   std::vector<std::unique_ptr<GpuPool>> by_device_;
-  // Those of them that are not null.
+  // The entries of `by_device_` that are not null.
   std::vector<GpuPool*> pools_;
-  // Copying one is a single store. Making it is two, which stalls the caller's load of it.
+  // The devices, made in advance. Copying one is a single store, whereas constructing it is two,
+  // which stalls the caller's load of it.
   std::vector<c10::Device> devices_;
   // While caching is switched off, for a debugger's sake, PyTorch's allocator serves everything.
   std::atomic<bool> caching_;

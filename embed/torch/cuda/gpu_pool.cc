@@ -16,7 +16,8 @@ constexpr uint64_t kAlignment = 512;
 
 int64_t Rounded(uint64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
-// Among these is the one that frees tensors which other processes have stopped using.
+// Runs PyTorch's callbacks for low memory. One of them frees shared tensors that other processes
+// have stopped using.
 void RunFreeMemoryCallbacks() {
   auto* const registry = c10::FreeCudaMemoryCallbacksRegistry();
   for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
@@ -38,22 +39,22 @@ GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllo
   device_memory_ = info.memory;
 }
 
-void GpuPool::UpdatePlain() {
-  const std::scoped_lock lock(mu_);
-  plain_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active();
+void GpuPool::UpdateFastPath() {
+  const MutexLock lock(mu_);
+  fast_path_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active();
 }
 
 void GpuPool::FollowCaptures() {
-  if (mempools_.DropEndedCaptures()) UpdatePlain();
+  if (mempools_.DropEndedCaptures()) UpdateFastPath();
 }
 
 void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
   if (!started_) {
-    if (const std::scoped_lock lock(mu_); !started_) {
+    if (const MutexLock lock(mu_); !started_) {
       range_ = AddressRange::Of(runtime_);
       started_ = true;
     }
-    UpdatePlain();
+    UpdateFastPath();
   }
   FollowCaptures();
   const std::optional<MempoolId> route = mempools_.Route(stream);
@@ -93,9 +94,9 @@ void GpuPool::ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::stri
   statistics_.NoteOutOfMemory();
   history_.NoteOutOfMemory(size, device_free, stream);
   c10::reportOutOfMemoryToProfiler(size, stats.allocated, stats.reserved, {c10::kCUDA, device_});
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   const std::vector<caching::OutOfMemoryObserver> observers = observers_;
-  lock.unlock();
+  lock.Unlock();
   for (const caching::OutOfMemoryObserver& observer : observers)
     observer(device_, size, stats.budget != 0 ? stats.budget : device_memory_, device_free);
   // It begins in PyTorch's own words, which programs that retry with a smaller batch look for.
@@ -110,7 +111,8 @@ bool GpuPool::FreeSlowly(void* address) {
   tg_allocation_info info = {.struct_size = sizeof(info)};
   if (const tg_status status = tg_pool_find(runtime_, address, &info); status != TG_OK)
     return status != TG_INVALID_ARGUMENT;
-  // First, since another thread may be given the address as soon as it is free.
+  // The free is recorded first, since another thread may be given the address as soon as it is
+  // free.
   history_.NoteFree(address, info.size);
   FollowCaptures();
   if (!mempools_.DeferFree(address)) tg_pool_free_sync(runtime_, address);
@@ -131,7 +133,7 @@ bool GpuPool::Owns(const void* address) const {
 
 void GpuPool::RecordStream(void* address, c10::cuda::CUDAStream stream) {
   const TorchStream user = TorchStream::Of(stream);
-  if (!plain_ && mempools_.NoteUseInCapture(address, user.handle)) return;
+  if (!fast_path_ && mempools_.NoteUseInCapture(address, user.handle)) return;
   // An eager stream is touched only at the free, as PyTorch's allocator touches it. The import is
   // refused if the handle is also one of PyTorch's own streams, which is as good.
   if (user.external)
@@ -151,27 +153,27 @@ void GpuPool::BeginRoute(MempoolId id, Mempools::Filter filter) {
     Check(tg_record(runtime_, stream.handle, &sealed));
   }
   mempools_.Begin(id, std::move(filter), stream.handle, about_to_capture);
-  UpdatePlain();
+  UpdateFastPath();
 }
 
 void GpuPool::EndRoute(MempoolId id) {
   mempools_.End(id);
   mempools_.DropEndedCaptures();
-  UpdatePlain();
+  UpdateFastPath();
 }
 
 void GpuPool::ConfigureHistory(History::Settings settings, bool clear) {
   history_.Configure(std::move(settings), clear);
-  UpdatePlain();
+  UpdateFastPath();
 }
 
 void GpuPool::AddTracker(caching::AllocatorTraceTracker tracker) {
   history_.AddTracker(std::move(tracker));
-  UpdatePlain();
+  UpdateFastPath();
 }
 
 void GpuPool::AddObserver(caching::OutOfMemoryObserver observer) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   observers_.push_back(std::move(observer));
 }
 
@@ -185,7 +187,7 @@ void GpuPool::EmptyCache() {
   ReleaseMempools();
   Check(tg_pool_trim(runtime_, -1, nullptr));
   history_.NoteMappings();
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   ApplyBudget();
 }
 
@@ -195,9 +197,9 @@ void GpuPool::ReleaseMempools() {
   ++releasing_;
   const auto resume = c10::make_scope_exit([this] {
     --releasing_;
-    UpdatePlain();
+    UpdateFastPath();
   });
-  UpdatePlain();
+  UpdateFastPath();
   mempools_.Release([this] {
     const c10::cuda::CUDAGuard on_device(device_);
     // Another GPU may be capturing.
@@ -212,7 +214,7 @@ bool GpuPool::MayBeInGraph(const void* address) {
 }
 
 double GpuPool::memory_fraction() const {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const uint64_t budget = wanted_budget_.value_or(StatsOf(runtime_).budget);
   return budget == 0 ? 1 : std::min(1.0, static_cast<double>(budget) / device_memory_);
 }
@@ -220,7 +222,7 @@ double GpuPool::memory_fraction() const {
 void GpuPool::SetMemoryFraction(double fraction) {
   TORCH_CHECK(fraction >= 0 && fraction <= 1, "the memory fraction must be from 0 to 1, not ",
               fraction);
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   // A budget of 0 would mean none.
   wanted_budget_ = std::max<uint64_t>(1, fraction * device_memory_);
   ApplyBudget();

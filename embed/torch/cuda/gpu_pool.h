@@ -11,7 +11,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +21,7 @@
 #include "tidegate/torch/cuda/mempools.h"
 #include "tidegate/torch/cuda/statistics.h"
 #include "tidegate/torch/cuda/types.h"
+#include "tidegate/torch/mutex.h"
 
 namespace tidegate::pytorch {
 
@@ -32,7 +32,8 @@ class GpuPool {
 
   c10::DeviceIndex device() const { return device_; }
   tg_runtime* runtime() const { return runtime_; }
-  // To change the first two, use the methods below, which keep the fast paths informed.
+  // Change the history and the mempools only through the methods below, which keep `fast_path_` up
+  // to date.
   History& history() { return history_; }
   Mempools& mempools() { return mempools_; }
   Statistics& statistics() { return statistics_; }
@@ -40,7 +41,7 @@ class GpuPool {
   // Null if the request is for PyTorch's own allocator. REQUIRES: size > 0.
   void* Allocate(size_t size, TorchStream stream) {
     void* address = nullptr;
-    if (IsPlain() && !stream.external &&
+    if (CanUseFastPath() && !stream.external &&
         tg_pool_allocate(runtime_, size, stream.handle, &address) == TG_OK) [[likely]]
       return address;
     return AllocateSlowly(size, stream);
@@ -49,7 +50,7 @@ class GpuPool {
   // False if the memory is not this pool's. It never throws for memory that is.
   bool Free(void* address) {
     if (!MayOwn(address)) return false;
-    if (!IsPlain()) [[unlikely]]
+    if (!CanUseFastPath()) [[unlikely]]
       return FreeSlowly(address);
     // After a fork, during exit or on a failed device, the memory just stays.
     return tg_pool_free_sync(runtime_, address) != TG_INVALID_ARGUMENT;
@@ -74,14 +75,14 @@ class GpuPool {
   size_t LargestAllocation();
 
  private:
-  bool IsPlain() const {
-    return plain_.load(std::memory_order_acquire) && !c10::memoryProfilingEnabled();
+  bool CanUseFastPath() const {
+    return fast_path_.load(std::memory_order_acquire) && !c10::memoryProfilingEnabled();
   }
   bool MayOwn(const void* address) const {
     return started_.load(std::memory_order_acquire) &&
            (range_.Contains(address) || range_.size == 0);
   }
-  void UpdatePlain();
+  void UpdateFastPath();
   void FollowCaptures();
   void ReleaseMempools();
 
@@ -92,15 +93,15 @@ class GpuPool {
   bool FreeSlowly(void* address);
   void ReportToProfiler(void* address, int64_t change);
   size_t DeviceFreeBytes() const;
-  // Lowers the budget as far towards the wanted one as live memory allows. REQUIRES: mu_.
-  void ApplyBudget();
+  // Lowers the budget as far towards the wanted one as live memory allows.
+  void ApplyBudget() TG_LOCKS_REQUIRED(mu_);
 
   const c10::DeviceIndex device_;
   tg_runtime* const runtime_;
   caching::CUDAAllocator& native_;
   // Whether the fast paths apply: the pool has started, and there is no route, capture, history
   // or release under way.
-  std::atomic<bool> plain_ = false;
+  std::atomic<bool> fast_path_ = false;
   std::atomic<int> releasing_ = 0;
   std::atomic<bool> started_ = false;
   AddressRange range_;  // Written once, before started_.
@@ -110,11 +111,11 @@ class GpuPool {
   Mempools mempools_;
   Statistics statistics_;
 
-  mutable std::mutex mu_;
-  // All guarded by mu_.
-  std::vector<caching::OutOfMemoryObserver> observers_;
-  // Set by the memory fraction. It may be less than what is live, which a budget may not.
-  std::optional<uint64_t> wanted_budget_;
+  mutable Mutex mu_;
+  std::vector<caching::OutOfMemoryObserver> observers_ TG_GUARDED_BY(mu_);
+  // The budget that the memory fraction asks for. It may be less than the live memory, which the
+  // pool's real budget cannot be.
+  std::optional<uint64_t> wanted_budget_ TG_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::pytorch

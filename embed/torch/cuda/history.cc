@@ -11,7 +11,7 @@ namespace tidegate::pytorch {
 using caching::RecordContext;
 
 void History::Configure(Settings settings, bool clear) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   settings_ = std::move(settings);
   if (clear || !settings_.enabled) entries_.clear();
   // Frees go unseen from here on, so the origins would be taken for those of later blocks.
@@ -20,7 +20,7 @@ void History::Configure(Settings settings, bool clear) {
 }
 
 void History::AddTracker(caching::AllocatorTraceTracker tracker) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   trackers_.push_back(std::move(tracker));
   Activate();
 }
@@ -37,9 +37,9 @@ std::vector<std::string>& History::CompileContexts() {
 }
 
 Context History::Gather(RecordContext level) {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   const auto gather = settings_.enabled && settings_.when >= level ? settings_.gather : nullptr;
-  lock.unlock();
+  lock.Unlock();
   return gather != nullptr ? gather() : nullptr;
 }
 
@@ -47,7 +47,7 @@ void History::NoteAllocation(void* address, size_t size, cudaStream_t stream, Me
   if (!active()) return;
   NoteMappings();
   const Origin origin = {stream, pool, Gather(RecordContext::STATE)};
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   origins_[address] = origin;
   Record(TraceEntry::ALLOC, reinterpret_cast<uintptr_t>(address), size, origin);
 }
@@ -55,7 +55,7 @@ void History::NoteAllocation(void* address, size_t size, cudaStream_t stream, Me
 void History::NoteFree(void* address, size_t size) {
   if (!active()) return;
   const Context here = Gather(RecordContext::ALL);
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   Origin origin;
   if (auto known = origins_.extract(address)) origin = std::move(known.mapped());
   if (here != nullptr) origin.context = here;
@@ -68,13 +68,13 @@ void History::NoteOutOfMemory(size_t size, size_t device_free, cudaStream_t stre
   if (!active()) return;
   NoteMappings();
   const Origin origin = {stream, {}, Gather(RecordContext::STATE)};
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   Record(TraceEntry::OOM, device_free, size, origin);
 }
 
 void History::NoteMappings() {
   if (!active()) return;
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const tg_memory_stats stats = StatsOf(runtime_);
   if (std::exchange(layout_changes_, stats.grown + stats.shrunk) == layout_changes_) return;
   std::map<uintptr_t, int> change = MappedEdges();
@@ -120,13 +120,13 @@ void History::Record(TraceEntry::Action action, uintptr_t address, size_t size,
 }
 
 Context History::ContextOf(const void* address) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const auto known = origins_.find(address);
   return known != origins_.end() ? known->second.context : nullptr;
 }
 
 std::vector<TraceEntry> History::entries() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return {entries_.begin(), entries_.end()};
 }
 

@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -17,6 +16,7 @@
 
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
+#include "tidegate/torch/mutex.h"
 
 namespace tidegate::pytorch {
 
@@ -39,7 +39,8 @@ class History {
 
   void Configure(Settings settings, bool clear);
   void AddTracker(caching::AllocatorTraceTracker tracker);
-  // What torch.compile is working on, for the calling thread's events.
+  // The calling thread's stack of what torch.compile is working on, which is attached to its
+  // events.
   static std::vector<std::string>& CompileContexts();
 
   // Gathering a stack may take Python's lock, so call these under none of your own.
@@ -49,7 +50,7 @@ class History {
   // Records what has been mapped or unmapped since the last call.
   void NoteMappings();
 
-  // Null if it was not recorded.
+  // Returns the stack that allocated the block, or null if none was recorded.
   Context ContextOf(const void* address);
   std::vector<TraceEntry> entries();
 
@@ -62,26 +63,25 @@ class History {
 
   // The calling thread's stack, if the settings ask for at least `level`.
   Context Gather(caching::RecordContext level);
-  // These REQUIRE mu_.
-  void Record(TraceEntry::Action action, uintptr_t address, size_t size, const Origin& origin);
-  void Activate();
+  void Record(TraceEntry::Action action, uintptr_t address, size_t size, const Origin& origin)
+      TG_LOCKS_REQUIRED(mu_);
+  void Activate() TG_LOCKS_REQUIRED(mu_);
   // Where mappings begin (+1) and end (-1).
-  std::map<uintptr_t, int> MappedEdges() const;
+  std::map<uintptr_t, int> MappedEdges() const TG_LOCKS_REQUIRED(mu_);
 
   const c10::DeviceIndex device_;
   tg_runtime* const runtime_;
   caching::CUDAAllocator& native_;
   std::atomic<bool> active_ = false;
 
-  std::mutex mu_;
-  // All guarded by mu_.
-  Settings settings_;
-  std::vector<caching::AllocatorTraceTracker> trackers_;
-  std::deque<TraceEntry> entries_;
-  std::unordered_map<const void*, Origin> origins_;
+  Mutex mu_;
+  Settings settings_ TG_GUARDED_BY(mu_);
+  std::vector<caching::AllocatorTraceTracker> trackers_ TG_GUARDED_BY(mu_);
+  std::deque<TraceEntry> entries_ TG_GUARDED_BY(mu_);
+  std::unordered_map<const void*, Origin> origins_ TG_GUARDED_BY(mu_);
   // The mappings as they were last recorded, and how often the pool had grown or shrunk by then.
-  std::map<uintptr_t, int> mapped_edges_;
-  uint64_t layout_changes_ = 0;
+  std::map<uintptr_t, int> mapped_edges_ TG_GUARDED_BY(mu_);
+  uint64_t layout_changes_ TG_GUARDED_BY(mu_) = 0;
 };
 
 }  // namespace tidegate::pytorch

@@ -16,13 +16,13 @@ constexpr double kSecondsToWaitInCapture = 2;
 }  // namespace
 
 bool Mempools::Knows(MempoolId id) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const auto known = pools_.find(id);
   return known != pools_.end() && !known->second.dead;
 }
 
 void Mempools::Add(MempoolId id, bool native) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   Mempool& pool = pools_[id];
   // One that is revived before it was released keeps its memory.
   pool.native = native && pool.parts.empty();
@@ -30,18 +30,18 @@ void Mempools::Add(MempoolId id, bool native) {
 }
 
 bool Mempools::IsOurs(MempoolId id) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const auto known = pools_.find(id);
   return known != pools_.end() && !known->second.native;
 }
 
 void Mempools::SetUseOnOom(MempoolId id, bool use) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (const auto known = pools_.find(id); known != pools_.end()) known->second.use_on_oom = use;
 }
 
 void Mempools::Retire(MempoolId id) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const auto known = pools_.find(id);
   if (known == pools_.end()) return;
   known->second.dead = true;
@@ -49,13 +49,13 @@ void Mempools::Retire(MempoolId id) {
 }
 
 bool Mempools::HasReleasable() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return std::ranges::any_of(pools_ | std::views::values,
                              [](const Mempool& pool) { return pool.dead && !pool.parts.empty(); });
 }
 
 void Mempools::Release(const std::function<void()>& synchronize) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   synchronize();
   for (auto& [id, pool] : pools_) {
     if (!pool.dead) continue;
@@ -72,7 +72,7 @@ void Mempools::Release(const std::function<void()>& synchronize) {
 }
 
 void Mempools::Begin(MempoolId id, Filter filter, cudaStream_t stream, bool about_to_capture) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   routes_.push_back({id, std::move(filter)});
   if (!about_to_capture && !IsBeingCaptured(stream)) return;
   pools_[id].captured = true;
@@ -85,7 +85,7 @@ void Mempools::Begin(MempoolId id, Filter filter, cudaStream_t stream, bool abou
 }
 
 void Mempools::End(MempoolId id) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (const auto route = std::ranges::find(routes_, id, &RouteEntry::id); route != routes_.end())
     routes_.erase(route);
   if (const auto pool = pools_.find(id); pool != pools_.end() && pool->second.captured)
@@ -93,7 +93,7 @@ void Mempools::End(MempoolId id) {
 }
 
 bool Mempools::DropEndedCaptures() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   for (Capture& capture : captures_) {
     if (capture.starter == std::this_thread::get_id() || IsBeingCaptured(capture.stream))
       capture.starter.reset();
@@ -108,17 +108,17 @@ bool Mempools::DropEndedCaptures() {
 }
 
 bool Mempools::active() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return !routes_.empty() || IsCapturing();
 }
 
 bool Mempools::capturing() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return IsCapturing();
 }
 
 std::optional<MempoolId> Mempools::Route(TorchStream stream) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   for (const RouteEntry& route : std::views::reverse(routes_)) {
     if (route.filter(stream.handle)) return route.id;
   }
@@ -134,7 +134,7 @@ tg_private_pool* Mempools::PrivatePoolOf(MempoolId id, PoolKey key) {
 }
 
 tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const tg_status status =
       tg_private_pool_allocate(PrivatePoolOf(id, {stream, size}), size,
                                IsCapturing() ? kSecondsToWaitInCapture : -1, address);
@@ -143,7 +143,7 @@ tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, voi
 }
 
 void* Mempools::Borrow(cudaStream_t stream, size_t size) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   for (const Mempool& pool : pools_ | std::views::values) {
     const auto lender = pool.parts.find({stream, size});
     if (!pool.use_on_oom || lender == pool.parts.end()) continue;
@@ -154,14 +154,14 @@ void* Mempools::Borrow(cudaStream_t stream, size_t size) {
 }
 
 void Mempools::AllocateAt(const Block& block) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   tg_private_pool* const pool =
       PrivatePoolOf(block.pool, {static_cast<cudaStream_t>(block.block.stream), block.block.size});
   Check(tg_private_pool_allocate_at(pool, block.block.address, block.block.size));
 }
 
 bool Mempools::NoteUseInCapture(void* address, cudaStream_t stream) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (!IsCapturing() || !IsBeingCaptured(stream)) return false;
   const auto known = reusable_.find(address);
   if (known != reusable_.end() && known->second != stream) reusable_.erase(known);
@@ -169,14 +169,14 @@ bool Mempools::NoteUseInCapture(void* address, cudaStream_t stream) {
 }
 
 bool Mempools::DeferFree(void* address) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (!IsCapturing() || reusable_.erase(address) > 0) return false;
   deferred_frees_.push_back(address);
   return true;
 }
 
 bool Mempools::MayBeInGraph(uint64_t number) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return IsCapturing() ||
          std::ranges::any_of(pools_ | std::views::values, [=](const Mempool& pool) {
            return !pool.dead && number <= pool.captured_at;
@@ -184,7 +184,7 @@ bool Mempools::MayBeInGraph(uint64_t number) {
 }
 
 std::vector<Mempools::Block> Mempools::Blocks(std::optional<MempoolId> only) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return BlocksLocked(only);
 }
 

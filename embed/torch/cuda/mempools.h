@@ -14,7 +14,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <unordered_map>
@@ -22,6 +21,7 @@
 
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
+#include "tidegate/torch/mutex.h"
 
 namespace tidegate::pytorch {
 
@@ -39,11 +39,11 @@ class Mempools {
   // --- The life of a mempool
 
   bool Knows(MempoolId id);
-  // PyTorch's allocator serves one that is `native`.
+  // Registers a mempool. If `native` is true, PyTorch's own allocator serves it.
   void Add(MempoolId id, bool native);
   bool IsOurs(MempoolId id);
   void SetUseOnOom(MempoolId id, bool use);
-  // Its last reference is gone.
+  // Marks a mempool as dead, when its last reference is gone.
   void Retire(MempoolId id);
   // Whether Release() has anything to give back.
   bool HasReleasable();
@@ -63,31 +63,34 @@ class Mempools {
   // Whether there is a route or a capture.
   bool active();
   bool capturing();
-  // Unset for the ordinary pool.
+  // Returns the mempool that serves allocations on `stream`, or nothing for the ordinary pool.
   std::optional<MempoolId> Route(TorchStream stream);
 
   // --- Memory
 
   tg_status Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address);
-  // From a mempool that lends its free memory when all else has failed. Null if none can.
+  // Allocates from a mempool that has use_on_oom set, as a last resort. Returns null if none has
+  // room.
   void* Borrow(cudaStream_t stream, size_t size);
   void AllocateAt(const Block& block);
-  // True if that is all that record_stream() needs, because the stream is being captured.
+  // Handles record_stream() for a stream that is being captured. Returns false, having done
+  // nothing, for any other stream.
   bool NoteUseInCapture(void* address, cudaStream_t stream);
   // True if the block will be freed when the capture ends, and must not be before.
   bool DeferFree(void* address);
 
   // Whether a graph that still exists may have the address of the pool's n-th allocation.
   bool MayBeInGraph(uint64_t number);
-  // Those of all mempools, or of one, with the stream that each is for.
+  // Lists the blocks of all mempools, or of one, with the stream that each belongs to.
   std::vector<Block> Blocks(std::optional<MempoolId> only = std::nullopt);
 
  private:
   // External streams are kept under the ordinary pool's id.
   static constexpr MempoolId kExternal{0, 0};
 
-  // Small blocks have a private pool apart. Its memory cannot be unmapped while a graph lives, so a
-  // small result in the place of a large temporary would cost all of that place.
+  // Selects one of a mempool's private pools. Small blocks get their own, because a private pool's
+  // memory cannot be unmapped while a graph lives: a small result that reused a large temporary's
+  // block would keep all of that block.
   struct PoolKey {
     PoolKey(cudaStream_t stream, size_t size) : stream(stream), small(size <= size_t{1} << 20) {}
     friend auto operator<=>(const PoolKey&, const PoolKey&) = default;
@@ -114,26 +117,25 @@ class Mempools {
   struct Capture {
     MempoolId id;
     cudaStream_t stream;
-    // The thread that is about to begin it, until it has been seen to have begun.
+    // The thread that is about to begin the capture. It is cleared once the capture is seen to have
+    // begun.
     std::optional<std::thread::id> starter;
   };
 
-  // These REQUIRE mu_.
-  bool IsCapturing() const { return !captures_.empty(); }
-  tg_private_pool* PrivatePoolOf(MempoolId id, PoolKey key);
-  std::vector<Block> BlocksLocked(std::optional<MempoolId> only);
+  bool IsCapturing() const TG_LOCKS_REQUIRED(mu_) { return !captures_.empty(); }
+  tg_private_pool* PrivatePoolOf(MempoolId id, PoolKey key) TG_LOCKS_REQUIRED(mu_);
+  std::vector<Block> BlocksLocked(std::optional<MempoolId> only) TG_LOCKS_REQUIRED(mu_);
 
   tg_runtime* const runtime_;
 
-  std::mutex mu_;
-  // All guarded by mu_.
-  std::map<MempoolId, Mempool> pools_ = {{kExternal, {.dead = true}}};
-  std::vector<RouteEntry> routes_;
-  std::vector<Capture> captures_;
+  Mutex mu_;
+  std::map<MempoolId, Mempool> pools_ TG_GUARDED_BY(mu_) = {{kExternal, {.dead = true}}};
+  std::vector<RouteEntry> routes_ TG_GUARDED_BY(mu_);
+  std::vector<Capture> captures_ TG_GUARDED_BY(mu_);
   // The live blocks that a capture may reuse once they are freed, with the one stream that uses
   // each. Any other block may be read by a concurrent branch of the graph, or by its next launch.
-  std::unordered_map<void*, cudaStream_t> reusable_;
-  std::vector<void*> deferred_frees_;
+  std::unordered_map<void*, cudaStream_t> reusable_ TG_GUARDED_BY(mu_);
+  std::vector<void*> deferred_frees_ TG_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::pytorch

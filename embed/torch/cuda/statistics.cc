@@ -26,11 +26,10 @@ void AddFigure(c10::CachingAllocator::StatArray& stats, Figure now, Figure basel
 }  // namespace
 
 void Statistics::AddTo(DeviceStats& stats) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const tg_memory_stats now = StatsOf(runtime_);
-  const auto add = [&](c10::CachingAllocator::StatArray& to, auto figure_of) {
-    AddFigure(to, figure_of(now), figure_of(baseline_));
-  };
+  const auto add = [&](c10::CachingAllocator::StatArray& to, auto figure_of) TG_LOCKS_REQUIRED(
+                       mu_) { AddFigure(to, figure_of(now), figure_of(baseline_)); };
   using S = const tg_memory_stats&;
   const auto blocks = [](S s) { return Figure{s.live_blocks, s.peak_live_blocks, s.allocations}; };
   add(stats.allocation, blocks);
@@ -51,7 +50,7 @@ void Statistics::AddTo(DeviceStats& stats) {
 void Statistics::ResetPeaks() { Check(tg_pool_reset_peaks(runtime_, -1)); }
 
 void Statistics::ResetAccumulated() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   baseline_ = StatsOf(runtime_);
   retries_ = failures_ = 0;
 }

@@ -8,10 +8,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
+#include "tidegate/torch/mutex.h"
 
 namespace tidegate::pytorch {
 
@@ -22,7 +22,7 @@ class Statistics {
   void NoteRetry() { ++retries_; }
   void NoteOutOfMemory() { ++failures_; }
 
-  // Adds them to those of PyTorch's own allocator.
+  // Adds the pool's statistics to those of PyTorch's own allocator.
   void AddTo(DeviceStats& stats);
   void ResetPeaks();
   void ResetAccumulated();
@@ -32,9 +32,9 @@ class Statistics {
   std::atomic<int64_t> retries_ = 0;
   std::atomic<int64_t> failures_ = 0;
 
-  std::mutex mu_;
-  // The pool's figures when the accumulated ones were last reset. Guarded by mu_.
-  tg_memory_stats baseline_{};
+  Mutex mu_;
+  // The pool's figures when the accumulated ones were last reset.
+  tg_memory_stats baseline_ TG_GUARDED_BY(mu_){};
 };
 
 }  // namespace tidegate::pytorch

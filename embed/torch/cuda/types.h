@@ -34,11 +34,12 @@ struct TorchStream {
   }
 
   cudaStream_t handle = nullptr;
-  // It is not PyTorch's own, and so may be destroyed at any time.
+  // True if the stream was not created by PyTorch, and so may be destroyed at any time.
   bool external = false;
 };
 
-// Also true of a capture that has been invalidated, until it is ended.
+// Whether the stream is in a graph capture, including one that has been invalidated and not yet
+// ended.
 inline bool IsBeingCaptured(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   if (stream != nullptr && cudaStreamIsCapturing(stream, &status) != cudaSuccess)

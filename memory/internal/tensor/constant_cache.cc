@@ -15,7 +15,7 @@ std::string ConstantCache::KeyOf(const HostTensor& value) {
 }
 
 std::optional<Tensor> ConstantCache::Find(std::string_view key) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   const auto found = index_.find(key);
   if (found == index_.end()) return std::nullopt;
   entries_.splice(entries_.begin(), entries_, found->second);
@@ -24,7 +24,7 @@ std::optional<Tensor> ConstantCache::Find(std::string_view key) {
 
 Tensor ConstantCache::Insert(std::string key, const Tensor& tensor) {
   std::list<Entry> evicted;  // Freed after the lock is let go.
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (const auto found = index_.find(key); found != index_.end()) return found->second->tensor;
   entries_.push_front({std::move(key), tensor});
   index_.emplace(entries_.front().key, entries_.begin());

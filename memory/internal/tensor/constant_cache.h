@@ -1,17 +1,16 @@
-// The small constants of one device that were used last, by their dtype, shape and bits.
-// Thread-safe.
+// An LRU cache of one device's small constant tensors, keyed by dtype, shape and bits. Thread-safe.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_TENSOR_CONSTANT_CACHE_H_
 #define TIDEGATE_MEMORY_INTERNAL_TENSOR_CONSTANT_CACHE_H_
 
 #include <cstddef>
 #include <list>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/container/flat_hash_map.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/host_tensor.h"
 #include "tidegate/memory/tensor.h"
 
@@ -34,11 +33,11 @@ class ConstantCache {
   };
 
   const size_t capacity_;
-  std::mutex mu_;
-  // Most recently used first. Guarded by mu_.
-  std::list<Entry> entries_;
-  // Its keys point into the entries. Guarded by mu_.
-  absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> index_;
+  Mutex mu_;
+  // Most recently used first.
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mu_);
+  // Its keys point into the entries.
+  absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> index_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal

@@ -34,14 +34,14 @@ class TensorDevice {
   // Refuses a stream that cannot take work, or is on another device.
   absl::Status Check(const Stream& stream) const;
 
-  // Memory that a GPU copies without holding up the caller. Unset where pageable memory is as
-  // good, and when the arena has no room.
+  // Returns pinned memory to stage a transfer in, so that a GPU's copy does not block the caller.
+  // Returns nothing if the device is the host, or if the arena has no room.
   absl::StatusOr<std::optional<HostBuffer>> Staging(Bytes size) const;
 
   absl::Status Upload(const Blob& to, HostTensor value, const Stream& stream,
                       std::source_location where) const;
 
-  // Copy(), of which the observer is told.
+  // Calls Copy(), and tells the observer when the copy starts and ends.
   absl::Status Transfer(TransferEvent::Kind kind, const Buffer& to, const Buffer& from,
                         Bytes from_offset, const Stream& stream, std::source_location where) const;
 

@@ -9,12 +9,13 @@
 
 namespace tidegate::internal {
 
-absl::Status Fetch::Start(const TensorStorage& from, Bytes offset, const Stream& stream,
+absl::Status Fetch::Start(const TensorBuffer& from, Bytes offset, const Stream& stream,
                           std::source_location where) {
   const TensorDevice& device = *from.device();
   sync_ = device.sync();
   TG_ASSIGN_OR_RETURN(const Bytes size, ContiguousSize(dtype_, shape_));
   TG_ASSIGN_OR_RETURN(std::optional<HostBuffer> staging, device.Staging(size));
+  MutexLock lock(mu_);
   if (staging) {
     target_ = *std::move(staging);
   } else {
@@ -22,16 +23,18 @@ absl::Status Fetch::Start(const TensorStorage& from, Bytes offset, const Stream&
     TG_ASSIGN_OR_RETURN(target_,
                         HostBuffer::Wrap(sync_, pageable_.get(), size, [memory = pageable_] {}));
   }
+  const HostBuffer target = target_;
+  lock.Unlock();  // The transfer calls the observer.
   TG_RETURN_IF_ERROR(
-      device.Transfer(TransferEvent::Kind::kFetch, target_, from.blob(), offset, stream, where));
-  done_ = target_.ready();
+      device.Transfer(TransferEvent::Kind::kFetch, target, from.blob(), offset, stream, where));
+  done_ = target.ready();
   return absl::OkStatus();
 }
 
 absl::StatusOr<HostTensor> Fetch::Take() {
-  // Outside the lock, for which a caller that must not block may be asking.
+  // Wait outside the lock, because a caller that must not block may need the lock meanwhile.
   if (!taken_ && !sync_->IsComplete(done_)) TG_RETURN_IF_ERROR(sync_->HostWait(done_));
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (taken_) return value_;
   TG_ASSIGN_OR_RETURN(const ReadView view, target_.ReadOnHost());
   if (pageable_ == nullptr) {

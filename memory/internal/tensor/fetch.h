@@ -8,13 +8,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <source_location>
 
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/host_buffer.h"
 #include "tidegate/memory/host_tensor.h"
-#include "tidegate/memory/internal/tensor/storage.h"
+#include "tidegate/memory/internal/tensor/tensor_buffer.h"
 
 namespace tidegate::internal {
 
@@ -25,16 +25,16 @@ class Fetch {
       : dtype_(dtype), shape_(std::move(shape)), version_(version) {}
 
   // Queues the copy of contiguous elements. REQUIRES: it is the first call, and there are some.
-  absl::Status Start(const TensorStorage& from, Bytes offset, const Stream& stream,
+  absl::Status Start(const TensorBuffer& from, Bytes offset, const Stream& stream,
                      std::source_location where);
 
-  // Whether it can stand for the value of a tensor over `storage`.
-  bool IsCurrent(const TensorStorage& storage) const {
-    return version_ == storage.version() && !(storage.exposed() && taken_);
+  // Whether this fetch still holds the current value of a tensor over `buffer`.
+  bool IsCurrent(const TensorBuffer& buffer) const {
+    return version_ == buffer.version() && !(buffer.exposed() && taken_);
   }
 
   absl::StatusOr<bool> Arrived() const { return sync_->Query(done_); }
-  // Blocks until then.
+  // Blocks until the copy has arrived, and returns the value.
   absl::StatusOr<HostTensor> Take();
 
  private:
@@ -45,12 +45,12 @@ class Fetch {
   Fence done_;
   std::atomic<bool> taken_ = false;
 
-  std::mutex mu_;
-  // All guarded by mu_. The copy's target, until it is taken.
-  HostBuffer target_;
+  Mutex mu_;
+  // The copy's target, until it is taken.
+  HostBuffer target_ ABSL_GUARDED_BY(mu_);
   // The target's memory if that is pageable; null if it is the arena's.
-  std::shared_ptr<std::byte> pageable_;
-  HostTensor value_;
+  std::shared_ptr<std::byte> pageable_ ABSL_GUARDED_BY(mu_);
+  HostTensor value_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal

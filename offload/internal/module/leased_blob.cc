@@ -1,25 +1,8 @@
 #include "tidegate/offload/internal/module/leased_blob.h"
 
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/storage.h"
 
 namespace tidegate::internal {
-namespace {
-
-// Another blob's storage, which `owner` keeps alive.
-class OwnedBlob : public Blob {
- public:
-  OwnedBlob(const Blob& blob, const std::shared_ptr<void>& owner) : Blob(blob) {
-    Buffer::operator=(Handle({owner, storage().get()}));
-  }
-
- private:
-  struct Handle : Buffer {
-    explicit Handle(std::shared_ptr<Storage> storage) : Buffer(std::move(storage)) {}
-  };
-};
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<LeasedBlob>> LeasedBlob::Open(
     const std::shared_ptr<SyncManager>& sync, std::shared_ptr<StreamLease> lease, StorageId storage,
@@ -38,7 +21,7 @@ LeasedBlob::~LeasedBlob() {
   if (Join(stream()).ok()) return;
   // Its stream has been retired, so the host waits instead. If no stream can be made, the service
   // has shut down or the device has failed, and the memory will not be used again.
-  SyncManager& sync = Storage::Of(blob_)->sync();
+  SyncManager& sync = *blob_.sync();
   const absl::StatusOr<Stream> last = sync.NewStream("end of a lease", stream().device());
   if (!last.ok()) return;
   if (Join(*last).ok()) sync.HostWait(sync.Mark(*last)).IgnoreError();
@@ -52,12 +35,8 @@ absl::Status LeasedBlob::AllowWrites(std::shared_ptr<StreamLease> lease) {
   return absl::OkStatus();
 }
 
-Blob LeasedBlob::blob() { return OwnedBlob(blob_, shared_from_this()); }
+Blob LeasedBlob::blob() { return blob_.Alias(shared_from_this()); }
 
-absl::Status LeasedBlob::Join(const Stream& stream) const {
-  // It is ordered as a write. As a copy of no bytes, it is not shown to the checker as one.
-  return Storage::Open(blob_, {.stream = stream, .access = Access::kWrite, .is_copy = true})
-      .status();
-}
+absl::Status LeasedBlob::Join(const Stream& stream) const { return blob_.Barrier(stream); }
 
 }  // namespace tidegate::internal

@@ -12,7 +12,7 @@ namespace tidegate::test {
 
 absl::StatusOr<Interpreter::Item> Interpreter::NewItem(const Step& step) {
   TG_ASSIGN_OR_RETURN(const Stream stream, StreamOf(step));
-  Item item = {.home = stream, .model = std::make_shared<Contents>(step.size)};
+  Item item = {.allocated_on = stream, .model = std::make_shared<Contents>(step.size)};
   const Bytes size(step.size);
   const uint32_t kind = dice_.Below(12);
   if (kind < 8) {
@@ -68,8 +68,9 @@ bool Interpreter::Forbidden(const Item& item, const Stream& stream, bool write) 
   if (!item.blob.empty()) {
     if (on_host && !program_.sim.host_accessible) return true;
     // A first use from elsewhere allocates on the blob's own stream, which may be gone.
-    if (item.blob.address() == nullptr && (on_host || stream.device() != item.home.device()) &&
-        !sync_->Check(item.home).ok()) {
+    if (item.blob.address() == nullptr &&
+        (on_host || stream.device() != item.allocated_on.device()) &&
+        !sync_->Check(item.allocated_on).ok()) {
       return true;
     }
   }

@@ -48,7 +48,7 @@ class Interpreter final : private Clock {
   struct Item {
     Blob blob;
     HostBuffer host;
-    Stream home;
+    Stream allocated_on;
     std::shared_ptr<Contents> model;
 
     const Buffer& buffer() const { return blob.empty() ? static_cast<const Buffer&>(host) : blob; }
@@ -63,7 +63,7 @@ class Interpreter final : private Clock {
   // Memory straight from a pool, whose accesses the program orders itself.
   struct Raw {
     Allocation allocation;
-    Stream home;
+    Stream allocated_on;
     Point written;
     Fence uses;
     Contents model;

@@ -191,7 +191,8 @@ absl::StatusOr<Interpreter::Raw*> Interpreter::RawOf(const Step& step) {
     Violate(absl::StrCat("nothing is live, yet ", allocation.status().message()));
   }
   TG_RETURN_IF_ERROR(allocation.status());
-  return &raw.emplace(Raw{.allocation = *allocation, .home = stream, .model = Contents(step.size)});
+  return &raw.emplace(
+      Raw{.allocation = *allocation, .allocated_on = stream, .model = Contents(step.size)});
 }
 
 absl::Status Interpreter::RawAllocate(const Step& step) {
@@ -202,7 +203,8 @@ absl::Status Interpreter::RawAllocate(const Step& step) {
 absl::Status Interpreter::RawWrite(const Step& step) {
   TG_ASSIGN_OR_RETURN(Raw* const raw, RawOf(step));
   TG_ASSIGN_OR_RETURN(const Stream stream, StreamOf(step));
-  if (stream != raw->home) TG_RETURN_IF_ERROR(PoolOf(raw->home)->Use(raw->allocation, stream));
+  if (stream != raw->allocated_on)
+    TG_RETURN_IF_ERROR(PoolOf(raw->allocated_on)->Use(raw->allocation, stream));
   TG_RETURN_IF_ERROR(sync_->Wait(stream, raw->uses));
   TG_RETURN_IF_ERROR(SubmitWrite(stream, raw->allocation.data(), raw->model));
   raw->written = sync_->Mark(stream);
@@ -213,7 +215,8 @@ absl::Status Interpreter::RawWrite(const Step& step) {
 absl::Status Interpreter::RawRead(const Step& step) {
   TG_ASSIGN_OR_RETURN(Raw* const raw, RawOf(step));
   TG_ASSIGN_OR_RETURN(const Stream stream, StreamOf(step));
-  if (stream != raw->home) TG_RETURN_IF_ERROR(PoolOf(raw->home)->Use(raw->allocation, stream));
+  if (stream != raw->allocated_on)
+    TG_RETURN_IF_ERROR(PoolOf(raw->allocated_on)->Use(raw->allocation, stream));
   TG_RETURN_IF_ERROR(sync_->Wait(stream, raw->written));
   TG_RETURN_IF_ERROR(SubmitRead(stream, raw->allocation.data(), raw->model));
   raw->uses.Add(sync_->Mark(stream));
@@ -223,20 +226,22 @@ absl::Status Interpreter::RawRead(const Step& step) {
 absl::Status Interpreter::RawFree(const Step& step) {
   if (!raws_[step.slot]) return absl::OkStatus();
   const Raw raw = *std::exchange(raws_[step.slot], std::nullopt);
-  TG_ASSIGN_OR_RETURN(Pool pool, PoolOf(raw.home));
+  TG_ASSIGN_OR_RETURN(Pool pool, PoolOf(raw.allocated_on));
   const uint8_t way = step.variant % 6;
   if (way < 2) return pool.Free(raw.allocation);
   if (way < 4) return pool.Free(raw.allocation, raw.uses);
 
   // The service defers it, and the pool is told only what is left to wait for.
   const bool ordered = way == 4;
-  auto release = [this, pool, ordered, allocation = raw.allocation, home = raw.home]() mutable {
+  auto release = [this, pool, ordered, allocation = raw.allocation,
+                  allocated_on = raw.allocated_on]() mutable {
     --owed_;
-    const absl::Status freed = pool.Free(allocation, ordered ? pool.sync().Mark(home) : Point());
+    const absl::Status freed =
+        pool.Free(allocation, ordered ? pool.sync().Mark(allocated_on) : Point());
     if (!freed.ok()) Violate(freed.ToString());
   };
   ++owed_;
-  return ordered ? sync_->ReleaseWhenOrdered(raw.uses, raw.home, std::move(release))
+  return ordered ? sync_->ReleaseWhenOrdered(raw.uses, raw.allocated_on, std::move(release))
                  : sync_->ReleaseWhenComplete(raw.uses, std::move(release));
 }
 

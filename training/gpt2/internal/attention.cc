@@ -15,11 +15,11 @@ namespace {
 
 constexpr size_t kBandHeight = 64;
 
-// Some queries of one head of one row.
+// A band of consecutive queries, in one head of one row.
 struct Band {
   size_t first;
   size_t queries;
-  // How many the last query sees.
+  // The number of keys that the band's last query attends to.
   size_t keys;
   // Offsets into a matrix of queries, keys and values side by side.
   size_t query;
@@ -27,7 +27,7 @@ struct Band {
   size_t value;
   // An offset into a matrix of the model's width.
   size_t mixed;
-  // Each `queries` x `keys`.
+  // Each of these is a matrix of `queries` x `keys`.
   float* scores;
   float* score_gradients;
 };
@@ -51,7 +51,8 @@ class Attention {
   }
 
   void Backward() const {
-    // The input's gradient is not needed yet, and has the right size.
+    // The buffer for the input's gradient is not in use yet and has the right size, so it serves as
+    // scratch.
     float* const mixed_gradient = work_.input_gradient;
     project_.Backward(work_, mixed_, work_.output_gradient, mixed_gradient);
     ForEachBand([&](const Band& band) { Backward(band, {mixed_gradient + band.mixed, width_}); });
@@ -62,7 +63,7 @@ class Attention {
  private:
   // Calls `body` with the softmax of the scores in place. A head's last band comes first.
   void ForEachBand(absl::FunctionRef<void(const Band&)> body) const {
-    work_.context.team.Run(work_.rows * heads_, [&](size_t task, size_t member) {
+    work_.context.threads.Run(work_.rows * heads_, [&](size_t task, size_t worker) {
       const size_t token = task / heads_ * work_.length;
       const size_t column = task % heads_ * head_width_;
       for (size_t end = work_.length; end > 0;) {
@@ -74,8 +75,8 @@ class Attention {
                         .key = token * stride_ + width_ + column,
                         .value = token * stride_ + 2 * width_ + column,
                         .mixed = (token + first) * width_ + column,
-                        .scores = bands_ + 2 * member * band_size_,
-                        .score_gradients = bands_ + (2 * member + 1) * band_size_};
+                        .scores = bands_ + 2 * worker * band_size_,
+                        .score_gradients = bands_ + (2 * worker + 1) * band_size_};
         Score(band);
         body(band);
         end = first;
@@ -128,7 +129,8 @@ class Attention {
                 .columns = head_width_,
                 .depth = band.queries,
                 .scale = scale,
-                // The last band sees every key, so it sets them all.
+                // The last band attends to every key, so it overwrites all of their gradients, and
+                // the other bands add to them.
                 .add = band.keys < work_.length});
     };
     for_each_key(band.score_gradients, {qkv_ + band.query, stride_}, band.key, scale_);
@@ -148,7 +150,7 @@ class Attention {
   float* const qkv_ = work_.saved.Take(work_.tokens() * stride_);
   float* const mixed_ = work_.saved.Take(work_.tokens() * width_);
   float* const qkv_gradient_ = work_.scratch.Take(work_.tokens() * stride_);
-  float* const bands_ = work_.scratch.Take(2 * work_.context.team.size() * band_size_);
+  float* const bands_ = work_.scratch.Take(2 * work_.context.threads.size() * band_size_);
 };
 
 }  // namespace

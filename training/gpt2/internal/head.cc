@@ -14,7 +14,8 @@ namespace tidegate::internal::gpt2 {
 namespace {
 
 constexpr size_t kEmbeddingParameter = 2;
-// Each chunk reads the whole embedding twice, and with fewer tokens that would set the speed.
+// Each chunk reads the whole embedding twice. With fewer tokens in a chunk, that reading would
+// dominate the time.
 constexpr size_t kChunkTokens = 256;
 constexpr size_t kSliceWords = 4096;
 
@@ -48,13 +49,13 @@ class Head {
 
   void ComputeLogits(const float* x, size_t tokens) const {
     ForEachSlice([&](size_t first, size_t words, const float* slice) {
-      Multiply(work_.context.team, {{.left = {x, width_},
-                                     .right = Transposed(slice, width_),
-                                     .result = logits_ + first,
-                                     .stride = stride_,
-                                     .rows = tokens,
-                                     .columns = words,
-                                     .depth = width_}});
+      Multiply(work_.context.threads, {{.left = {x, width_},
+                                        .right = Transposed(slice, width_),
+                                        .result = logits_ + first,
+                                        .stride = stride_,
+                                        .rows = tokens,
+                                        .columns = words,
+                                        .depth = width_}});
     });
   }
 
@@ -73,22 +74,23 @@ class Head {
   // NOLINTNEXTLINE(readability-non-const-parameter): the product writes it.
   void Propagate(const float* x, size_t tokens, float* x_gradient) const {
     ForEachSlice([&](size_t first, size_t words, const float* slice) {
-      Multiply(work_.context.team, {{.left = {logits_ + first, stride_},
-                                     .right = {slice, width_},
-                                     .result = x_gradient,
-                                     .stride = width_,
-                                     .rows = tokens,
-                                     .columns = width_,
-                                     .depth = words,
-                                     .add = first > 0},
-                                    {.left = Transposed(logits_ + first, stride_),
-                                     .right = {x, width_},
-                                     .result = work_.gradient(kEmbeddingParameter) + first * width_,
-                                     .stride = width_,
-                                     .rows = words,
-                                     .columns = width_,
-                                     .depth = tokens,
-                                     .add = true}});
+      Multiply(work_.context.threads,
+               {{.left = {logits_ + first, stride_},
+                 .right = {slice, width_},
+                 .result = x_gradient,
+                 .stride = width_,
+                 .rows = tokens,
+                 .columns = width_,
+                 .depth = words,
+                 .add = first > 0},
+                {.left = Transposed(logits_ + first, stride_),
+                 .right = {x, width_},
+                 .result = work_.gradient(kEmbeddingParameter) + first * width_,
+                 .stride = width_,
+                 .rows = words,
+                 .columns = width_,
+                 .depth = tokens,
+                 .add = true}});
     });
   }
 

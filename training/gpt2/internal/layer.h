@@ -12,7 +12,7 @@
 
 #include "tidegate/base/bytes.h"
 #include "tidegate/training/gpt2/config.h"
-#include "tidegate/training/gpt2/internal/team.h"
+#include "tidegate/training/gpt2/internal/kernel_threads.h"
 #include "tidegate/training/trainable_model.h"
 
 namespace tidegate::internal::gpt2 {
@@ -24,15 +24,15 @@ struct Context {
   bool bf16;
   size_t max_rows;
   size_t max_length;
-  Team team;
+  KernelThreads threads;
 };
 
-// Cuts pieces from one block of memory. Over no block it only counts, so the code that uses the
-// pieces also gives the size to ask for.
-class Carver {
+// A bump allocator over one block of memory. With no block it only adds up the sizes, so the code
+// that uses the pieces also computes how large the block must be.
+class BumpAllocator {
  public:
-  Carver() = default;
-  explicit Carver(void* block) : block_(static_cast<std::byte*>(block)) {}
+  BumpAllocator() = default;
+  explicit BumpAllocator(void* block) : block_(static_cast<std::byte*>(block)) {}
 
   template <typename T = float>
   T* Take(size_t count) {
@@ -51,7 +51,7 @@ class Carver {
 // One call of one stage. It outlives the StageCall and the batch, so it has copies of them.
 struct Work {
   size_t tokens() const { return rows * length; }
-  // In fp32, unless it is an embedding.
+  // Returns a weight in fp32. Do not use it for an embedding, which may still be in bf16.
   const float* weight(size_t index) const {
     return static_cast<const float*>(parameters[index].value);
   }
@@ -63,8 +63,8 @@ struct Work {
   std::vector<int32_t> inputs;
   std::vector<int32_t> labels;
   std::vector<StageCall::Parameter> parameters;
-  Carver saved;
-  Carver scratch;
+  BumpAllocator saved;
+  BumpAllocator scratch;
   const float* input = nullptr;
   float* output = nullptr;
   const float* output_gradient = nullptr;
@@ -74,18 +74,21 @@ struct Work {
 };
 
 struct Kernels {
-  // Takes from `saved` and `scratch` what the other two will, which is never more for less work.
+  // Takes from `saved` and `scratch` what forward and backward will take, to find their sizes. A
+  // smaller batch never takes more.
   void (*measure)(Work& work);
   void (*forward)(Work& work);
   void (*backward)(Work& work);
 };
 
-// Its parameters are the embeddings of tokens and of positions.
+// The embedding stage's parameters are the embeddings of tokens and of positions.
 extern const Kernels kEmbedding;
-// These two have the weight and the bias of a norm, and then of two linear layers.
+// The parameters of these two stages are the weight and bias of a norm, and then those of two
+// linear layers.
 extern const Kernels kAttention;
 extern const Kernels kMlp;
-// The weight and the bias of a norm, and the embedding of tokens. It has no forward.
+// The head's parameters are the weight and bias of a norm, and the embedding of tokens. It has no
+// forward.
 extern const Kernels kHead;
 
 struct Layer {

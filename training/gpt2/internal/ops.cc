@@ -10,13 +10,13 @@
 namespace tidegate::internal::gpt2 {
 namespace {
 
-// Enough to be worth waking a thread for.
+// The least work that is worth waking a thread for.
 constexpr size_t kFloatsPerTask = size_t{1} << 16;
 constexpr size_t kStripWidth = 256;
 
 void ForEachRange(const Work& work, size_t total, size_t step,
                   absl::FunctionRef<void(size_t first, size_t count)> body) {
-  work.context.team.Run((total + step - 1) / step, [&](size_t index, size_t /*member*/) {
+  work.context.threads.Run((total + step - 1) / step, [&](size_t index, size_t /*worker*/) {
     body(index * step, std::min(step, total - index * step));
   });
 }
@@ -87,13 +87,13 @@ void InputNorm::Backward() const {
 }
 
 void Linear::Forward(const Work& work, const float* x, const float* residual, float* y) const {
-  Multiply(work.context.team, {{.left = {x, inputs},
-                                .right = {work.weight(parameter), outputs},
-                                .result = y,
-                                .stride = outputs,
-                                .rows = work.tokens(),
-                                .columns = outputs,
-                                .depth = inputs}});
+  Multiply(work.context.threads, {{.left = {x, inputs},
+                                   .right = {work.weight(parameter), outputs},
+                                   .result = y,
+                                   .stride = outputs,
+                                   .rows = work.tokens(),
+                                   .columns = outputs,
+                                   .depth = inputs}});
   ForEachRow(work, work.tokens(), outputs, [&](size_t row) {
     float* const sum = y + row * outputs;
     Add(sum, work.weight(parameter + 1), sum, outputs);
@@ -110,21 +110,21 @@ void Linear::Backward(const Work& work, const float* x, const float* y_gradient,
       Add(sum, y_gradient + row * outputs + first, sum, count);
     }
   });
-  Multiply(work.context.team, {{.left = {y_gradient, outputs},
-                                .right = Transposed(work.weight(parameter), outputs),
-                                .result = x_gradient,
-                                .stride = inputs,
-                                .rows = work.tokens(),
-                                .columns = inputs,
-                                .depth = outputs},
-                               {.left = Transposed(x, inputs),
-                                .right = {y_gradient, outputs},
-                                .result = work.gradient(parameter),
-                                .stride = outputs,
-                                .rows = inputs,
-                                .columns = outputs,
-                                .depth = work.tokens(),
-                                .add = true}});
+  Multiply(work.context.threads, {{.left = {y_gradient, outputs},
+                                   .right = Transposed(work.weight(parameter), outputs),
+                                   .result = x_gradient,
+                                   .stride = inputs,
+                                   .rows = work.tokens(),
+                                   .columns = inputs,
+                                   .depth = outputs},
+                                  {.left = Transposed(x, inputs),
+                                   .right = {y_gradient, outputs},
+                                   .result = work.gradient(parameter),
+                                   .stride = outputs,
+                                   .rows = inputs,
+                                   .columns = outputs,
+                                   .depth = work.tokens(),
+                                   .add = true}});
 }
 
 }  // namespace tidegate::internal::gpt2

@@ -11,16 +11,18 @@
 
 namespace tidegate::internal::gpt2 {
 
-// Shares out `count` rows of about `width` floats each.
+// Runs `body` in parallel over `count` rows of about `width` floats each.
 void ForEachRow(const Work& work, size_t count, size_t width,
                 absl::FunctionRef<void(size_t row)> body);
 
-// Shares out strips of columns. A sum over rows within a strip has one order on every run.
+// Runs `body` in parallel over strips of columns. A sum over rows within a strip is added in the
+// same order on every run.
 void ForEachStrip(const Work& work, size_t width,
                   absl::FunctionRef<void(size_t first, size_t count)> body);
 
-// Returns `count` values of a parameter from `first` on, in fp32: where they lie, or else in
-// `room`. The second form shares out the work, so a task cannot call it.
+// These return `count` values of a parameter from `first` on, in fp32. They point into the
+// parameter if it is fp32, and otherwise convert into `room`. The second form uses the thread pool,
+// so a task cannot call it.
 const float* AsFp32(const Work& work, size_t parameter, size_t first, size_t count, float* room);
 const float* AsFp32InParallel(const Work& work, size_t parameter, size_t first, size_t count,
                               float* room);

@@ -11,7 +11,7 @@ namespace {
 
 // With fewer multiplications, a task is over before another thread has woken.
 constexpr size_t kSmallestTile = size_t{1} << 21;
-// Cuts fall on cache lines.
+// Tiles start on cache lines.
 constexpr size_t kCutUnit = 16;
 
 void Cut(const Product& whole, size_t pieces, std::vector<Product>& tiles) {
@@ -53,12 +53,12 @@ void Multiply(const Product& product) {
   }
 }
 
-void Multiply(const Team& team, std::initializer_list<Product> products) {
+void Multiply(const KernelThreads& threads, std::initializer_list<Product> products) {
   const size_t pieces =
-      team.size() % products.size() == 0 ? team.size() / products.size() : team.size();
+      threads.size() % products.size() == 0 ? threads.size() / products.size() : threads.size();
   std::vector<Product> tiles;
   for (const Product& product : products) Cut(product, pieces, tiles);
-  team.Run(tiles.size(), [&](size_t tile, size_t /*member*/) { Multiply(tiles[tile]); });
+  threads.Run(tiles.size(), [&](size_t tile, size_t /*worker*/) { Multiply(tiles[tile]); });
 }
 
 }  // namespace tidegate::internal::gpt2

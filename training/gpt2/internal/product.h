@@ -6,13 +6,13 @@
 #include <cstddef>
 #include <initializer_list>
 
-#include "tidegate/training/gpt2/internal/team.h"
+#include "tidegate/training/gpt2/internal/kernel_threads.h"
 
 namespace tidegate::internal::gpt2 {
 
 struct Factor {
   const float* data = nullptr;
-  // From one row to the next, as stored.
+  // The number of floats from one stored row to the next.
   size_t stride = 0;
   bool transposed = false;
 };
@@ -29,16 +29,17 @@ struct Product {
   size_t columns = 0;
   size_t depth = 0;
   float scale = 1;
-  // Whether it is added to what is there.
+  // Whether the product is added to `result`, rather than overwriting it.
   bool add = false;
 };
 
-// REQUIRES: it is called from a Team's task.
+// REQUIRES: it is called from a task of KernelThreads::Run().
 void Multiply(const Product& product);
 
-// REQUIRES: no product writes what another reads or writes. Several at once need fewer cuts, and
-// each cut makes oneDNN repack a factor. A sum is never cut, so the order of tasks does not matter.
-void Multiply(const Team& team, std::initializer_list<Product> products);
+// Computes several products in parallel. Giving them together needs fewer tiles, and each tile
+// makes oneDNN repack a factor. No sum is split among tasks, so the order of tasks does not change
+// the result. REQUIRES: no product writes what another reads or writes.
+void Multiply(const KernelThreads& threads, std::initializer_list<Product> products);
 
 }  // namespace tidegate::internal::gpt2
 

@@ -7,7 +7,7 @@
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_EMU128 | HWY_SCALAR))
 #define HWY_TARGET_INCLUDE "training/gpt2/internal/row_math.cc"
 #include "hwy/foreach_target.h"
-// After foreach_target.h.
+// Highway requires these includes to come after foreach_target.h.
 #include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 
@@ -23,7 +23,7 @@ using Floats = hn::Vec<decltype(kTag)>;
 
 HWY_INLINE Floats All(float value) { return hn::Set(kTag, value); }
 
-// One vector's place in a row.
+// Loads and stores one whole vector at some position in a row.
 struct Whole {
   HWY_INLINE Floats Load(const float* row, float /*beyond*/ = 0) const {
     return hn::LoadU(kTag, row + start);
@@ -33,7 +33,7 @@ struct Whole {
   size_t start;
 };
 
-// The same at the end of a row. The lanes past it read as `beyond`.
+// Loads and stores the partial vector at the end of a row. The lanes past the end read as `beyond`.
 struct Partial {
   HWY_INLINE Floats Load(const float* row, float beyond = 0) const {
     return hn::LoadNOr(All(beyond), kTag, row + start, count);

@@ -9,10 +9,11 @@
 
 namespace tidegate::internal::gpt2 {
 
-// `sum` may be `a`.
+// Adds two rows. `sum` may be the same array as `a`.
 void Add(const float* a, const float* b, float* sum, size_t size);
 
-// The tanh form. The backward turns the gradient of `y` into that of `x`, in place.
+// GELU in its tanh approximation. The backward turns the gradient of `y` into that of `x`, in
+// place.
 void Gelu(const float* x, float* y, size_t size);
 void GeluBackward(const float* x, float* gradient, size_t size);
 
@@ -30,7 +31,7 @@ Moments LayerNorm(const float* x, const float* gain, const float* bias, float ep
 // Turns the gradient of `y` into that of `x`, in place.
 void LayerNormBackward(const float* x, Moments moments, const float* gain, float* gradient,
                        size_t size);
-// Adds this row's share. It may be given any part of a row.
+// Adds this row's contribution to the gradient of the gain. It may be given any part of a row.
 void AddGainGradient(const float* x, Moments moments, const float* gradient, float* gain_gradient,
                      size_t size);
 

@@ -3,8 +3,8 @@
 // oneDNN's own threads spin between loops, which takes the cores from the threads that move data,
 // and only the environment can stop that. So the work is cut up here, for threads that sleep.
 
-#ifndef TIDEGATE_TRAINING_GPT2_INTERNAL_TEAM_H_
-#define TIDEGATE_TRAINING_GPT2_INTERNAL_TEAM_H_
+#ifndef TIDEGATE_TRAINING_GPT2_INTERNAL_KERNEL_THREADS_H_
+#define TIDEGATE_TRAINING_GPT2_INTERNAL_KERNEL_THREADS_H_
 
 #include <cstddef>
 #include <memory>
@@ -15,15 +15,15 @@
 
 namespace tidegate::internal::gpt2 {
 
-class Team {
+class KernelThreads {
  public:
-  explicit Team(std::unique_ptr<ThreadPool> pool) : pool_(std::move(pool)) {}
+  explicit KernelThreads(std::unique_ptr<ThreadPool> pool) : pool_(std::move(pool)) {}
 
   size_t size() const { return pool_->threads(); }
 
-  // Returns when all are done. `member` is below size(), and tasks that run at the same time have
+  // Returns when all are done. `worker` is below size(), and tasks that run at the same time have
   // different ones. In a task, subnormal numbers count as zero and oneDNN starts no threads.
-  void Run(size_t count, absl::FunctionRef<void(size_t index, size_t member)> task) const;
+  void Run(size_t count, absl::FunctionRef<void(size_t index, size_t worker)> task) const;
 
  private:
   std::unique_ptr<ThreadPool> pool_;
@@ -31,4 +31,4 @@ class Team {
 
 }  // namespace tidegate::internal::gpt2
 
-#endif  // TIDEGATE_TRAINING_GPT2_INTERNAL_TEAM_H_
+#endif  // TIDEGATE_TRAINING_GPT2_INTERNAL_KERNEL_THREADS_H_

@@ -1,4 +1,4 @@
-#include "tidegate/training/gpt2/internal/team.h"
+#include "tidegate/training/gpt2/internal/kernel_threads.h"
 
 #include <pmmintrin.h>
 
@@ -34,11 +34,12 @@ class TaskSettings {
 
 }  // namespace
 
-void Team::Run(size_t count, absl::FunctionRef<void(size_t index, size_t member)> task) const {
+void KernelThreads::Run(size_t count,
+                        absl::FunctionRef<void(size_t index, size_t worker)> task) const {
   std::atomic<size_t> next = 0;
-  pool_->ForEach(std::min(count, size()), [&](size_t member) {
+  pool_->ForEach(std::min(count, size()), [&](size_t worker) {
     const TaskSettings settings;
-    for (size_t index = next++; index < count; index = next++) task(index, member);
+    for (size_t index = next++; index < count; index = next++) task(index, worker);
   });
 }
 

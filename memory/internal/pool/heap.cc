@@ -1,4 +1,4 @@
-#include "tidegate/memory/internal/heap.h"
+#include "tidegate/memory/internal/pool/heap.h"
 
 #include "absl/strings/str_cat.h"
 
@@ -18,16 +18,17 @@ Lane& Heap::OpenLane(const LaneId& id) {
   }
   Lane& lane = *lanes_[number];
   static_cast<LaneId&>(lane) = id;
-  lane.first_serial = taken_ + 1;
+  lane.first_serial = allocations_ + 1;
 
-  // The earlier tenant's work is complete, but what it merely waited for need not be.
-  std::vector<Block*> doubtful;
+  // The work of the slot's earlier stream is complete. Work on other streams that it only waited
+  // for may not be, and is not ordered on the new stream, so such blocks are released again.
+  std::vector<Block*> unordered;
   const auto collect = [&](Block* block) {
-    if (!sync_.IsComplete(block->others)) doubtful.push_back(block);
+    if (!sync_.IsComplete(block->others)) unordered.push_back(block);
   };
   lane.index.ForEach(collect);
   if (top_ != nullptr && top_->lane == &lane) collect(top_);
-  for (Block* block : doubtful) {
+  for (Block* block : unordered) {
     Unlink(block);
     Release(block);
   }
@@ -39,11 +40,11 @@ void Heap::GiveToHost(const Lane& lane) {
   for (Block& block : records_) {
     if (block.lane != &lane || block.state == State::kUnused) continue;
     const State state = block.state;
-    if (state == State::kFree || state == State::kAside) Detach(&block);
+    if (state == State::kFree || state == State::kPending) Detach(&block);
     block.lane = &host;
     block.own = {};
     if (state == State::kFree) Release(&block);
-    if (state == State::kAside) Attach(&block);
+    if (state == State::kPending) Attach(&block);
   }
 }
 
@@ -56,50 +57,50 @@ void Heap::MergeOthers(Block* block, Block* neighbour) {
   block->NoteSharing();
 }
 
-bool Heap::SetAsideIfUnordered(Block* block) {
+bool Heap::DeferIfUnordered(Block* block) {
   block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
   // Every point must be ordered, so any that is not holds the block back.
   const Point* const blocker = std::ranges::find_if(
       block->others, [&](Point point) { return !sync_.IsOrdered(point, block->lane->stream); });
   if (blocker == block->others.end()) return false;
   block->blocker = *blocker;
-  block->state = State::kAside;
-  aside_fence_.Add(block->others);
-  pacer_.NoteSetAside(block->size);
+  block->state = State::kPending;
+  pending_fence_.Add(block->others);
+  pacer_.NotePending(block->size);
   Attach(block);
   return true;
 }
 
-void Heap::ReclaimAside() {
+void Heap::ReclaimPending() {
   constexpr Epoch kLastEpoch{(uint64_t{1} << 48) - 1};
   std::vector<Block*> ordered;
-  for (Lane* lane : lanes_with_aside_) {
-    for (auto it = lane->aside.begin(); it != lane->aside.end();) {
+  for (Lane* lane : lanes_with_pending_) {
+    for (auto it = lane->pending.begin(); it != lane->pending.end();) {
       const Point blocker = it->first.first;
       if (sync_.IsOrdered(blocker, lane->stream)) {
         ordered.push_back((it++)->second);
       } else {  // Nor are that stream's later points.
-        it = lane->aside.upper_bound({Point(blocker.stream(), kLastEpoch), 0});
+        it = lane->pending.upper_bound({Point(blocker.stream(), kLastEpoch), 0});
       }
     }
   }
   for (Block* block : ordered) {
     Detach(block);
-    if (SetAsideIfUnordered(block)) continue;
+    if (DeferIfUnordered(block)) continue;
     if (on_reclaim_) on_reclaim_(block->address, block->size);
     MergeAndLink(block);
   }
-  if (aside_ == Bytes()) aside_fence_.Clear();
-  aside_fence_.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+  if (pending_ == Bytes()) pending_fence_.Clear();
+  pending_fence_.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
 }
 
 void Heap::Detach(Block* block) {
   if (block->state == State::kFree) {
     Unlink(block);
-  } else if (block->state == State::kAside) {
-    block->lane->aside.erase({block->blocker, block->serial});
-    if (block->lane->aside.empty()) std::erase(lanes_with_aside_, block->lane);
-    aside_ -= block->size;
+  } else if (block->state == State::kPending) {
+    block->lane->pending.erase({block->blocker, block->serial});
+    if (block->lane->pending.empty()) std::erase(lanes_with_pending_, block->lane);
+    pending_ -= block->size;
   } else {
     holes_.erase(block->address);
     if (block == tail_) tail_ = nullptr;
@@ -109,18 +110,18 @@ void Heap::Detach(Block* block) {
 void Heap::Attach(Block* block) {
   if (block->state == State::kFree) {
     Link(block);
-  } else if (block->state == State::kAside) {
-    if (block->lane->aside.empty()) lanes_with_aside_.push_back(block->lane);
-    block->serial = ++aside_serial_;
-    block->lane->aside[{block->blocker, block->serial}] = block;
-    aside_ += block->size;
+  } else if (block->state == State::kPending) {
+    if (block->lane->pending.empty()) lanes_with_pending_.push_back(block->lane);
+    block->serial = ++pending_serial_;
+    block->lane->pending[{block->blocker, block->serial}] = block;
+    pending_ += block->size;
   } else {
     holes_[block->address] = block;
-    if (block->next == &edge_) tail_ = block;
+    if (block->next == &sentinel_) tail_ = block;
   }
 }
 
-void Heap::Retop() {
+void Heap::UpdateTop() {
   for (Block* block : {top_, tail_ != nullptr ? tail_->previous : nullptr}) {
     if (block == nullptr || block->state != State::kFree) continue;
     Unlink(block);
@@ -132,7 +133,7 @@ Block* Heap::NewRange(std::span<std::byte> range) {
   Block* block = NewBlock();
   block->address = range.data();
   block->size = Bytes(range.size());
-  block->previous = block->next = &edge_;
+  block->previous = block->next = &sentinel_;
   block->lane = nullptr;
   block->own = {};
   block->state = State::kClaimed;
@@ -160,7 +161,7 @@ void Heap::AddHole(Block* block) {
   }
   block->state = State::kHole;
   Attach(block);
-  Retop();
+  UpdateTop();
 }
 
 Block* Heap::Cut(Block* block, std::byte* at) {
@@ -185,11 +186,11 @@ Claim Heap::ClaimRange(Block* first, std::byte* begin, std::byte* end) {
     last = block->end() >= end;
     if (block->end() > end) block = Cut(block, end);
     claim.pieces.push_back({block, block->state != State::kHole});
-    if (on_reclaim_ && block->state == State::kAside) on_reclaim_(block->address, block->size);
+    if (on_reclaim_ && block->state == State::kPending) on_reclaim_(block->address, block->size);
     Detach(block);
     block->state = State::kClaimed;
   }
-  Retop();
+  UpdateTop();
   return claim;
 }
 
@@ -262,7 +263,7 @@ void Heap::ForEachFreed(Visitor visit, const Lane* except) const {
   for (const std::unique_ptr<Lane>& lane : lanes_) {
     if (lane == nullptr) continue;
     if (lane.get() != except) lane->index.ForEach(visit);
-    for (const auto& [place, block] : lane->aside) visit(block);
+    for (const auto& [place, block] : lane->pending) visit(block);
   }
   if (top_ != nullptr) visit(top_);
 }
@@ -279,17 +280,17 @@ absl::Status Heap::CheckInvariants(Bytes mapped) const {
     if (!holds) status.Update(absl::InternalError(absl::StrCat("broken: ", rule)));
   };
   Bytes with_memory;
-  Bytes aside;
+  Bytes pending;
   size_t not_live = 0;
   ForEachBlock([&](const Block& block) {
     const Block* next = block.next;
     require(block.size > Bytes(), "no block is empty");
     require(block.shared || (block.others.empty() && block.users.empty()), "sharing is noted");
-    require(next == &edge_ || (next->previous == &block && next->address == block.end()),
+    require(next == &sentinel_ || (next->previous == &block && next->address == block.end()),
             "neighbours adjoin");
     if (block.state != State::kHole) with_memory += block.size;
     if (block.state != State::kLive) ++not_live;
-    if (block.state == State::kAside) aside += block.size;
+    if (block.state == State::kPending) pending += block.size;
     if (block.state == State::kHole) require(next->state != State::kHole, "holes are merged");
     if (block.state != State::kFree) return;
     require(!Mergeable(&block, next), "a lane's free neighbours are merged");
@@ -302,7 +303,7 @@ absl::Status Heap::CheckInvariants(Bytes mapped) const {
   ForEachFreed([&listed](Block*) { ++listed; });
   require(listed == not_live, "every block that is not live is in one list");
   require(with_memory == mapped, "the blocks add up to what is mapped");
-  require(aside == aside_, "the blocks set aside add up");
+  require(pending == pending_, "the pending blocks add up");
   return status;
 }
 

@@ -1,7 +1,8 @@
-#include "tidegate/memory/internal/budget_state.h"
+#include "tidegate/memory/internal/pool/budget_state.h"
 
 #include <algorithm>
 #include <functional>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -9,52 +10,84 @@
 
 namespace tidegate::internal {
 
-// A place in the queue, for as long as it lives.
+// One registered evictor. Remove() waits for a call that is running on another thread.
+class BudgetState::EvictorSlot {
+ public:
+  explicit EvictorSlot(Budget::Evictor evict) : evict_(std::move(evict)) {}
+
+  Bytes Evict(Bytes wanted) {
+    const Lock lock(running_);
+    return removed_ ? Bytes() : evict_(wanted);
+  }
+
+  void Remove() {
+    const Lock lock(running_);
+    removed_ = true;
+  }
+
+ private:
+  // The mutex is recursive because an evictor may remove itself.
+  struct ABSL_LOCKABLE RecursiveMutex : std::recursive_mutex {};
+  class ABSL_SCOPED_LOCKABLE Lock {
+   public:
+    explicit Lock(RecursiveMutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : lock_(mutex) {}
+    ~Lock() ABSL_UNLOCK_FUNCTION() = default;
+
+   private:
+    const std::scoped_lock<std::recursive_mutex> lock_;
+  };
+
+  const Budget::Evictor evict_;
+  RecursiveMutex running_;
+  bool removed_ ABSL_GUARDED_BY(running_) = false;
+};
+
+// Keeps a request's place in the budget's queue, for as long as it lives.
 class BudgetState::Waiter {
  public:
-  explicit Waiter(BudgetState& ledger) : ledger_(ledger) {
-    const std::scoped_lock lock(ledger_.mu_);
-    place_ = ledger_.queue_.insert(ledger_.queue_.end(), this);
-    ledger_.has_waiters_ = true;
+  explicit Waiter(BudgetState& budget) : budget_(budget) {
+    const MutexLock lock(budget_.mu_);
+    position_ = budget_.queue_.insert(budget_.queue_.end(), this);
+    budget_.has_waiters_ = true;
   }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() {
     {
-      const std::scoped_lock lock(ledger_.mu_);
-      ledger_.queue_.erase(place_);
-      ledger_.has_waiters_ = !ledger_.queue_.empty();
+      const MutexLock lock(budget_.mu_);
+      budget_.queue_.erase(position_);
+      budget_.has_waiters_ = !budget_.queue_.empty();
     }
-    ledger_.bell_.Ring();
+    budget_.notifier_.Notify();
   }
 
-  bool has_come() const {
-    const std::scoped_lock lock(ledger_.mu_);
-    return ledger_.queue_.front() == this;
+  bool is_first() const {
+    const MutexLock lock(budget_.mu_);
+    return budget_.queue_.front() == this;
   }
 
  private:
-  BudgetState& ledger_;
-  std::list<const Waiter*>::iterator place_;
+  BudgetState& budget_;
+  std::list<const Waiter*>::iterator position_;
 };
 
 Bytes BudgetState::used() const {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return used_;
 }
 
 Bytes BudgetState::peak() const {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return peak_;
 }
 
 Bytes BudgetState::headroom() const {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return limit() - used_;
 }
 
 bool BudgetState::TryCharge(Bytes size) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   if (size > limit() - used_) return false;
   used_ += size;
   peak_ = std::max(peak_, used_);
@@ -62,20 +95,20 @@ bool BudgetState::TryCharge(Bytes size) {
 }
 
 void BudgetState::Credit(Bytes size) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   used_ -= size;
 }
 
 absl::Status BudgetState::SetLimit(Bytes limit, absl::Duration timeout) {
   const auto attempt = [&]() -> absl::StatusOr<std::optional<Shortfall>> {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     if (used_ > limit) return Shortfall{used_ - limit, used_ - limit};
     limit_ = limit;
     return std::nullopt;
   };
-  // Raising it must not queue behind the requests that it would let through.
+  // Raising the limit must not queue behind the requests that it would let through.
   if (!attempt()->has_value()) {
-    bell_.Ring();
+    notifier_.Notify();
     return absl::OkStatus();
   }
   const auto describe = [limit] { return absl::StrCat("cannot lower the budget to ", limit); };
@@ -89,16 +122,16 @@ absl::Status BudgetState::Serve(const Request& request) {
     TG_ASSIGN_OR_RETURN(const std::optional<Shortfall> shortfall, request.attempt());
     if (!shortfall) return absl::OkStatus();
   }
-  Backoff patience(clock_, bell_, request.timeout);
-  if (!may_queue) return MakeRoom(request, patience);
-  const Waiter turn(*this);
-  while (!turn.has_come()) {
-    if (!patience.Pause()) return TimedOut(request);
+  Backoff backoff(clock_, notifier_, request.timeout);
+  if (!may_queue) return MakeRoom(request, backoff);
+  const Waiter waiter(*this);
+  while (!waiter.is_first()) {
+    if (!backoff.Pause()) return TimedOut(request);
   }
-  return MakeRoom(request, patience);
+  return MakeRoom(request, backoff);
 }
 
-absl::Status BudgetState::MakeRoom(const Request& request, Backoff& patience) {
+absl::Status BudgetState::MakeRoom(const Request& request, Backoff& backoff) {
   // Nobody can evict more than there is, so this ends the loop even if an evictor overstates.
   Bytes evictable = CallbackScope::active() ? Bytes() : used();
   while (true) {
@@ -108,14 +141,15 @@ absl::Status BudgetState::MakeRoom(const Request& request, Backoff& patience) {
 
     Bytes released;
     Bytes coming;
-    for (const std::shared_ptr<BudgetClient>& holder : Holders(request.requester)) {
+    for (const std::shared_ptr<BudgetClient>& client : Clients(request.requester)) {
       if (released >= shortfall->now) break;
-      TG_ASSIGN_OR_RETURN(const Bytes shrunk, holder->Shrink(shortfall->now - released));
+      TG_ASSIGN_OR_RETURN(const Bytes shrunk, client->Shrink(shortfall->now - released));
       released += shrunk;
-      coming += holder->Releasable();
+      coming += client->Releasable();
     }
     if (released > Bytes()) continue;
-    // Memory that another thread gave back since the attempt is in neither sum.
+    // Another thread may have given memory back since the attempt. Neither `released` nor `coming`
+    // counts that, so try again.
     if (used() < used_before) continue;
 
     if (coming < shortfall->eventually) {
@@ -125,7 +159,7 @@ absl::Status BudgetState::MakeRoom(const Request& request, Backoff& patience) {
     } else if (CallbackScope::active()) {
       return absl::FailedPreconditionError(
           Explain(request.describe() + " without waiting, which a callback or evictor may not do"));
-    } else if (!patience.Pause()) {
+    } else if (!backoff.Pause()) {
       return TimedOut(request);
     }
   }
@@ -141,7 +175,7 @@ absl::Status BudgetState::TimedOut(const Request& request) {
 
 std::string BudgetState::Explain(const std::string& what) {
   Usage usage;
-  for (const std::shared_ptr<BudgetClient>& holder : Holders(nullptr)) holder->AddUsage(usage);
+  for (const std::shared_ptr<BudgetClient>& client : Clients(nullptr)) client->AddUsage(usage);
   std::string text = absl::StrCat(what, ": the budget is ", limit(), ", with ", usage.live,
                                   " live, ", usage.pending, " pending and ", usage.free, " free");
   std::vector<std::pair<Bytes, std::string>> largest;
@@ -158,49 +192,45 @@ std::string BudgetState::Explain(const std::string& what) {
   return text + ". Raise the budget or free memory.";
 }
 
-void BudgetState::AddHolder(std::weak_ptr<BudgetClient> holder) {
-  const std::scoped_lock lock(mu_);
-  std::erase_if(holders_, [](const std::weak_ptr<BudgetClient>& held) { return held.expired(); });
-  holders_.push_back(std::move(holder));
+void BudgetState::AddClient(std::weak_ptr<BudgetClient> client) {
+  const MutexLock lock(mu_);
+  std::erase_if(clients_, [](const std::weak_ptr<BudgetClient>& known) { return known.expired(); });
+  clients_.push_back(std::move(client));
 }
 
-std::vector<std::shared_ptr<BudgetClient>> BudgetState::Holders(const BudgetClient* except) {
-  std::vector<std::shared_ptr<BudgetClient>> holders;
-  const std::scoped_lock lock(mu_);
-  for (const std::weak_ptr<BudgetClient>& weak : holders_) {
-    std::shared_ptr<BudgetClient> holder = weak.lock();
-    if (holder != nullptr && holder.get() != except) holders.push_back(std::move(holder));
+std::vector<std::shared_ptr<BudgetClient>> BudgetState::Clients(const BudgetClient* except) {
+  std::vector<std::shared_ptr<BudgetClient>> clients;
+  const MutexLock lock(mu_);
+  for (const std::weak_ptr<BudgetClient>& weak : clients_) {
+    std::shared_ptr<BudgetClient> client = weak.lock();
+    if (client != nullptr && client.get() != except) clients.push_back(std::move(client));
   }
-  return holders;
+  return clients;
 }
 
 Budget::EvictorId BudgetState::AddEvictor(Budget::Evictor evictor) {
-  auto slot = std::make_shared<EvictorSlot>();
-  slot->evict = std::move(evictor);
-  const std::scoped_lock lock(mu_);
+  auto slot = evictor ? std::make_shared<EvictorSlot>(std::move(evictor)) : nullptr;
+  const MutexLock lock(mu_);
   const Budget::EvictorId id{++evictors_added_};
-  if (slot->evict) evictors_[id] = std::move(slot);
+  if (slot != nullptr) evictors_[id] = std::move(slot);
   return id;
 }
 
 void BudgetState::RemoveEvictor(Budget::EvictorId id) {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   const auto entry = evictors_.extract(id);
-  lock.unlock();
-  if (!entry) return;
-  const std::scoped_lock running(entry.mapped()->running);
-  entry.mapped()->removed = true;
+  lock.Unlock();
+  if (entry) entry.mapped()->Remove();
 }
 
 Bytes BudgetState::Evict(Bytes wanted) {
-  std::unique_lock lock(mu_);
+  MutexLock lock(mu_);
   const auto evictors = evictors_;
-  lock.unlock();
+  lock.Unlock();
   const CallbackScope scope;
   Bytes evicted;
   for (const auto& [id, slot] : evictors) {
-    const std::scoped_lock running(slot->running);
-    if (evicted < wanted && !slot->removed) evicted += slot->evict(wanted - evicted);
+    if (evicted < wanted) evicted += slot->Evict(wanted - evicted);
   }
   return evicted;
 }

@@ -1,18 +1,19 @@
-// The bytes that a buffer's handles share, and the record of the work on them. Thread-safe.
+// The state that all handles of one Blob or HostBuffer share: the memory, its open views, and the
+// fences of its last write and of the reads since. Thread-safe.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_STORAGE_H_
-#define TIDEGATE_MEMORY_INTERNAL_STORAGE_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_BLOB_BUFFER_STATE_H_
+#define TIDEGATE_MEMORY_INTERNAL_BLOB_BUFFER_STATE_H_
 
 #include <atomic>
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/buffer.h"
@@ -21,10 +22,10 @@
 
 namespace tidegate::internal {
 
-class Storage {
+class BufferState {
  public:
-  // Someone else's memory.
-  struct Foreign {
+  // Describes memory that the caller owns, for Blob::Wrap() and HostBuffer::Wrap().
+  struct External {
     std::byte* data = nullptr;
     // Unset for host memory.
     std::optional<int> device;
@@ -33,20 +34,23 @@ class Storage {
     SyncManager::Release deleter;
   };
 
-  // From `allocator`: on first use, and on `home` unless that use is on the same device.
-  Storage(std::shared_ptr<Allocator> allocator, const Stream& home, Bytes size, std::string label);
-  Storage(std::shared_ptr<SyncManager> sync, Foreign foreign, Bytes size, std::string label);
-  Storage(const Storage&) = delete;
-  Storage& operator=(const Storage&) = delete;
-  ~Storage();
+  // The memory is taken from `allocator` on first use. It is allocated on the stream of that use if
+  // that is on the same device, and otherwise on `default_stream`.
+  BufferState(std::shared_ptr<Allocator> allocator, const Stream& default_stream, Bytes size,
+              std::string label);
+  BufferState(std::shared_ptr<SyncManager> sync, External external, Bytes size, std::string label);
+  BufferState(const BufferState&) = delete;
+  BufferState& operator=(const BufferState&) = delete;
+  ~BufferState();
 
-  static absl::StatusOr<std::shared_ptr<Storage>> Wrap(std::shared_ptr<SyncManager> sync,
-                                                       Foreign foreign, Bytes size,
-                                                       std::string label);
+  static absl::StatusOr<std::shared_ptr<BufferState>> Wrap(std::shared_ptr<SyncManager> sync,
+                                                           External external, Bytes size,
+                                                           std::string label);
 
-  static const std::shared_ptr<Storage>& Of(const Buffer& buffer) { return buffer.storage_; }
+  static const std::shared_ptr<BufferState>& Of(const Buffer& buffer) { return buffer.state_; }
 
-  // An empty buffer gives an empty view.
+  // Begins a use, after making it wait for the earlier work that it conflicts with. An empty buffer
+  // gives an empty view.
   static absl::StatusOr<OpenUse> Open(const Buffer& buffer, const Use& use);
   // Ends a use whose work is covered by `done`.
   void End(const Use& use, const Fence& done);
@@ -55,7 +59,7 @@ class Storage {
   void Annotate(const Use& use) const;
   void Annotate(const Use& use, Bytes offset, Bytes size) const;
 
-  // For memory from an arena, which is allocated up front.
+  // Allocates at once, as is done for memory from an arena.
   absl::Status AllocateForHost(Bytes alignment);
   // Lets work other than copies on `stream` reach the memory.
   absl::Status EnableAccess(const Stream& stream) const;
@@ -68,11 +72,10 @@ class Storage {
 
  private:
   absl::Status AllocateOnce(const Use& use);
-  void Keep(const Allocation& allocation);
+  void SetAllocation(const Allocation& allocation);
   // Notes that the use is open, and returns what it must wait for.
   absl::StatusOr<Fence> Begin(const Use& use);
-  // REQUIRES: mu_.
-  void Forget(const Use& use);
+  void RemoveOpenUse(const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   std::string Name() const;
 
   const ProcessStamp process_;
@@ -83,23 +86,24 @@ class Storage {
   const bool host_accessible_;
   const bool annotating_ = sync_->backend().wants_annotations();
 
-  // Null for foreign memory.
+  // Null for external memory.
   const std::shared_ptr<Allocator> allocator_;
-  const Stream home_;
+  const Stream default_stream_;
   SyncManager::Release deleter_;
 
-  // Not a mutex, because allocating can wait and can run evictors, which may call back in.
+  // Set while one thread allocates. It is not a mutex, because allocating can wait and can run
+  // evictors, which may call back in.
   std::atomic_flag allocating_;
   Allocation allocation_;  // Written once, before address_.
   std::atomic<std::byte*> address_ = nullptr;
 
-  mutable std::mutex mu_;
-  // Starts as the birth. Guarded by mu_.
-  Fence last_write_;
-  Fence reads_;                       // Guarded by mu_.
-  absl::InlinedVector<Use, 1> open_;  // Guarded by mu_.
+  mutable Mutex mu_;
+  // Until the first write, this is the allocation's birth.
+  Fence last_write_ ABSL_GUARDED_BY(mu_);
+  Fence reads_ ABSL_GUARDED_BY(mu_);
+  absl::InlinedVector<Use, 1> open_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_STORAGE_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_BLOB_BUFFER_STATE_H_

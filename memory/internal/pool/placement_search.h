@@ -1,11 +1,11 @@
-// Looks at the stretches of a heap that hold nothing live, to plan what one index cannot answer:
-// where a request can go by merging and mapping, and what can be given back.
+// Searches a heap's free, pending and unmapped blocks for what one lane's index cannot answer:
+// where a request can go by merging and mapping, and what can be given back to the system.
 //
-// A survey is valid while the heap's lock is held and the heap is unchanged. Its cost follows the
-// number of blocks that are not live.
+// A search is valid while the heap's lock is held and the heap is unchanged. Its cost is
+// proportional to the number of blocks that are not live.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_PLACEMENT_SEARCH_H_
-#define TIDEGATE_MEMORY_INTERNAL_PLACEMENT_SEARCH_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_PLACEMENT_SEARCH_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_PLACEMENT_SEARCH_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -13,13 +13,13 @@
 #include <vector>
 
 #include "tidegate/base/bytes.h"
-#include "tidegate/memory/internal/heap.h"
+#include "tidegate/memory/internal/pool/heap.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
 
 // A range of addresses that starts in or after `first`.
-struct Extent {
+struct BlockRange {
   Bytes size() const { return Bytes(end - begin); }
 
   Block* first = nullptr;
@@ -28,39 +28,41 @@ struct Extent {
 };
 
 struct Placement {
-  // It ends on a granule where it can, so it may be longer than the request.
-  Extent extent;
+  // The range ends on a granule boundary where it can, so it may be longer than the request.
+  BlockRange range;
   Bytes to_map;
 };
 
-// How things will stand once all pending work is complete.
+// What the heap will be able to do once all pending work is complete.
 struct ReclaimEstimate {
   Bytes releasable;
-  // The least to map for the request after releasing all that. Unset if it fits in no gap.
+  // The fewest bytes that the request will need mapped, after everything releasable has been
+  // released. Unset if the request fits in no gap.
   std::optional<Bytes> to_map;
 };
 
 class PlacementSearch {
  public:
   // `granule` is the unit of mapping; a heap of segments gives them back whole instead.
-  PlacementSearch(const Heap& heap, const SyncManager& sync, Bytes granule, bool segments)
-      : heap_(heap), sync_(sync), granule_(granule), segments_(segments) {}
+  PlacementSearch(const Heap& heap, const SyncManager& sync, Bytes granule)
+      : heap_(heap), sync_(sync), granule_(granule), segments_(!heap.maps_on_demand()) {}
 
   // The best place that needs no wait, looking only around holes and each lane's best block.
   std::optional<Placement> PlaceCheaply(Bytes size, const LaneId& lane, Bytes headroom) const;
-  // The same among all free memory, where several lanes' blocks may do together.
+  // The same, but looking at all free blocks, so that blocks of several lanes can be merged.
   std::optional<Placement> PlaceAcrossLanes(Bytes size, const LaneId& lane, Bytes headroom) const;
   // The best place among all that the lane's stream can wait for. It may need more than `headroom`.
   std::optional<Placement> PlaceAnywhere(Bytes size, const LaneId& lane, Bytes headroom) const;
 
-  // Up to about `wanted` bytes that can be given back now, away from `keep`.
-  std::vector<Extent> FindReleasable(Bytes wanted, const Extent& keep) const;
+  // Returns ranges of up to about `wanted` bytes that can be given back now, outside `keep`.
+  std::vector<BlockRange> FindReleasable(Bytes wanted, const BlockRange& keep) const;
 
-  // The blocks that cover [begin, end), if the private lane has freed all of that; else none.
+  // Returns the blocks that cover [begin, end) if the private lane has freed all of that range, and
+  // otherwise none.
   std::vector<Block*> FindFreedBy(const LaneId& lane, const std::byte* begin,
                                   const std::byte* end) const;
 
-  ReclaimEstimate LookAhead(Bytes size, const LaneId& lane) const;
+  ReclaimEstimate EstimateReclaim(Bytes size, const LaneId& lane) const;
 
  private:
   // How soon a block can serve a lane, soonest first.
@@ -72,21 +74,23 @@ class PlacementSearch {
     kAfterCompletion,
     kNever
   };
+  // Blocks that are neighbours in memory, in order of address.
   using Run = std::vector<Block*>;
   using Filter = absl::FunctionRef<bool(const Block*)>;
 
   Readiness ReadinessOf(const Block* block, const LaneId& lane) const;
-  // Whether taking it needs no wait, and puts no large block among small ones.
+  // Whether the lane can take the block without a wait, and without putting a large block among
+  // small ones.
   bool IsCheap(const Block* block, const LaneId& lane) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
-  // It may leave out those that are shorter than `least`, or are one block in the index of
-  // `except`.
+  // Returns the runs of blocks that pass `filter`. It may leave out a run that is shorter than
+  // `least`, or is a single block in the free index of `except`.
   std::vector<Run> AllRuns(Filter filter, Bytes least, const Lane* except = nullptr) const;
   std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const LaneId& lane,
                                   Bytes headroom) const;
   // The part of a run that can be given back: whole granules, or a whole segment.
-  Extent Interior(const Run& run) const;
+  BlockRange Interior(const Run& run) const;
 
   std::byte* AlignUp(std::byte* address) const;
   std::byte* AlignDown(std::byte* address) const;
@@ -99,4 +103,4 @@ class PlacementSearch {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_PLACEMENT_SEARCH_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_PLACEMENT_SEARCH_H_

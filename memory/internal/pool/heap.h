@@ -1,9 +1,13 @@
-// The blocks of a pool or an arena: which are live, free, set aside or unmapped.
+// The blocks of a pool or an arena: which are live, free, pending or unmapped.
 //
-// It is bookkeeping alone. It makes no driver call and takes no lock; its owner does both.
+// Freed blocks are kept in "lanes". A lane is the free list of one stream, of the host or of a
+// graph, which can reuse the blocks in it without waiting.
+//
+// The heap is only bookkeeping: it makes no driver call and takes no lock. LockedHeap adds the
+// lock, and Placer makes the driver calls.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_HEAP_H_
-#define TIDEGATE_MEMORY_INTERNAL_HEAP_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_
 
 #include <algorithm>
 #include <cstddef>
@@ -20,18 +24,19 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "tidegate/base/bytes.h"
-#include "tidegate/memory/internal/block.h"
-#include "tidegate/memory/internal/free_index.h"
-#include "tidegate/memory/internal/poll_pacer.h"
+#include "tidegate/memory/internal/pool/block.h"
+#include "tidegate/memory/internal/pool/free_index.h"
+#include "tidegate/memory/internal/pool/poll_pacer.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
 
-// Who reuses a lane's memory: a stream, the host, or the work of a graph.
+// Identifies a lane by who reuses its memory: a stream, the host, or the work of a graph. The lane
+// of a graph or a PrivatePool is called private.
 struct LaneId {
   StreamId slot() const { return is_private() ? graph.stream() : stream.id(); }
   bool is_private() const { return graph != Point(); }
-  // Its place in a table of all lanes.
+  // The lane's index in the heap's table of lanes.
   size_t number() const { return NumberOf(slot(), small); }
   static size_t NumberOf(StreamId slot, bool small) {
     return (2 * static_cast<size_t>(slot)) + (small ? 1 : 0);
@@ -40,19 +45,21 @@ struct LaneId {
 
   // Unset for the host and for a PrivatePool, on which only complete work is ordered.
   Stream stream;
-  // For a private lane, the point of its graph or PrivatePool. That is the `own` point of all that
-  // is freed into the lane, which keeps everyone else from taking or unmapping it.
+  // For a private lane, the point of its graph or PrivatePool. Every block that is freed into the
+  // lane gets this as its `own` point, which keeps everyone else from taking or unmapping the
+  // block.
   Point graph;
   // A stream or the host may have a second lane, for its small blocks.
   bool small = false;
 };
 
-// Freed memory of one slot.
+// The freed blocks of one stream slot.
 struct Lane : LaneId {
-  // Live blocks with a lower serial were allocated by the slot's earlier tenants.
+  // Live blocks with a lower serial number were allocated by earlier streams in the same slot.
   uint64_t first_serial = 0;
-  // By blocker, then by place in line.
-  absl::btree_map<std::pair<Point, uint64_t>, Block*> aside;
+  // The pending blocks, sorted by the point that each waits for, and then by the order of their
+  // frees.
+  absl::btree_map<std::pair<Point, uint64_t>, Block*> pending;
   FreeIndex index;
 };
 
@@ -71,7 +78,7 @@ class Heap {
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
 
-  // Null if the stream has not allocated yet.
+  // These return null if the lane has not been opened yet.
   Lane* FindLane(const Stream& stream, bool small) const {
     Lane* lane = LaneAt(LaneId::NumberOf(stream.id(), small));
     return lane != nullptr && lane->stream == stream ? lane : nullptr;
@@ -80,10 +87,13 @@ class Heap {
     Lane* lane = LaneAt(id.number());
     return lane != nullptr && static_cast<const LaneId&>(*lane) == id ? lane : nullptr;
   }
-  // A stream's lane inherits the memory of its slot's earlier tenants. A private lane starts empty,
-  // since it keeps from everyone else all that merges with what it frees.
+  // Finds or creates a lane. A stream's lane inherits the blocks of earlier streams in its slot. A
+  // private lane starts empty, because whatever merges with its blocks would be kept from everyone
+  // else.
   Lane& OpenLane(const LaneId& id);
   size_t lane_count() const { return lane_count_; }
+  // An upper bound on the number of blocks.
+  size_t record_count() const { return records_.size(); }
 
   // The lane's best free block for `size`, or null.
   Block* Find(const Lane& lane, Bytes size) const {
@@ -103,18 +113,19 @@ class Heap {
     }
     taken->shared = false;
     taken->state = Block::State::kLive;
-    taken->serial = ++taken_;
+    taken->serial = ++allocations_;
     return taken;
   }
 
   // Takes back a block that is in no list, with its fence set.
   void Release(Block* block) {
-    if (!block->others.empty() && SetAsideIfUnordered(block)) return;
+    if (!block->others.empty() && DeferIfUnordered(block)) return;
     MergeAndLink(block);
   }
 
-  // The same for a block that is not shared, with the newest point of its lane's stream. That
-  // covers its neighbours' own, and a neighbour that takes it in can keep its place in the index.
+  // The fast path of Release(), for a block that only its lane's stream used. `newest` is that
+  // stream's newest point, which covers the `own` points of the neighbours too. A neighbour that
+  // absorbs the block can often stay where it is in the index.
   [[gnu::always_inline]] void ReleaseUnshared(Block* block, Point newest) {
     Block* const previous = block->previous;
     Block* const next = block->next;
@@ -147,48 +158,52 @@ class Heap {
     }
   }
 
-  // --- Blocks that are set aside
+  // --- Pending blocks
 
-  // Is told of each stretch that stops being set aside. It may be null.
+  // The listener, if there is one, is told of each range that stops being pending.
   using Listener = std::function<void(const std::byte* address, Bytes size)>;
   void ListenForReclaims(Listener listener) { on_reclaim_ = std::move(listener); }
 
-  // Moves those whose fences have become ordered into their lanes' indices.
-  void ReclaimAside();
-  // Covers all of their fences.
-  const Fence& aside_fence() const { return aside_fence_; }
-  Bytes aside() const { return aside_; }
+  // Moves the pending blocks whose fences have become ordered into their lanes' free indices.
+  void ReclaimPending();
+  // A fence that covers every pending block.
+  const Fence& pending_fence() const { return pending_fence_; }
+  Bytes pending() const { return pending_; }
   PollPacer& pacer() { return pacer_; }
   const PollPacer& pacer() const { return pacer_; }
 
   // --- Changing the layout
 
-  // The one address range of a heap that maps on demand, as a hole.
+  // Adds the single address range of a heap that maps on demand, as one hole.
   void AddRange(std::span<std::byte> range);
-  // A piece of memory that merges with no other.
+  bool maps_on_demand() const { return maps_on_demand_; }
+  // Adds a segment, whose blocks never merge with those of another.
   Claim AddSegment(std::span<std::byte> segment);
   bool IsWholeSegment(const Block* first, const Block* last) const {
-    return first->previous == &edge_ && last->next == &edge_;
+    return first->previous == &sentinel_ && last->next == &sentinel_;
   }
 
-  // Takes [begin, end), which starts in or after `first` and holds no live or claimed block.
+  // Takes [begin, end) out of the heap. The range starts in or after `first`, and must hold no live
+  // or claimed block.
   Claim ClaimRange(Block* first, std::byte* begin, std::byte* end);
-  // Puts the pieces back as they were; those mapped since go to `lane`.
+  // Undoes a claim. Pieces that have been mapped in the meantime go to `lane`.
   void Restore(const Claim& claim, Lane* lane);
-  // Makes one free block of `lane`, and returns it. REQUIRES: all is mapped, and ordered on `lane`.
+  // Turns a claim into one free block of `lane`, and returns it. REQUIRES: all of it is mapped, and
+  // its fence is ordered on `lane`.
   Block* Adopt(const Claim& claim, Lane& lane);
   // The same, but it merges with no neighbour, so the caller must Take() all of it.
   Block* AdoptAlone(const Claim& claim, Lane& lane);
-  // REQUIRES: its memory has gone back to the system.
+  // Turns a claim into a hole, or forgets its segment. REQUIRES: its memory has gone back to the
+  // system.
   void Discard(const Claim& claim);
 
-  // --- Looking. `visit` must not change the heap.
+  // --- Iteration. `visit` must not change the heap.
 
   using Visitor = absl::FunctionRef<void(Block*)>;
   void ForEachHole(Visitor visit) const;
-  // Each lane's best free block for `size`, and the one next to the tail.
+  // Visits each lane's best free block for `size`, and the free block next to the unmapped tail.
   void ForEachCandidate(Bytes size, Visitor visit) const;
-  // Free and set aside, but for the index of `except`.
+  // Visits the free and the pending blocks, leaving out the free index of `except`.
   void ForEachFreed(Visitor visit, const Lane* except = nullptr) const;
   void ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const;
 
@@ -216,8 +231,8 @@ class Heap {
       block->lane->index.Remove(block);
     }
   }
-  // Restores that rule after the tail has moved.
-  void Retop();
+  // Chooses `top_` again after the tail has moved.
+  void UpdateTop();
 
   Block* MergeAndLink(Block* block) {
     if (Mergeable(block, block->previous)) {
@@ -262,7 +277,8 @@ class Heap {
     DeleteBlock(next);
     return block;
   }
-  // Adds the block before it, which is in no list and has no `others`, and ignores its `own`.
+  // Merges the previous block into `block`. The previous one must be in no list and have no
+  // `others`, and its `own` point is dropped.
   void AbsorbPrevious(Block* block) {
     Block* const previous = block->previous;
     block->address = previous->address;
@@ -271,7 +287,7 @@ class Heap {
     block->previous->next = block;
     DeleteBlock(previous);
   }
-  // Moves the neighbour's to the block.
+  // Moves the neighbour's `others` to `block`.
   void MergeOthers(Block* block, Block* neighbour);
 
   Block* NewBlock() {
@@ -289,21 +305,25 @@ class Heap {
 
   // Moves all of the lane's blocks to the host's. REQUIRES: its slot's work is complete.
   void GiveToHost(const Lane& lane);
-  bool SetAsideIfUnordered(Block* block);
+  // Makes the block pending and returns true, unless its fence is ordered on its lane.
+  bool DeferIfUnordered(Block* block);
   Block* NewRange(std::span<std::byte> range);
   void AddHole(Block* block);
-  // Takes a free, aside or hole block out of its list, or puts it into the list for its state.
+  // These take a free, pending or hole block out of its list, and put it into the list for its
+  // state.
   void Detach(Block* block);
   void Attach(Block* block);
-  // Cuts a free, aside or hole block in two of the same kind and fence. Returns the first.
+  // Cuts a free, pending or hole block in two, both with the same state and fence. Returns the
+  // first.
   Block* Cut(Block* block, std::byte* at);
+  // These merge the pieces of a claim into one block.
   Block* Fuse(const Claim& claim);
   Block* FuseInto(const Claim& claim, Lane& lane);
 
   const SyncManager& sync_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // By number.
   size_t lane_count_ = 0;
-  uint64_t taken_ = 0;
+  uint64_t allocations_ = 0;
   Block* spare_ = nullptr;
   // The hole at the end of the range, and the free block before it. Either may be null.
   Block* tail_ = nullptr;
@@ -312,21 +332,21 @@ class Heap {
   absl::btree_map<std::byte*, Block*> holes_;
   bool maps_on_demand_ = false;
 
-  std::vector<Lane*> lanes_with_aside_;
-  Fence aside_fence_;
-  Bytes aside_;
+  std::vector<Lane*> lanes_with_pending_;
+  Fence pending_fence_;
+  Bytes pending_;
   PollPacer pacer_;
-  uint64_t aside_serial_ = 0;
+  uint64_t pending_serial_ = 0;
   Listener on_reclaim_;
 
-  // Records are never freed, so a stale Allocation can always be checked.
-  // They come in large pieces, so that they do not pin the pages of the process's own heap.
+  // Records are never freed, so a stale Allocation can always be checked. They are allocated in
+  // large chunks, so that they do not fragment the process's malloc heap.
   std::pmr::monotonic_buffer_resource record_memory_{std::pmr::new_delete_resource()};
   std::pmr::deque<Block> records_{&record_memory_};
-  // The neighbour at both ends of every range and segment.
-  Block edge_;
+  // The sentinel that is the neighbour at both ends of every range and segment.
+  Block sentinel_;
 };
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_HEAP_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_

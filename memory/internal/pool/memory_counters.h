@@ -1,7 +1,7 @@
-// The running figures of an allocator. Thread-compatible.
+// The counters behind an allocator's MemoryStats. Thread-compatible.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_TALLY_H_
-#define TIDEGATE_MEMORY_INTERNAL_TALLY_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_MEMORY_COUNTERS_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_MEMORY_COUNTERS_H_
 
 #include <algorithm>
 
@@ -10,9 +10,10 @@
 
 namespace tidegate::internal {
 
-class Tally {
+class MemoryCounters {
  public:
-  // A block of `size` becomes live, while `pending` bytes are set aside.
+  // Counts a block of `size` that becomes live. `pending` is the heap's pending bytes, for the
+  // peaks.
   [[gnu::always_inline]] void Add(Bytes requested, Bytes size, Bytes pending) {
     stats_.live += requested;
     stats_.allocated += size;
@@ -67,4 +68,4 @@ class Tally {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_TALLY_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_MEMORY_COUNTERS_H_

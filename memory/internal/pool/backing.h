@@ -1,9 +1,10 @@
-// Where an allocator's memory comes from: granules mapped into one address range, or segments.
+// Where an allocator gets memory from the system. It either maps granules on demand into one
+// reserved address range, or, where mapping is not possible, allocates separate segments.
 //
-// Only pinned() may be called from two threads at once.
+// The const methods are thread-safe. The others may be called by one thread at a time.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_BACKING_H_
-#define TIDEGATE_MEMORY_INTERNAL_BACKING_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_BACKING_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_BACKING_H_
 
 #include <cstddef>
 #include <memory>
@@ -23,24 +24,24 @@ namespace tidegate::internal {
 class Backing {
  public:
   struct Traits {
-    // For messages: "cuda:0", "the pinned arena".
+    // The name to use in messages, such as "cuda:0" or "the pinned arena".
     std::string name;
     // Unset for host memory.
     std::optional<int> device;
     bool host_accessible = false;
-    // Of every block: a power of two, at least 64 bytes.
+    // The alignment of every block: a power of two, at least 64 bytes.
     Bytes alignment;
     // Every mapping or segment is a multiple of it.
     Bytes granule;
     Bytes capacity;
-    // Blocks up to this size are kept apart from the others, if it maps on demand.
+    // Blocks up to this size are kept apart from larger ones, if memory is mapped on demand.
     Bytes small_size;
   };
 
   // Maps on demand if the device can and an address range is to be had; otherwise, segments.
   static absl::StatusOr<std::unique_ptr<Backing>> ForDevice(Backend& backend, int device,
                                                             const PoolOptions& options);
-  // Segments of up to `chunk`, unless one request is larger.
+  // Allocates host memory in segments of up to `chunk`, unless one request is larger.
   static std::unique_ptr<Backing> ForHost(Backend& backend, Bytes chunk, bool pin,
                                           WarningSink warn);
 
@@ -51,12 +52,13 @@ class Backing {
 
   const Traits& traits() const { return traits_; }
 
-  // Reserves the addresses to map into, which starts a GPU. Empty if memory comes in segments.
-  // Call it until it has succeeded once, before any Obtain().
+  // Reserves the addresses to map into, which initialises a GPU. The result is empty if memory
+  // comes in segments. It must have succeeded, once, before any Obtain().
   virtual absl::StatusOr<std::span<std::byte>> Reserve() { return std::span<std::byte>(); }
 
-  // The segment worth getting for a request of `size`, when `held` is already there.
-  virtual Bytes PreferredSegment(Bytes size, Bytes /*held*/) const {
+  // Returns the size of segment to allocate for a request of `size`, when the allocator already has
+  // `reserved` bytes.
+  virtual Bytes PreferredSegment(Bytes size, Bytes /*reserved*/) const {
     return RoundUp(size, traits_.granule);
   }
 
@@ -76,4 +78,4 @@ class Backing {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_BACKING_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_BACKING_H_

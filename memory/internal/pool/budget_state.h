@@ -1,37 +1,39 @@
-// The state behind a Budget: the count, the queue of requests that wait, and who can give way.
+// The state behind a Budget: the bytes in use, the queue of waiting requests, and the pools and
+// evictors that can free memory for them.
 //
 // Thread-safe.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_BUDGET_STATE_H_
-#define TIDEGATE_MEMORY_INTERNAL_BUDGET_STATE_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_BUDGET_STATE_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_BUDGET_STATE_H_
 
 #include <atomic>
 #include <cstdint>
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/clock.h"
 #include "tidegate/base/internal/blocking.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/memory/budget.h"
 
 namespace tidegate::internal {
 
-// Where a budget's bytes are, for messages.
+// A breakdown of what a budget's bytes are used for, for error messages.
 struct Usage {
   Bytes live;
   Bytes pending;
   Bytes free;
-  std::map<std::string, Bytes> live_by_label;
+  absl::flat_hash_map<std::string, Bytes> live_by_label;
 };
 
 // A pool or arena that draws on a budget.
@@ -41,15 +43,15 @@ class BudgetClient {
 
   // Gives back up to about `wanted` bytes without waiting, and returns how many.
   virtual absl::StatusOr<Bytes> Shrink(Bytes wanted) = 0;
-  // What it could give back once all pending work is complete.
+  // Returns how many bytes it could give back once all pending work is complete.
   virtual Bytes Releasable() = 0;
   virtual void AddUsage(Usage& usage) = 0;
 };
 
-// By how much a request does not fit.
+// The number of bytes by which a request does not fit.
 struct Shortfall {
   Bytes now;
-  // Once the requester's own pending frees are complete.
+  // What it will still lack once the requester's own pending frees are complete.
   Bytes eventually;
 };
 
@@ -58,9 +60,9 @@ class BudgetState {
   struct Request {
     // Does what it can without waiting. Returns nothing once the request is met.
     absl::FunctionRef<absl::StatusOr<std::optional<Shortfall>>()> attempt;
-    // "cannot allocate ...", for the error.
+    // Returns the start of the error message: "cannot allocate ...".
     absl::FunctionRef<std::string()> describe;
-    // The holder that `attempt` shrinks itself, if any.
+    // The client that `attempt` shrinks itself, if any.
     const BudgetClient* requester = nullptr;
     absl::Duration timeout;
   };
@@ -81,46 +83,42 @@ class BudgetState {
   // While true, requests must go through Serve() so that they do not overtake.
   bool has_waiters() const { return has_waiters_.load(std::memory_order_relaxed); }
 
-  // Repeats the attempt in its turn, making room between tries, until it succeeds or cannot.
+  // Queues the request behind earlier ones. Then repeats its attempt, making room between tries,
+  // until it succeeds or cannot.
   absl::Status Serve(const Request& request);
-  // `what`, followed by where the budget's bytes are.
+  // Returns `what`, followed by a breakdown of the budget's bytes.
   std::string Explain(const std::string& what);
 
-  void AddHolder(std::weak_ptr<BudgetClient> holder);
+  void AddClient(std::weak_ptr<BudgetClient> client);
   Budget::EvictorId AddEvictor(Budget::Evictor evictor);
   void RemoveEvictor(Budget::EvictorId id);
 
  private:
+  class EvictorSlot;
   class Waiter;
 
-  absl::Status MakeRoom(const Request& request, Backoff& patience);
+  absl::Status MakeRoom(const Request& request, Backoff& backoff);
   absl::Status TimedOut(const Request& request);
-  std::vector<std::shared_ptr<BudgetClient>> Holders(const BudgetClient* except);
+  std::vector<std::shared_ptr<BudgetClient>> Clients(const BudgetClient* except);
   Bytes Evict(Bytes wanted);
 
   const ProcessStamp process_;
   Clock& clock_;
-  Notifier bell_;
-  std::atomic<bool> has_waiters_ = false;  // Written under mu_.
-  std::atomic<Bytes> limit_;               // Written under mu_.
+  Notifier notifier_;
+  // These two are read without a lock, and change only under mu_.
+  std::atomic<bool> has_waiters_ = false;
+  std::atomic<Bytes> limit_;
 
-  mutable std::mutex mu_;
-  // All guarded by mu_.
-  Bytes used_;
-  Bytes peak_;
-  std::list<const Waiter*> queue_;
-  std::vector<std::weak_ptr<BudgetClient>> holders_;
+  mutable Mutex mu_;
+  Bytes used_ ABSL_GUARDED_BY(mu_);
+  Bytes peak_ ABSL_GUARDED_BY(mu_);
+  std::list<const Waiter*> queue_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::weak_ptr<BudgetClient>> clients_ ABSL_GUARDED_BY(mu_);
 
-  struct EvictorSlot {
-    // Held while it runs, so that removal can wait for that. An evictor may remove itself.
-    std::recursive_mutex running;
-    bool removed = false;  // Guarded by `running`.
-    Budget::Evictor evict;
-  };
-  std::map<Budget::EvictorId, std::shared_ptr<EvictorSlot>> evictors_;  // Guarded by mu_.
-  uint64_t evictors_added_ = 0;                                         // Guarded by mu_.
+  std::map<Budget::EvictorId, std::shared_ptr<EvictorSlot>> evictors_ ABSL_GUARDED_BY(mu_);
+  uint64_t evictors_added_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_BUDGET_STATE_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_BUDGET_STATE_H_

@@ -1,4 +1,4 @@
-#include "tidegate/memory/internal/storage.h"
+#include "tidegate/memory/internal/blob/buffer_state.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/allocator.h"
+#include "tidegate/memory/internal/pool/allocator.h"
 
 namespace tidegate::internal {
 namespace {
@@ -20,44 +20,46 @@ const char* Verb(Access access) { return access == Access::kRead ? "read" : "wri
 
 }  // namespace
 
-Storage::Storage(std::shared_ptr<Allocator> allocator, const Stream& home, Bytes size,
-                 std::string label)
+BufferState::BufferState(std::shared_ptr<Allocator> allocator, const Stream& default_stream,
+                         Bytes size, std::string label)
     : sync_(allocator->sync()),
       size_(size),
       label_(std::move(label)),
       device_(allocator->backing().traits().device),
       host_accessible_(allocator->backing().traits().host_accessible),
       allocator_(std::move(allocator)),
-      home_(home) {}
+      default_stream_(default_stream) {}
 
-Storage::Storage(std::shared_ptr<SyncManager> sync, Foreign foreign, Bytes size, std::string label)
+BufferState::BufferState(std::shared_ptr<SyncManager> sync, External external, Bytes size,
+                         std::string label)
     : sync_(std::move(sync)),
       size_(size),
       label_(std::move(label)),
-      device_(foreign.device),
-      host_accessible_(foreign.host_accessible),
-      deleter_(std::move(foreign.deleter)),
-      address_(foreign.data),
-      last_write_(foreign.ready) {
+      device_(external.device),
+      host_accessible_(external.host_accessible),
+      deleter_(std::move(external.deleter)),
+      address_(external.data),
+      last_write_(external.ready) {
   if (annotating_ && deleter_ && process_.valid()) {
     sync_->backend().Annotate(
-        {Annotation::What::kBorrow, foreign.data, size_, std::nullopt, label_});
+        {Annotation::What::kBorrow, external.data, size_, std::nullopt, label_});
   }
 }
 
-absl::StatusOr<std::shared_ptr<Storage>> Storage::Wrap(std::shared_ptr<SyncManager> sync,
-                                                       Foreign foreign, Bytes size,
-                                                       std::string label) {
-  if (foreign.data == nullptr && size > Bytes()) {
+absl::StatusOr<std::shared_ptr<BufferState>> BufferState::Wrap(std::shared_ptr<SyncManager> sync,
+                                                               External external, Bytes size,
+                                                               std::string label) {
+  if (external.data == nullptr && size > Bytes()) {
     return absl::InvalidArgumentError(absl::StrCat("cannot wrap ", size, " at a null address"));
   }
-  return std::make_shared<Storage>(std::move(sync), std::move(foreign), size, std::move(label));
+  return std::make_shared<BufferState>(std::move(sync), std::move(external), size,
+                                       std::move(label));
 }
 
-Storage::~Storage() {
+BufferState::~BufferState() {
   Fence uses = last_write_;
   uses.Add(reads_);
-  // Neither call fails for points that the service issued. If one did, it would leak.
+  // Neither call below fails for points that the service issued. If one did, the memory would leak.
   if (allocator_ != nullptr) {
     allocator_->Free(allocation_, uses, std::source_location::current()).IgnoreError();
     return;
@@ -74,39 +76,38 @@ Storage::~Storage() {
   sync_->ReleaseWhenComplete(uses, std::move(deleter_)).IgnoreError();
 }
 
-absl::StatusOr<OpenUse> Storage::Open(const Buffer& buffer, const Use& use) {
+absl::StatusOr<OpenUse> BufferState::Open(const Buffer& buffer, const Use& use) {
   if (buffer.empty()) return OpenUse();
-  Storage& storage = *Of(buffer);
-  SyncManager& sync = storage.sync();
-  TG_RETURN_IF_ERROR(storage.process_.Check());
+  BufferState& state = *Of(buffer);
+  SyncManager& sync = state.sync();
+  TG_RETURN_IF_ERROR(state.process_.Check());
   if (use.stream) {
     TG_RETURN_IF_ERROR(sync.Check(*use.stream));
-    if (!use.is_copy) TG_RETURN_IF_ERROR(storage.EnableAccess(*use.stream));
-  } else if (!storage.host_accessible_) {
+    if (!use.is_copy) TG_RETURN_IF_ERROR(state.EnableAccess(*use.stream));
+  } else if (!state.host_accessible_) {
     return absl::FailedPreconditionError(absl::StrCat("the processor cannot ", Verb(use.access),
-                                                      " ", storage.Name(), ". Copy it instead."));
+                                                      " ", state.Name(), ". Copy it instead."));
   }
-  TG_RETURN_IF_ERROR(storage.AllocateOnce(use));
+  TG_RETURN_IF_ERROR(state.AllocateOnce(use));
 
-  TG_ASSIGN_OR_RETURN(const Fence earlier, storage.Begin(use));
+  TG_ASSIGN_OR_RETURN(const Fence earlier, state.Begin(use));
   absl::Status waited = use.stream ? sync.Wait(*use.stream, earlier) : sync.HostWait(earlier);
   if (!waited.ok()) {
-    const std::scoped_lock lock(storage.mu_);
-    storage.Forget(use);
+    const MutexLock lock(state.mu_);
+    state.RemoveOpenUse(use);
     return waited;
   }
   if (use.stream && sync.IsCapturing(*use.stream)) {
-    // The view may well close after the capture has ended.
-    const std::scoped_lock lock(storage.mu_);
-    (use.access == Access::kWrite ? storage.last_write_ : storage.reads_)
-        .Add(sync.Mark(*use.stream));
+    // The use is marked now as well, because the view may close after the capture has ended.
+    const MutexLock lock(state.mu_);
+    (use.access == Access::kWrite ? state.last_write_ : state.reads_).Add(sync.Mark(*use.stream));
   }
-  storage.Annotate(use);
-  return OpenUse(Of(buffer), use, {storage.address(), storage.size().count()});
+  state.Annotate(use);
+  return OpenUse(Of(buffer), use, {state.address(), state.size().count()});
 }
 
-absl::StatusOr<Fence> Storage::Begin(const Use& use) {
-  const std::scoped_lock lock(mu_);
+absl::StatusOr<Fence> BufferState::Begin(const Use& use) {
+  const MutexLock lock(mu_);
   for (const Use& open : open_) {
     if (SameActor(open, use) || std::max(open.access, use.access) == Access::kRead) continue;
     return absl::FailedPreconditionError(absl::StrCat(
@@ -120,10 +121,10 @@ absl::StatusOr<Fence> Storage::Begin(const Use& use) {
   return earlier;
 }
 
-void Storage::End(const Use& use, const Fence& done) {
+void BufferState::End(const Use& use, const Fence& done) {
   if (!process_.valid()) return;
-  const std::scoped_lock lock(mu_);
-  Forget(use);
+  const MutexLock lock(mu_);
+  RemoveOpenUse(use);
   // A write waited for all earlier work on other streams, so its own point covers that.
   const auto superseded = [&](Point point) {
     if (sync_->IsComplete(point)) return true;
@@ -135,13 +136,13 @@ void Storage::End(const Use& use, const Fence& done) {
   (use.access == Access::kWrite ? last_write_ : reads_).Add(done);
 }
 
-void Storage::Forget(const Use& use) {
+void BufferState::RemoveOpenUse(const Use& use) {
   open_.erase(std::ranges::find_if(open_, [&use](const Use& open) {
     return SameActor(open, use) && open.access == use.access;
   }));
 }
 
-absl::Status Storage::AllocateOnce(const Use& use) {
+absl::Status BufferState::AllocateOnce(const Use& use) {
   if (address() != nullptr) return absl::OkStatus();
   while (allocating_.test_and_set()) {
     if (CallbackScope::active()) {
@@ -155,47 +156,49 @@ absl::Status Storage::AllocateOnce(const Use& use) {
     allocating_.notify_all();
   };
   if (address() != nullptr) return absl::OkStatus();
-  // On the stream that needs it, which then has no birth to wait for.
-  const Stream& stream = use.stream && use.stream->device() == device_ ? *use.stream : home_;
+  // Allocate on the stream that will use the memory, so that it need not wait for the block's
+  // birth.
+  const Stream& stream =
+      use.stream && use.stream->device() == device_ ? *use.stream : default_stream_;
   TG_ASSIGN_OR_RETURN(const Allocation allocation,
                       allocator_->Allocate(size_, stream, {.label = label_, .where = use.where}));
-  Keep(allocation);
+  SetAllocation(allocation);
   return absl::OkStatus();
 }
 
-absl::Status Storage::AllocateForHost(Bytes alignment) {
+absl::Status BufferState::AllocateForHost(Bytes alignment) {
   TG_ASSIGN_OR_RETURN(const Allocation allocation,
                       allocator_->AllocateForHost(size_, alignment, {.label = label_}));
-  Keep(allocation);
+  SetAllocation(allocation);
   return absl::OkStatus();
 }
 
-void Storage::Keep(const Allocation& allocation) {
+void BufferState::SetAllocation(const Allocation& allocation) {
   allocation_ = allocation;
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   last_write_ = allocation.birth();
   address_.store(allocation.data(), std::memory_order_release);
 }
 
-absl::Status Storage::EnableAccess(const Stream& stream) const {
+absl::Status BufferState::EnableAccess(const Stream& stream) const {
   if (!device_ || *device_ == stream.device()) return absl::OkStatus();
   return WithContext(sync_->backend().EnablePeerAccess(stream.device(), *device_),
                      absl::StrCat("device ", stream.device(), " cannot use ", Name(),
                                   " in place, so it must be copied"));
 }
 
-Fence Storage::ready() const {
+Fence BufferState::ready() const {
   if (!process_.valid()) return {};
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return last_write_;
 }
 
-void Storage::Annotate(const Use& use) const {
+void BufferState::Annotate(const Use& use) const {
   // A copy announces its own exact range.
   if (!use.is_copy) Annotate(use, Bytes(), size_);
 }
 
-void Storage::Annotate(const Use& use, Bytes offset, Bytes size) const {
+void BufferState::Annotate(const Use& use, Bytes offset, Bytes size) const {
   if (!annotating_ || !process_.valid()) return;
   // A view may outlive its stream, whose last event has then covered the work.
   if (use.stream && !sync_->Check(*use.stream).ok()) return;
@@ -205,7 +208,7 @@ void Storage::Annotate(const Use& use, Bytes offset, Bytes size) const {
        use.stream ? std::optional(use.stream->handle()) : std::nullopt, label_, use.where});
 }
 
-std::string Storage::Name() const {
+std::string BufferState::Name() const {
   return label_.empty() ? absl::StrCat("a buffer of ", size_) : absl::StrCat("\"", label_, "\"");
 }
 

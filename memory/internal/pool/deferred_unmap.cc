@@ -1,27 +1,27 @@
-#include "tidegate/memory/internal/deferred_unmap.h"
+#include "tidegate/memory/internal/pool/deferred_unmap.h"
 
 #include <utility>
 
 namespace tidegate::internal {
 
-void DeferredUnmap::Leave(const std::shared_ptr<SyncManager>& sync,
-                          std::shared_ptr<BudgetState> ledger, std::unique_ptr<Backing> backing,
-                          Pieces pieces, const Fence& fence) {
-  const auto remains = std::make_shared<DeferredUnmap>(sync, std::move(ledger), std::move(backing),
-                                                       std::move(pieces), fence);
+void DeferredUnmap::Schedule(const std::shared_ptr<SyncManager>& sync,
+                             std::shared_ptr<BudgetState> budget, std::unique_ptr<Backing> backing,
+                             Pieces pieces, const Fence& fence) {
+  const auto deferred = std::make_shared<DeferredUnmap>(sync, std::move(budget), std::move(backing),
+                                                        std::move(pieces), fence);
   if (sync->Query(fence).value_or(false)) {
-    remains->GiveBack();
+    deferred->GiveBack();
     return;
   }
-  remains->ledger_->AddHolder(remains);
-  sync->ReleaseWhenComplete(fence, [remains] { remains->GiveBack(); }).IgnoreError();
+  deferred->budget_->AddClient(deferred);
+  sync->ReleaseWhenComplete(fence, [deferred] { deferred->GiveBack(); }).IgnoreError();
 }
 
 DeferredUnmap::DeferredUnmap(const std::shared_ptr<SyncManager>& sync,
-                             std::shared_ptr<BudgetState> ledger, std::unique_ptr<Backing> backing,
+                             std::shared_ptr<BudgetState> budget, std::unique_ptr<Backing> backing,
                              Pieces pieces, Fence fence)
     : sync_(sync),
-      ledger_(std::move(ledger)),
+      budget_(std::move(budget)),
       fence_(std::move(fence)),
       backing_(std::move(backing)),
       pieces_(std::move(pieces)) {}
@@ -44,19 +44,19 @@ Bytes DeferredUnmap::Releasable() {
 }
 
 void DeferredUnmap::AddUsage(Usage& usage) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   for (const std::span<std::byte> piece : pieces_) usage.pending += Bytes(piece.size());
 }
 
 Bytes DeferredUnmap::GiveBack() {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   Bytes released;
   for (const std::span<std::byte> piece : std::exchange(pieces_, {})) {
     const Bytes size(piece.size());
     if (backing_->GiveBack(piece.data(), size).ok()) released += size;
   }
   backing_.reset();  // Now, while the service keeps the backend alive.
-  ledger_->Credit(released);
+  budget_->Credit(released);
   return released;
 }
 

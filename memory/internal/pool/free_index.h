@@ -1,9 +1,10 @@
-// Free blocks by size: a two-level segregated fit. Every operation takes constant time.
+// Finds free blocks by size, as a TLSF (two-level segregated fit) allocator does. Every operation
+// takes constant time.
 //
 // Each power of two is cut into 64 classes, each with a list and a bit that says it is not empty.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_FREE_INDEX_H_
-#define TIDEGATE_MEMORY_INTERNAL_FREE_INDEX_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_FREE_INDEX_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_FREE_INDEX_H_
 
 #include <algorithm>
 #include <array>
@@ -12,7 +13,7 @@
 #include <cstdint>
 
 #include "tidegate/base/bytes.h"
-#include "tidegate/memory/internal/block.h"
+#include "tidegate/memory/internal/pool/block.h"
 
 namespace tidegate::internal {
 
@@ -23,7 +24,7 @@ class FreeIndex {
 
   void Insert(Block* block) { InsertInto(ClassOf(block->size), block); }
 
-  // For a block in the index whose size has changed. A small change seldom moves a large one.
+  // Moves a block whose size has changed to its new class. A large block usually stays where it is.
   [[gnu::always_inline]] void Update(Block* block) {
     const size_t size_class = ClassOf(block->size);
     if (size_class == block->size_class) return;
@@ -44,10 +45,10 @@ class FreeIndex {
     if (classes_[size_class / 64] == 0) levels_ &= ~Bit(size_class / 64);
   }
 
-  // Nearly the smallest block of at least `size`, or null.
+  // Returns a block of at least `size` that is close to the best fit, or null.
   Block* Find(Bytes size) const {
-    // The textbook rounds up to the next class at once. Workloads repeat their sizes, so that
-    // passes over exact fits and costs a tenth of the memory.
+    // Standard TLSF rounds up to the next class at once. Workloads repeat their sizes, so that
+    // would pass over exact fits and waste a tenth of the memory.
     constexpr int kMostTries = 8;
     const size_t size_class = ClassOf(size);
     Block* best = nullptr;
@@ -73,8 +74,8 @@ class FreeIndex {
   static constexpr uint64_t Bit(size_t index) { return uint64_t{1} << index; }
   static constexpr uint64_t BitsAbove(size_t index) { return ~uint64_t{1} << index; }
 
-  // A class is named by a size's top seven bits, which is how a double begins. Converting is
-  // quicker than counting zeros and shifting.
+  // A size's class is given by its exponent and its top seven bits, which is how a double begins.
+  // Converting to a double is quicker than counting zeros and shifting.
   static size_t ClassOf(Bytes size) {
     const auto bits = [](double value) { return std::bit_cast<uint64_t>(value) >> 46; };
     return bits(static_cast<double>(static_cast<int64_t>(size.count()))) - bits(32);
@@ -110,4 +111,4 @@ class FreeIndex {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_FREE_INDEX_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_FREE_INDEX_H_

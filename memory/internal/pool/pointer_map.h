@@ -1,10 +1,10 @@
-// From the addresses of live blocks to their records. Thread-compatible.
+// A hash map from the addresses of live blocks to their records. Thread-compatible.
 //
-// An open-addressed table that shifts entries back when one leaves, so an allocator's churn leaves
-// no tombstones. It is kept sparse, since a collision is a mispredicted branch.
+// It uses linear probing with backward-shift deletion, so an allocator's churn leaves no
+// tombstones. It is kept sparse, since each collision is a mispredicted branch.
 
-#ifndef TIDEGATE_MEMORY_INTERNAL_POINTER_MAP_H_
-#define TIDEGATE_MEMORY_INTERNAL_POINTER_MAP_H_
+#ifndef TIDEGATE_MEMORY_INTERNAL_POOL_POINTER_MAP_H_
+#define TIDEGATE_MEMORY_INTERNAL_POOL_POINTER_MAP_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -17,9 +17,10 @@ struct Block;
 
 class PointerMap {
  public:
-  // Where the address is, or else where it would go. It is valid until the next change.
+  // Returns the slot that holds `address`, or else the empty slot where it would go. The result is
+  // valid until the next change.
   size_t SlotOf(const void* address) const {
-    size_t slot = Home(address);
+    size_t slot = IdealSlot(address);
     while (slots_[slot].address != address && slots_[slot].address != nullptr) slot = Next(slot);
     return slot;
   }
@@ -37,7 +38,7 @@ class PointerMap {
   void Remove(size_t gap) {
     --count_;
     for (size_t slot = Next(gap); slots_[slot].address != nullptr; slot = Next(slot)) {
-      const size_t displacement = (slot - Home(slots_[slot].address)) & mask_;
+      const size_t displacement = (slot - IdealSlot(slots_[slot].address)) & mask_;
       if (displacement >= ((slot - gap) & mask_)) slots_[std::exchange(gap, slot)] = slots_[slot];
     }
     slots_[gap] = {};
@@ -52,7 +53,7 @@ class PointerMap {
   static constexpr size_t kFirstSize = 1024;
   static constexpr size_t kSlotsPerEntry = 8;
 
-  size_t Home(const void* address) const {
+  size_t IdealSlot(const void* address) const {
     return ((reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15) >> 36) & mask_;
   }
   size_t Next(size_t slot) const { return (slot + 1) & mask_; }
@@ -72,4 +73,4 @@ class PointerMap {
 
 }  // namespace tidegate::internal
 
-#endif  // TIDEGATE_MEMORY_INTERNAL_POINTER_MAP_H_
+#endif  // TIDEGATE_MEMORY_INTERNAL_POOL_POINTER_MAP_H_

@@ -1,4 +1,4 @@
-#include "tidegate/memory/internal/backing.h"
+#include "tidegate/memory/internal/pool/backing.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -31,7 +31,8 @@ class DeviceBacking final : public Backing {
 
   absl::StatusOr<std::span<std::byte>> Reserve() override {
     if (!mapping_unit_) return reservation_;
-    // Live blocks never move, so there must be room for holes between them. Addresses are free.
+    // Live blocks never move, so the range needs room for holes between them. Reserving addresses
+    // costs no memory.
     const Bytes granule = traits().granule;
     const Bytes size = RoundUp(4 * traits().capacity, granule);
     // The backend aligns only to its own unit.
@@ -79,16 +80,16 @@ class HostBacking final : public Backing {
         pin_(pin),
         warn_(std::move(warn)) {}
 
-  // It doubles up to the chunk size, in whole multiples of the request: sizes tend to repeat, and a
-  // remainder that nothing fits would be pinned for nothing.
-  Bytes PreferredSegment(Bytes size, Bytes held) const override {
-    const Bytes target = std::min(std::max(held, 1_MiB), chunk_);
+  // The arena doubles until it grows by whole chunks. A segment is a whole multiple of the request,
+  // because sizes tend to repeat and a remainder that nothing fits would be pinned for nothing.
+  Bytes PreferredSegment(Bytes size, Bytes reserved) const override {
+    const Bytes target = std::min(std::max(reserved, 1_MiB), chunk_);
     const uint64_t requests = std::max<uint64_t>(1, target.count() / size.count());
     return RoundUp(requests * size, traits().granule);
   }
 
   absl::StatusOr<std::byte*> Obtain(std::byte* /*address*/, Bytes size) override {
-    // It starts on a huge page, or it could lose one at each end.
+    // The segment is aligned to a huge page. Otherwise each of its ends could need small pages.
     constexpr size_t kHugePage = size_t{2} << 20;
     const size_t slack = size.count() >= kHugePage ? kHugePage : 0;
     void* memory = mmap(nullptr, size.count() + slack, PROT_READ | PROT_WRITE,

@@ -1,4 +1,4 @@
-#include "tidegate/memory/internal/placement_search.h"
+#include "tidegate/memory/internal/pool/placement_search.h"
 
 #include <algorithm>
 #include <limits>
@@ -11,10 +11,10 @@ namespace {
 
 bool IsHole(const Block* block) { return block->state == Block::State::kHole; }
 
-// Memory that was set aside long ago is likely to be ready soonest.
-uint64_t PlaceInLine(const Block* block) {
-  return block->state == Block::State::kAside ? block->serial
-                                              : std::numeric_limits<uint64_t>::max();
+// Ranks blocks by when they became pending. The oldest is likely to be ready soonest.
+uint64_t PendingOrder(const Block* block) {
+  return block->state == Block::State::kPending ? block->serial
+                                                : std::numeric_limits<uint64_t>::max();
 }
 
 }  // namespace
@@ -22,7 +22,7 @@ uint64_t PlaceInLine(const Block* block) {
 PlacementSearch::Readiness PlacementSearch::ReadinessOf(const Block* block,
                                                         const LaneId& lane) const {
   if (IsHole(block)) return Readiness::kHole;
-  if (block->state != Block::State::kFree && block->state != Block::State::kAside) {
+  if (block->state != Block::State::kFree && block->state != Block::State::kPending) {
     return Readiness::kNever;
   }
   const Stream& stream = lane.stream;
@@ -51,7 +51,8 @@ PlacementSearch::Readiness PlacementSearch::ReadinessOf(const Block* block,
 bool PlacementSearch::IsCheap(const Block* block, const LaneId& lane) const {
   const Readiness readiness = ReadinessOf(block, lane);
   if (readiness > Readiness::kOrdered) return false;
-  // What a small lane has taken for its next blocks is less than two granules.
+  // A small lane takes less than two granules in advance for its next blocks. Anything larger is
+  // fair to take from it.
   return IsHole(block) || lane.small || !block->lane->small || block->size >= 2 * granule_;
 }
 
@@ -109,12 +110,14 @@ std::optional<Placement> PlacementSearch::PlaceAnywhere(Bytes size, const LaneId
 
 std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, Bytes size,
                                                  const LaneId& lane, Bytes headroom) const {
-  // What does not fit, blocks to wait for, bytes to map, how fresh the wait is, the run's length.
+  // Places are compared by, in order: the bytes that exceed the headroom, the number of blocks to
+  // wait for, the bytes to map, how recently the first block became pending, and the length of the
+  // run.
   using Cost = std::tuple<Bytes, size_t, Bytes, uint64_t, ptrdiff_t>;
   std::optional<Cost> least;
   std::optional<Placement> best;
   for (const Run& run : runs) {
-    // Sums over the blocks before each one, so that a window costs a subtraction.
+    // Prefix sums, so that the cost of each window of blocks is one subtraction.
     std::vector<Bytes> unmapped(run.size() + 1);
     std::vector<size_t> waits(run.size() + 1);
     for (size_t i = 0; i < run.size(); ++i) {
@@ -131,7 +134,7 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
       if (IsHole(run[last])) to_map -= Bytes(run[last]->end() - end);
       const size_t to_wait = waits[last + 1] - waits[first];
       const Cost cost(to_map - std::min(to_map, headroom), to_wait, to_map,
-                      to_wait > 0 ? PlaceInLine(run[first]) : 0,
+                      to_wait > 0 ? PendingOrder(run[first]) : 0,
                       run.back()->end() - run.front()->address);
       if (!least || cost < *least) {
         least = cost;
@@ -142,40 +145,42 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
   return best;
 }
 
-Extent PlacementSearch::Interior(const Run& run) const {
-  const Extent whole = {run.front(), run.front()->address, run.back()->end()};
-  if (segments_) return heap_.IsWholeSegment(run.front(), run.back()) ? whole : Extent();
-  const Extent granules = {whole.first, AlignUp(whole.begin), AlignDown(whole.end)};
-  return granules.begin < granules.end ? granules : Extent();
+BlockRange PlacementSearch::Interior(const Run& run) const {
+  const BlockRange whole = {run.front(), run.front()->address, run.back()->end()};
+  if (segments_) return heap_.IsWholeSegment(run.front(), run.back()) ? whole : BlockRange();
+  const BlockRange granules = {whole.first, AlignUp(whole.begin), AlignDown(whole.end)};
+  return granules.begin < granules.end ? granules : BlockRange();
 }
 
-std::vector<Extent> PlacementSearch::FindReleasable(Bytes wanted, const Extent& keep) const {
+std::vector<BlockRange> PlacementSearch::FindReleasable(Bytes wanted,
+                                                        const BlockRange& keep) const {
   const auto releasable = [&](const Block* block) {
     const bool kept = block->address < keep.end && keep.begin < block->end();
     return !kept && ReadinessOf(block, LaneId()) == Readiness::kComplete;
   };
-  std::vector<Extent> extents;
+  std::vector<BlockRange> ranges;
   for (const Run& run : AllRuns(releasable, granule_)) {
-    if (const Extent extent = Interior(run); extent.first != nullptr) extents.push_back(extent);
+    if (const BlockRange range = Interior(run); range.first != nullptr) ranges.push_back(range);
   }
-  // Small stretches first: they are the least use to later requests.
-  std::ranges::stable_sort(extents, {}, &Extent::size);
+  // Small ranges are given back first, because they are the least use to later requests.
+  std::ranges::stable_sort(ranges, {}, &BlockRange::size);
   size_t count = 0;
-  for (; count < extents.size() && wanted > Bytes(); ++count) {
-    Extent& extent = extents[count];
-    if (!segments_ && extent.size() > wanted) {
-      extent.begin = AlignDown(extent.end - wanted.count());
+  for (; count < ranges.size() && wanted > Bytes(); ++count) {
+    BlockRange& range = ranges[count];
+    if (!segments_ && range.size() > wanted) {
+      range.begin = AlignDown(range.end - wanted.count());
     }
-    wanted -= std::min(wanted, extent.size());
+    wanted -= std::min(wanted, range.size());
   }
-  extents.resize(count);
-  return extents;
+  ranges.resize(count);
+  return ranges;
 }
 
 std::vector<Block*> PlacementSearch::FindFreedBy(const LaneId& lane, const std::byte* begin,
                                                  const std::byte* end) const {
   const auto wanted = [&](const Block* block) {
-    const bool freed = block->state == Block::State::kFree || block->state == Block::State::kAside;
+    const bool freed =
+        block->state == Block::State::kFree || block->state == Block::State::kPending;
     return freed && block->own == lane.graph && block->address < end && begin < block->end();
   };
   for (Run& run : AllRuns(wanted, Bytes())) {
@@ -184,14 +189,14 @@ std::vector<Block*> PlacementSearch::FindFreedBy(const LaneId& lane, const std::
   return {};
 }
 
-ReclaimEstimate PlacementSearch::LookAhead(Bytes size, const LaneId& lane) const {
-  ReclaimEstimate outlook;
+ReclaimEstimate PlacementSearch::EstimateReclaim(Bytes size, const LaneId& lane) const {
+  ReclaimEstimate estimate;
   const auto ever = [&](const Block* b) { return ReadinessOf(b, LaneId()) != Readiness::kNever; };
   for (const Run& run : AllRuns(ever, std::min(size, granule_))) {
-    const Extent interior = Interior(run);
-    outlook.releasable += interior.size();
+    const BlockRange interior = Interior(run);
+    estimate.releasable += interior.size();
     for (const Block* block : run) {
-      if (IsHole(block)) outlook.releasable -= block->size;
+      if (IsHole(block)) estimate.releasable -= block->size;
     }
     std::byte* const begin = run.front()->address;
     if (Bytes(run.back()->end() - begin) < size) continue;
@@ -200,17 +205,17 @@ ReclaimEstimate PlacementSearch::LookAhead(Bytes size, const LaneId& lane) const
     if (!segments_ && interior.first != nullptr) {
       to_map = std::min(to_map, Bytes(AlignUp(begin + size.count()) - interior.begin));
     }
-    outlook.to_map = std::min(to_map, outlook.to_map.value_or(to_map));
+    estimate.to_map = std::min(to_map, estimate.to_map.value_or(to_map));
   }
-  if (!lane.is_private()) return outlook;
+  if (!lane.is_private()) return estimate;
   // A private lane's memory is never given back, but serves the lane once other streams are done.
   const auto reusable = [&](const Block* b) {
     return !IsHole(b) && ReadinessOf(b, lane) != Readiness::kNever;
   };
   for (const Run& run : AllRuns(reusable, size)) {
-    if (Bytes(run.back()->end() - run.front()->address) >= size) outlook.to_map = Bytes();
+    if (Bytes(run.back()->end() - run.front()->address) >= size) estimate.to_map = Bytes();
   }
-  return outlook;
+  return estimate;
 }
 
 std::byte* PlacementSearch::AlignDown(std::byte* address) const {

@@ -1,0 +1,393 @@
+#include "tidegate/memory/internal/pool/placer.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/leak.h"
+#include "tidegate/base/status.h"
+#include "tidegate/memory/internal/pool/deferred_unmap.h"
+
+namespace tidegate::internal {
+namespace {
+
+Bytes Excess(Bytes amount, Bytes allowed) { return amount - std::min(amount, allowed); }
+
+}  // namespace
+
+Placer::Placer(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> budget,
+               std::unique_ptr<Backing> backing, LockedHeap& locked)
+    : sync_(std::move(sync)),
+      budget_(std::move(budget)),
+      locked_(locked),
+      const_backing_(*backing),
+      backing_(std::move(backing)) {}
+
+Placer::~Placer() {
+  if (!locked_.process().valid()) {
+    Leak(std::pair(std::move(backing_), budget_));
+    return;
+  }
+  if (const Bytes live = locked_.counters().live(); live > Bytes()) {
+    sync_->options().warn(absl::StrCat(live, " of ", traits().name,
+                                       " was never freed and may be in use, so it is leaked"));
+    Leak(std::move(backing_));
+    return;
+  }
+  // Each run of neighbouring freed blocks goes back as one piece.
+  Fence fence;
+  DeferredUnmap::Pieces pieces;
+  const auto has_memory = [](const Block* block) {
+    return block->state == Block::State::kFree || block->state == Block::State::kPending;
+  };
+  locked_.heap().ForEachFreed([&](const Block* first) {
+    fence.Add(first->fence());
+    if (has_memory(first->previous)) return;
+    const Block* last = first;
+    while (has_memory(last->next)) last = last->next;
+    pieces.emplace_back(first->address, last->end());
+  });
+  DeferredUnmap::Schedule(sync_, budget_, std::move(backing_), std::move(pieces), fence);
+}
+
+absl::Status Placer::Serve(Request request) {
+  request.ceiling = traits().capacity;
+  const auto attempt = [&] {
+    const MutexLock lock(mu_);
+    return Attempt(request);
+  };
+  if (request.options.opportunistic) {
+    if (budget_->has_waiters()) return absl::ResourceExhaustedError("");
+    TG_ASSIGN_OR_RETURN(const std::optional<Shortfall> shortfall, attempt());
+    return shortfall ? absl::ResourceExhaustedError("") : absl::OkStatus();
+  }
+  const auto describe = [&] {
+    const std::string_view label = request.options.label;
+    const Bytes device_limit = std::max(request.ceiling, traits().granule);
+    return absl::StrCat("cannot allocate ", request.size,
+                        label.empty() ? "" : absl::StrCat(" for \"", label, "\""), " in ",
+                        traits().name,
+                        device_limit < budget_->limit()
+                            ? absl::StrCat(", which can hold no more than ", device_limit)
+                            : "");
+  };
+  if (RoundUp(request.size, traits().granule) > std::min(budget_->limit(), traits().capacity)) {
+    std::string what = describe();
+    if (request.size <= budget_->limit() && request.size <= traits().capacity) {
+      absl::StrAppend(&what, ", where memory is taken ", traits().granule, " at a time");
+    }
+    return absl::ResourceExhaustedError(budget_->Explain(what));
+  }
+  return budget_->Serve({attempt, describe, this, request.options.timeout});
+}
+
+absl::Status Placer::ReserveOnce() {
+  if (range_) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, backing_->Reserve());
+  range_ = range;
+  if (range.empty()) return absl::OkStatus();
+  const SpinLockHolder lock(locked_);
+  locked_.AddRange(range, traits().small_size);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::span<std::byte>> Placer::Range() {
+  TG_RETURN_IF_ERROR(locked_.process().Check());
+  const MutexLock lock(mu_);
+  TG_RETURN_IF_ERROR(ReserveOnce());
+  return *range_;
+}
+
+absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {
+  TG_RETURN_IF_ERROR(ReserveOnce());
+  {
+    const SpinLockHolder lock(locked_);
+    request.lane = locked_.LaneFor(request.size, request.lane);
+  }
+  const Stream& stream = request.lane.stream;
+  // Another program that filled the device may have freed memory since the last attempt.
+  request.ceiling = traits().capacity;
+  while (true) {
+    if (stream != Stream()) TG_RETURN_IF_ERROR(sync_->Check(stream));
+    const Bytes ceiling = request.ceiling;
+    std::optional<Placement> best;
+    bool met = false;
+    if (!request.new_segment) {
+      TG_ASSIGN_OR_RETURN(met, TryIndex(request));
+    }
+    if (!met && !request.new_segment) {
+      TG_ASSIGN_OR_RETURN(met, TryPlace(request, /*cheaply=*/true, best));
+    }
+    if (!met && in_segments()) {
+      TG_ASSIGN_OR_RETURN(met, TrySegment(request));
+    }
+    if (!met) TG_RETURN_IF_ERROR(PollEverything());
+    if (!met && !request.new_segment) {
+      TG_ASSIGN_OR_RETURN(met, TryPlace(request, /*cheaply=*/false, best));
+    }
+    if (met) return std::nullopt;
+
+    // Defragment: unmap what is free elsewhere, to pay for the place that needs the least.
+    const Bytes to_map = best ? best->to_map : RoundUp(request.size, traits().granule);
+    // A device that refuses to map does not say how much it lacks, so everything free is unmapped.
+    const bool refused = request.ceiling < ceiling;
+    const Bytes wanted = refused ? Bytes::Unlimited() : Excess(to_map, Headroom(request));
+    TG_ASSIGN_OR_RETURN(Bytes released, Release(wanted, best ? best->range : BlockRange()));
+    if (released > Bytes() || refused) continue;
+
+    const Shortfall shortfall = Measure(request, to_map);
+    if (shortfall.eventually == Bytes() && best && IsIdle()) {
+      // The request should fit, but not at this place. Unmap this one too, to pay for another.
+      TG_ASSIGN_OR_RETURN(released, Release(Bytes::Unlimited(), BlockRange()));
+      if (released > Bytes()) continue;
+    }
+    return shortfall;
+  }
+}
+
+absl::StatusOr<bool> Placer::TryIndex(Request& request) {
+  SpinLockHolder lock(locked_);
+  const Lane& lane = locked_.heap().OpenLane(request.lane);
+  locked_.heap().ReclaimPending();
+  PollPacer& pacer = locked_.heap().pacer();
+  if (pacer.due() || (locked_.heap().Find(lane, request.size) == nullptr &&
+                      pacer.WorthTrying(locked_.heap().pending(), reserved_))) {
+    const Fence pending = locked_.heap().pending_fence();
+    lock.Unlock();
+    TG_RETURN_IF_ERROR(Poll(pending));
+    lock.Lock();
+    locked_.heap().ReclaimPending();
+    pacer.NotePoll(reserved_);
+  }
+  if (Block* free = locked_.heap().Find(lane, request.size)) {
+    locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
+    return true;
+  }
+  // Before growing, find out whether another stream is done with a block that would do.
+  Fence candidates;
+  locked_.heap().ForEachCandidate(request.size, [&](const Block* block) {
+    if (block->lane->slot() != lane.slot()) candidates.Add(block->fence());
+  });
+  lock.Unlock();
+  TG_RETURN_IF_ERROR(Poll(candidates));
+  return false;
+}
+
+absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
+                                      std::optional<Placement>& best) {
+  const Bytes headroom = Headroom(request);
+  SpinLockHolder lock(locked_);
+  // While there is room, a small lane takes enough for its next blocks too.
+  const Bytes ample = request.lane.small ? traits().granule / 2 : request.size;
+  best = cheaply ? search().PlaceCheaply(ample, request.lane, headroom)
+                 : search().PlaceAnywhere(request.size, request.lane, headroom);
+  if (cheaply && (!best || best->to_map > Bytes()) && IsScattered(ample)) {
+    const Lane* const own = locked_.heap().FindLane(request.lane);
+    lock.Unlock();
+    Fence freed = FreedFence(own);
+    freed.RemoveIf([&](Point point) { return point.stream() == request.lane.slot(); });
+    TG_RETURN_IF_ERROR(Poll(freed));
+    lock.Lock();
+    best = search().PlaceAcrossLanes(ample, request.lane, headroom);
+    if (!best || best->to_map > Bytes()) reserved_at_failed_search_ = reserved_;
+  }
+  if (!best || best->to_map > headroom) return false;
+  Claim claim = locked_.heap().ClaimRange(best->range.first, best->range.begin, best->range.end);
+  lock.Unlock();
+
+  const absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
+
+  lock.Lock();
+  Lane& lane = locked_.heap().OpenLane(request.lane);
+  if (ready.value_or(false)) {
+    locked_.HandOut(request.lane, locked_.heap().Adopt(claim, lane), request.size,
+                    request.options.label, request.allocation);
+  } else {
+    locked_.heap().Restore(claim, &lane);
+  }
+  return ready;
+}
+
+bool Placer::IsScattered(Bytes size) const {
+  const Bytes free = Excess(reserved_, locked_.counters().live() + locked_.heap().pending());
+  const Bytes much = reserved_ / 16;
+  return locked_.heap().lane_count() > 1 && free >= std::max(size, much) &&
+         reserved_ >= reserved_at_failed_search_ + much;
+}
+
+absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, Bytes to_map) {
+  if (!budget_->TryCharge(to_map)) return false;  // Another pool was quicker.
+  const absl::Cleanup refund = [&] { budget_->Credit(to_map); };
+  Fence fence;
+  for (auto& [block, mapped] : claim.pieces) {
+    fence.Add(block->fence());
+    if (mapped) continue;
+    TG_ASSIGN_OR_RETURN(std::byte* const memory, Obtain(request, block->address, block->size));
+    if (memory == nullptr) return false;
+    mapped = true;
+    to_map -= block->size;
+  }
+  fence.RemoveIf(
+      [&](Point point) { return point == request.lane.graph || sync_->IsComplete(point); });
+  if (!fence.empty()) TG_RETURN_IF_ERROR(sync_->Wait(request.lane.stream, fence));
+  return true;
+}
+
+absl::StatusOr<bool> Placer::TrySegment(Request& request) {
+  const Bytes least = RoundUp(request.size, traits().granule);
+  Bytes size = backing_->PreferredSegment(request.size, reserved_);
+  if (request.new_segment || size > Headroom(request)) size = least;
+  if (size > Headroom(request) || !budget_->TryCharge(size)) return false;
+  const absl::StatusOr<std::byte*> memory = Obtain(request, nullptr, size);
+  if (memory.value_or(nullptr) == nullptr) {
+    budget_->Credit(size);
+    TG_RETURN_IF_ERROR(memory.status());
+    return false;
+  }
+  const SpinLockHolder lock(locked_);
+  Block* free = locked_.heap().Adopt(locked_.heap().AddSegment({*memory, size.count()}),
+                                     locked_.heap().OpenLane(request.lane));
+  if (!request.new_segment)
+    locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
+  return true;
+}
+
+absl::StatusOr<std::byte*> Placer::Obtain(Request& request, std::byte* address, Bytes size) {
+  absl::StatusOr<std::byte*> memory = backing_->Obtain(address, size);
+  if (absl::IsResourceExhausted(memory.status())) {
+    // Other programs use part of the device. From here on that limits the request as a budget
+    // would.
+    request.ceiling = reserved_ + size - traits().granule;
+    return nullptr;
+  }
+  if (memory.ok()) {
+    reserved_ += size;
+    const SpinLockHolder lock(locked_);
+    locked_.counters().Grow(size);
+  }
+  return memory;
+}
+
+absl::StatusOr<Bytes> Placer::Release(Bytes wanted, const BlockRange& keep) {
+  // The blocks leave the index before the lock is dropped, so that nobody allocates them. The
+  // budget is credited only after the memory is gone.
+  std::vector<std::pair<BlockRange, Claim>> claims;
+  {
+    const SpinLockHolder lock(locked_);
+    for (const BlockRange& range : search().FindReleasable(wanted, keep)) {
+      claims.emplace_back(range, locked_.heap().ClaimRange(range.first, range.begin, range.end));
+    }
+  }
+  Bytes released;
+  absl::Status status;
+  for (const auto& [range, claim] : claims) {
+    if (status.ok()) status = backing_->GiveBack(range.begin, range.size());
+    const SpinLockHolder lock(locked_);
+    if (status.ok()) {
+      locked_.heap().Discard(claim);
+      locked_.counters().Shrink(range.size());
+      reserved_ -= range.size();
+      released += range.size();
+      reserved_at_failed_search_ = {};
+    } else {
+      locked_.heap().Restore(claim, nullptr);
+    }
+  }
+  budget_->Credit(released);
+  TG_RETURN_IF_ERROR(status);
+  return released;
+}
+
+absl::Status Placer::Poll(const Fence& fence) {
+  for (const Point point : fence) {
+    // Two errors are not this request's concern. If another stream has failed, its blocks are never
+    // reused. If a capture keeps it from recording an event, its blocks are not reused yet.
+    const absl::Status status = sync_->Query(point).status();
+    if (!absl::IsAborted(status) && !absl::IsFailedPrecondition(status)) TG_RETURN_IF_ERROR(status);
+  }
+  return absl::OkStatus();
+}
+
+Fence Placer::FreedFence(const Lane* except) {
+  Fence fence;
+  const SpinLockHolder lock(locked_);
+  locked_.heap().ForEachFreed([&fence](const Block* block) { fence.Add(block->fence()); }, except);
+  return fence;
+}
+
+absl::Status Placer::PollEverything() { return Poll(FreedFence()); }
+
+bool Placer::IsIdle() {
+  return std::ranges::none_of(FreedFence(), [this](Point point) {
+    const PointState state = sync_->StateOf(point);
+    return state == PointState::kQueued || state == PointState::kOnHost;
+  });
+}
+
+Bytes Placer::Headroom(const Request& request) const {
+  return std::min(budget_->headroom(), Excess(request.ceiling, reserved_));
+}
+
+Shortfall Placer::Measure(const Request& request, Bytes to_map) {
+  SpinLockHolder lock(locked_);
+  const ReclaimEstimate estimate = search().EstimateReclaim(request.size, request.lane);
+  lock.Unlock();
+  const Bytes whole = RoundUp(request.size, traits().granule);
+  const Bytes room = std::min(budget_->headroom() + estimate.releasable,
+                              Excess(request.ceiling + estimate.releasable, reserved_));
+  Shortfall shortfall = {.now = Excess(to_map, Headroom(request))};
+  if (in_segments()) {
+    const bool reuses = estimate.to_map && !request.new_segment;
+    shortfall.eventually = reuses ? Bytes() : Excess(whole, room);
+  } else {
+    // With no gap in the address range that is large enough, only evicting can help.
+    shortfall.eventually = estimate.to_map ? Excess(*estimate.to_map, room) : whole;
+  }
+  return shortfall;
+}
+
+absl::StatusOr<Bytes> Placer::Trim() {
+  TG_RETURN_IF_ERROR(locked_.process().Check());
+  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
+  constexpr absl::Duration kGrace = absl::Milliseconds(1);
+  Fence queued = FreedFence();
+  TG_RETURN_IF_ERROR(Poll(queued));
+  queued.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
+  sync_->HostWait(queued, kGrace).IgnoreError();
+  return Shrink(Bytes::Unlimited());
+}
+
+absl::StatusOr<Bytes> Placer::Shrink(Bytes wanted) {
+  TG_RETURN_IF_ERROR(locked_.process().Check());
+  const MutexLock lock(mu_);
+  TG_RETURN_IF_ERROR(PollEverything());
+  return Release(wanted, BlockRange());
+}
+
+Bytes Placer::Releasable() {
+  const MutexLock placer_lock(mu_);
+  const SpinLockHolder lock(locked_);
+  return search().EstimateReclaim(Bytes(), LaneId()).releasable;
+}
+
+std::vector<BlockInfo> Placer::Blocks() {
+  if (!locked_.process().valid()) return {};
+  // No block is claimed while this lock is held.
+  const MutexLock lock(mu_);
+  return locked_.Blocks();
+}
+
+absl::Status Placer::CheckInvariants() {
+  TG_RETURN_IF_ERROR(locked_.process().Check());
+  const MutexLock placer_lock(mu_);
+  const SpinLockHolder lock(locked_);
+  if (locked_.counters().reserved() != reserved_) {
+    return absl::InternalError("broken: the statistics count what is mapped");
+  }
+  return locked_.heap().CheckInvariants(reserved_);
+}
+
+}  // namespace tidegate::internal
