@@ -414,7 +414,8 @@ tg_status tg_checkpoint_tensor(tg_checkpoint* checkpoint, uint64_t index,
                                tg_checkpoint_entry* entry);
 
 // --- Mapped homes: bytes on a disk or in memory, which ordinary code can read and write at an
-// address that never changes. They need no runtime, and may be closed in any order.
+// address that never changes. They need no runtime, and may be closed in any order. A forked child
+// sees them as they were at the fork, and its writes stay its own.
 
 typedef struct tg_homes tg_homes;
 typedef struct tg_home tg_home;
@@ -426,14 +427,23 @@ typedef struct tg_home_info {
   const char* path;
   uint64_t offset;
   const void* contents;
-  // Not 0 puts it in memory, whatever the limit. Not with `path`, nor is the next.
+  // Not 0 keeps it in RAM even if that exceeds the limit. Neither this nor `untracked` can be used
+  // with `path`.
   int32_t in_memory;
   // Not 0 makes writes cheaper and unnoticed, so it cannot be a storage's home.
   int32_t untracked;
 } tg_home_info;
 
-// Homes are in memory up to the limit, and then in a spill file. `spill_dir` may be null.
+// The machine's RAM or the container's limit, whichever is lower, and how much more of it this
+// process can allocate now. Either pointer may be null.
+tg_status tg_host_memory(uint64_t* limit, uint64_t* available);
+
+// Homes are in memory up to the limit, and then in a spill file. `spill_dir` may be null. A limit
+// above the host's means three quarters of the available memory.
 tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes);
+// The same, for a set whose memory also counts against the limit of `outer`.
+tg_status tg_homes_open_within(tg_homes* outer, uint64_t memory_limit, const char* spill_dir,
+                               tg_homes** homes);
 tg_status tg_homes_close(tg_homes* homes);
 tg_status tg_homes_usage(tg_homes* homes, uint64_t* in_memory, uint64_t* spilled);
 
@@ -443,6 +453,10 @@ tg_status tg_home_close(tg_home* home);
 tg_status tg_home_address(tg_home* home, void** address);
 // Takes the pages of an untracked home out of the process's memory, and keeps the contents.
 tg_status tg_home_trim(tg_home* home);
+// Says that much of a home on the disk is about to be written. Until its writes are next taken,
+// they go straight to the spill file and need no memory, and all of the home counts as written.
+// Flush the device's changes to it first.
+tg_status tg_home_expect_writes(tg_home* home);
 
 // --- Dividing a tree of modules into the units of an offloader
 
@@ -494,6 +508,9 @@ typedef struct tg_offload_options {
   uint64_t budget;
   // The unit in which that pool grows, if it is to be larger than the runtime's `granule`.
   uint64_t granule;
+  // Not null shares the store of these homes: pinned and pageable memory also count against their
+  // limit, and their spill file is used in place of `spill_dir`. They may be closed afterwards.
+  tg_homes* homes;
 } tg_offload_options;
 
 typedef struct tg_storage_info {
@@ -523,6 +540,37 @@ typedef struct tg_plan {
   uint64_t overlap_budget;
   uint64_t resident_budget;
 } tg_plan;
+
+typedef struct tg_plan_unit {
+  const tg_storage* reads;
+  uint64_t read_count;
+  const tg_storage* writes;
+  uint64_t write_count;
+} tg_plan_unit;
+
+typedef struct tg_plan_request {
+  size_t struct_size;
+  // The size of each storage.
+  const uint64_t* sizes;
+  uint64_t storage_count;
+  const tg_plan_unit* units;
+  uint64_t unit_count;
+  // One pass, as for tg_offloader_set_order(). With none, each unit is used in turn.
+  const tg_unit* order;
+  const size_t* steps;
+  uint64_t order_count;
+  // Units that stay resident whatever the order.
+  const tg_unit* held;
+  uint64_t held_count;
+  // By default there is no limit, and memory is mapped in granules of 2 MiB.
+  uint64_t budget;
+  uint64_t granule;
+} tg_plan_request;
+
+// Plans with no runtime and no offloader, and says of the first `count` storages whether each is
+// resident. A budget that is too small is no error: compare it with `smallest_budget`.
+tg_status tg_make_plan(const tg_plan_request* request, tg_plan* plan, uint8_t* resident,
+                       size_t count);
 
 typedef struct tg_offload_stats {
   size_t struct_size;

@@ -42,7 +42,7 @@ absl::Status AtomicFile::Open() {
   struct stat old = {};
   const bool exists = stat(path_.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) return absl::InvalidArgumentError("not a regular file");
-  // Such as /dev/stdout, when that goes to a file. The link itself would be replaced.
+  // /dev/stdout can lead to a regular file through /proc, and renaming would replace the link.
   std::error_code no_link;
   if (std::filesystem::read_symlink(path_, no_link).string().starts_with("/proc/")) {
     return absl::InvalidArgumentError("not a regular file, but a link to an open one");

@@ -29,7 +29,7 @@ class AtomicFile {
 
  private:
   const std::string path_;
-  // Empty unless there is such a file.
+  // The path of the temporary file, while that exists.
   std::string partial_;
   int descriptor_ = -1;
 };

@@ -8,7 +8,9 @@
 #include <cerrno>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
+#include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 
@@ -60,7 +62,7 @@ absl::Status Changed(const std::string& path) {
 absl::StatusOr<std::shared_ptr<File>> File::Open(const std::string& path) {
   const int descriptor = open(path.c_str(), kOpenFlags);
   if (descriptor < 0) return OpenError(path, errno);
-  auto file = std::make_shared<File>(Private{}, descriptor);
+  std::shared_ptr<File> file = absl::WrapUnique(new File(descriptor));
   TG_ASSIGN_OR_RETURN(file->info_, Describe(descriptor, path));
   file->size_ = file->info_.size.count();
   // With O_NONBLOCK, io_uring may refuse a read that has to wait for the disk.
@@ -80,6 +82,13 @@ absl::StatusOr<std::shared_ptr<File>> File::Reopen(const FileInfo& info) {
   if (file->info() != info) return Changed(info.path);
   return file;
 }
+
+File::File(std::string path, int buffered, int direct)
+    : info_{.path = std::move(path)},
+      writable_(true),
+      buffered_(buffered),
+      direct_(direct),
+      direct_works_(direct >= 0) {}
 
 File::~File() {
   close(buffered_);
@@ -102,7 +111,7 @@ absl::Status File::Read(uint64_t offset, std::span<std::byte> buffer) const {
                                               std::generic_category().message(error)));
     }
   }
-  return spill_ ? absl::OkStatus() : CheckUnchanged();
+  return writable_ ? absl::OkStatus() : CheckUnchanged();
 }
 
 absl::StatusOr<std::string> File::ReadText(uint64_t offset, Bytes length) const {
@@ -111,6 +120,32 @@ absl::StatusOr<std::string> File::ReadText(uint64_t offset, Bytes length) const 
   std::string text(std::min(length, left).count(), '\0');
   TG_RETURN_IF_ERROR(Read(offset, std::as_writable_bytes(std::span(text))));
   return text;
+}
+
+bool File::IsWritable(uint64_t offset, Bytes length) const {
+  const uint64_t size = size_;
+  return writable_ && offset <= size && length.count() <= size - offset;
+}
+
+absl::Status File::Write(uint64_t offset, std::span<const std::byte> buffer) {
+  if (!IsWritable(offset, Bytes(buffer.size()))) {
+    return absl::FailedPreconditionError(absl::StrCat(info_.path, ": no room was taken for ",
+                                                      buffer.size(), " bytes at byte ", offset));
+  }
+  while (!buffer.empty()) {
+    const int descriptor = DescriptorFor(offset, buffer);
+    const ssize_t count =
+        pwrite(descriptor, buffer.data(), buffer.size(), static_cast<off_t>(offset));
+    const int error = count == 0 ? ENOSPC : errno;
+    if (count > 0) {
+      offset += count;
+      buffer = buffer.subspan(count);
+    } else if (!ShouldRetry(descriptor, error)) {
+      return absl::UnavailableError(absl::StrCat(info_.path, ": cannot write at byte ", offset,
+                                                 ": ", std::generic_category().message(error)));
+    }
+  }
+  return absl::OkStatus();
 }
 
 int File::DescriptorFor(uint64_t offset, std::span<const std::byte> buffer) const {

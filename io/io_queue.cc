@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <list>
 #include <string_view>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/thread.h"
+#include "tidegate/base/status.h"
 
 namespace tidegate::internal {
 namespace {
@@ -19,9 +19,9 @@ bool RingIsWanted() {
   return value == nullptr || std::string_view(value) != "0";
 }
 
-void SetUpThread(const char* name) {
-  pthread_setname_np(pthread_self(), name);
-  // A write past a limit that was lowered after the file grew is then only an error.
+// If the file size limit is lowered after a file has grown, a write past the limit raises SIGXFSZ.
+// With that signal blocked, the write only fails.
+void BlockFileSizeSignal() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGXFSZ);
@@ -38,20 +38,23 @@ void Finish(IoQueue::Request request) {
 absl::StatusOr<std::unique_ptr<IoQueue>> IoQueue::Create(size_t depth) {
   auto queue = std::make_unique<IoQueue>(Private{}, depth);
   if (RingIsWanted()) queue->ring_ = IoRing::Create(depth);
-  try {
-    if (queue->uses_ring()) queue->threads_.emplace_back(&IoQueue::DriveRing, queue.get());
-    for (size_t i = 0; i < depth; ++i) queue->threads_.emplace_back(&IoQueue::Work, queue.get());
-  } catch (const std::system_error& error) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot start a thread to read and write files: ", error.what()));
+  IoQueue* const self = queue.get();
+  if (queue->uses_ring()) {
+    TG_ASSIGN_OR_RETURN(std::thread driver,
+                        StartThread("tidegate-ring", [self] { self->DriveRing(); }));
+    queue->threads_.push_back(std::move(driver));
+  }
+  for (size_t i = 0; i < depth; ++i) {
+    TG_ASSIGN_OR_RETURN(std::thread worker, StartThread("tidegate-io", [self] { self->Work(); }));
+    queue->threads_.push_back(std::move(worker));
   }
   return queue;
 }
 
 IoQueue::~IoQueue() {
   {
-    std::unique_lock lock(mutex_);
-    idle_.wait(lock, [this] { return unfinished_ == 0; });
+    const MutexLock lock(mutex_);
+    while (unfinished_ > 0) mutex_.Wait(idle_);
     stopping_ = true;
   }
   work_changed_.notify_all();
@@ -64,7 +67,7 @@ void IoQueue::Submit(Request request) {
   const bool to_ring =
       uses_ring() &&
       (!request.write || request.file->IsWritable(request.offset, Bytes(request.buffer.size())));
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++unfinished_;
   (to_ring ? for_ring_ : for_workers_).push_back(std::move(request));
   if (to_ring) {
@@ -75,11 +78,11 @@ void IoQueue::Submit(Request request) {
 }
 
 void IoQueue::DriveRing() {
-  SetUpThread("tidegate-ring");
+  BlockFileSizeSignal();
   std::list<Request> started;
   while (true) {
     const std::vector<IoRing::Result> results = ring_->Wait();
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (stopping_) return;
     std::vector<Request> whole;
     for (const auto& [tag, moved] : results) {
@@ -100,27 +103,27 @@ void IoQueue::DriveRing() {
                  next.write, &next);
     }
     if (whole.empty()) continue;
-    lock.unlock();
+    lock.Unlock();
     ring_->Start();
-    // Not on a worker: a second thread that is awake takes a second core, and that from compute.
+    // The callbacks run here, because waking a worker for them would take a core from compute.
     for (Request& request : whole) Finish(std::move(request));
-    lock.lock();
+    lock.Lock();
     unfinished_ -= whole.size();
     if (unfinished_ == 0) idle_.notify_all();
   }
 }
 
 void IoQueue::Work() {
-  SetUpThread("tidegate-io");
-  std::unique_lock lock(mutex_);
+  BlockFileSizeSignal();
+  MutexLock lock(mutex_);
   while (true) {
-    work_changed_.wait(lock, [this] { return stopping_ || !for_workers_.empty(); });
+    while (!stopping_ && for_workers_.empty()) mutex_.Wait(work_changed_);
     if (stopping_) return;
     Request request = std::move(for_workers_.front());
     for_workers_.pop_front();
-    lock.unlock();
+    lock.Unlock();
     Finish(std::move(request));
-    lock.lock();
+    lock.Lock();
     if (--unfinished_ == 0) idle_.notify_all();
   }
 }

@@ -13,7 +13,6 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <thread>
 #include <vector>
@@ -21,6 +20,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/base/internal/mutex.h"
 #include "tidegate/io/file.h"
 #include "tidegate/io/io_ring.h"
 
@@ -63,13 +63,13 @@ class IoQueue {
   std::unique_ptr<IoRing> ring_;
   std::vector<std::thread> threads_;
 
-  std::mutex mutex_;  // Guards all that follows.
+  Mutex mutex_;
   std::condition_variable work_changed_;
   std::condition_variable idle_;
-  std::deque<Request> for_ring_;
-  std::deque<Request> for_workers_;
-  size_t unfinished_ = 0;
-  bool stopping_ = false;
+  std::deque<Request> for_ring_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Request> for_workers_ ABSL_GUARDED_BY(mutex_);
+  size_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tidegate::internal

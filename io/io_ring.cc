@@ -24,8 +24,8 @@ std::unique_ptr<IoRing> IoRing::Create(size_t depth) {
   auto result = std::make_unique<IoRing>(Private{});
   if (result->wake_ < 0 || io_uring_queue_init(depth + 1, ring.get(), 0) != 0) return nullptr;
   result->ring_ = std::move(ring);
-  // That feature came with plain reads and writes, in Linux 5.6. A filter of system calls may let
-  // a ring be made but not entered.
+  // IORING_FEAT_RW_CUR_POS stands for Linux 5.6, which added plain reads and writes. The second
+  // test is for a seccomp filter that lets a ring be created but not entered.
   if ((result->ring_->features & IORING_FEAT_RW_CUR_POS) == 0 ||
       io_uring_get_events(result->ring_.get()) < 0) {
     return nullptr;

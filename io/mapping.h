@@ -1,4 +1,4 @@
-// Pages of a file in the address space, and a way to tell which of them have been written.
+// A range of the address space that shows pages of files. Thread-safe.
 
 #ifndef TIDEGATE_IO_MAPPING_H_
 #define TIDEGATE_IO_MAPPING_H_
@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -16,19 +15,22 @@
 
 namespace tidegate::internal {
 
+// Every offset and size is a multiple of kPage, and no size is zero.
 class Mapping {
  public:
   static constexpr Bytes kPage = 4_KiB;
 
-  enum class Writes : uint8_t {
-    kReachTheFile,
-    // A page that is written becomes the process's own. The others still follow the file.
-    kStayPrivate,
+  enum class Mode : uint8_t {
+    // Writes go to the file (MAP_SHARED).
+    kShared,
+    // A page is copied when it is first written. The others still follow the file (MAP_PRIVATE).
+    kPrivate,
   };
 
-  // REQUIRES: `offset` and `size` are whole pages, and `size` is not zero.
   static absl::StatusOr<std::unique_ptr<Mapping>> Of(const File& file, uint64_t offset, Bytes size,
-                                                     Writes writes);
+                                                     Mode mode);
+  // Addresses with nothing behind them, for Replace() to fill.
+  static absl::StatusOr<std::unique_ptr<Mapping>> Reserve(Bytes size);
 
   explicit Mapping(std::span<std::byte> pages) : pages_(pages) {}
   Mapping(const Mapping&) = delete;
@@ -37,43 +39,16 @@ class Mapping {
 
   std::span<std::byte> pages() const { return pages_; }
 
-  // Shows the pages of `other`, which has the same size, at this one's address.
-  absl::Status Become(std::unique_ptr<Mapping> other);
-  // Takes the pages out of the process's memory. Private writes are lost.
-  void Drop() const;
+  // Makes the `size` bytes from `start` on show the file from `offset` on. This is one step, so a
+  // thread that reads meanwhile finds the old pages or the new. Private writes are lost.
+  absl::Status Replace(uint64_t start, Bytes size, const File& file, uint64_t offset,
+                       Mode mode) const;
+  // Takes these pages out of the process's memory. Private writes are lost.
+  void Drop(uint64_t start, Bytes size) const;
 
  private:
-  std::span<std::byte> pages_;
+  const std::span<std::byte> pages_;
 };
-
-struct TouchedPages {
-  // Whether any page counts as the process's memory.
-  bool any = false;
-  // Runs of whole pages, in order.
-  std::vector<std::span<std::byte>> written;
-};
-
-// The kernel's record of which pages are the process's own. Unlike a signal handler it sees writes
-// by system calls too, and unlike a dirty bit it lasts when memory is short. Thread-safe.
-class PageMap {
- public:
-  // Null where the kernel has none, as in some sandboxes.
-  static std::unique_ptr<PageMap> Open();
-
-  explicit PageMap(int descriptor) : descriptor_(descriptor) {}
-  PageMap(const PageMap&) = delete;
-  PageMap& operator=(const PageMap&) = delete;
-  ~PageMap();
-
-  // For a private mapping. It reads 8 bytes a page, and touches none.
-  absl::StatusOr<TouchedPages> Scan(std::span<std::byte> pages) const;
-
- private:
-  const int descriptor_;
-};
-
-// The same answer with no help, from an unwritten mapping of the same pages. It reads both whole.
-TouchedPages ComparePages(std::span<std::byte> pages, std::span<const std::byte> original);
 
 }  // namespace tidegate::internal
 

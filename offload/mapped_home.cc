@@ -5,14 +5,14 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
-#include "tidegate/offload/internal/host/shelves.h"
+#include "tidegate/offload/internal/host/home_pages.h"
 
 namespace tidegate {
 namespace {
 
-using internal::File;
-using internal::Mapping;
-using internal::Shelves;
+using internal::HomeMapper;
+using internal::HomePages;
+using internal::HostStore;
 
 absl::Status CheckSize(Bytes size) {
   if (size > Bytes() && size <= 64 * 1024_GiB) return absl::OkStatus();
@@ -20,17 +20,29 @@ absl::Status CheckSize(Bytes size) {
       absl::StrCat("a mapped home has from 1 byte to 64 TiB, not ", size));
 }
 
-}  // namespace
-
-MappedHome::MappedHome() = default;
-MappedHome::~MappedHome() = default;
-
-void MappedHome::Trim() const {
-  if (!tracked_) mapping_->Drop();
+std::shared_ptr<HomeMapper> NewMapper(MappedHomesOptions options,
+                                      std::shared_ptr<HostStore> outer) {
+  std::shared_ptr<HostStore> store = HostStore::Create(
+      {options.memory_limit, std::move(options.spill_dir), options.warn, std::move(outer)});
+  return internal::ShareInThisProcess(
+      std::make_unique<HomeMapper>(std::move(store), options.compare, options.warn));
 }
 
+}  // namespace
+
+MappedHome::MappedHome(std::shared_ptr<HomePages> pages, Bytes size)
+    : pages_(std::move(pages)), bytes_(pages_->data(), size.count()) {}
+
+// An error loses nothing, and the next call tries again.
+void MappedHome::Trim() const { pages_->Trim().IgnoreError(); }
+
+absl::Status MappedHome::ExpectWrites() const { return pages_->ExpectWrites(); }
+
 MappedHomes::MappedHomes(MappedHomesOptions options)
-    : shelves_(std::make_shared<Shelves>(std::move(options))) {}
+    : mapper_(NewMapper(std::move(options), nullptr)) {}
+
+MappedHomes::MappedHomes(MappedHomesOptions options, const MappedHomes& outer)
+    : mapper_(NewMapper(std::move(options), outer.mapper_->store())) {}
 
 absl::StatusOr<std::shared_ptr<MappedHome>> MappedHomes::New(Bytes size,
                                                              const NewHomeOptions& options) {
@@ -39,40 +51,19 @@ absl::StatusOr<std::shared_ptr<MappedHome>> MappedHomes::New(Bytes size,
     return absl::InvalidArgumentError(
         absl::StrCat("a home of ", size.count(), " bytes cannot hold ", options.contents.size()));
   }
-  std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
-  home->shelves_ = shelves_;
-  home->tracked_ = options.tracked;
-  TG_ASSIGN_OR_RETURN(home->place_,
-                      shelves_->Take(RoundUp(size, Mapping::kPage),
-                                     options.in_memory ? Shelves::Choice::kMemory
-                                                       : Shelves::Choice::kFirstWithRoom));
-  const internal::Place& place = *home->place_;
-  TG_RETURN_IF_ERROR(place.file->Write(place.offset, options.contents));
-  TG_ASSIGN_OR_RETURN(home->mapping_,
-                      Mapping::Of(*place.file, place.offset, place.size,
-                                  options.tracked ? Mapping::Writes::kStayPrivate
-                                                  : Mapping::Writes::kReachTheFile));
-  home->bytes_ = home->mapping_->pages().first(size.count());
-  return home;
+  TG_ASSIGN_OR_RETURN(auto pages, HomePages::New(mapper_, size, options.contents, options.in_memory,
+                                                 options.tracked));
+  return absl::WrapUnique(new MappedHome(std::move(pages), size));
 }
 
 absl::StatusOr<std::shared_ptr<MappedHome>> MappedHomes::Of(const FileRange& range) {
   TG_RETURN_IF_ERROR(range.Check());
   TG_RETURN_IF_ERROR(CheckSize(range.length));
-  TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Reopen(*range.file));
-  const Bytes head = Bytes(range.offset) % Mapping::kPage;
-  std::shared_ptr<MappedHome> home = absl::WrapUnique(new MappedHome());
-  home->shelves_ = shelves_;
-  home->source_ = range;
-  home->from_file_ = true;
-  TG_ASSIGN_OR_RETURN(home->mapping_, Mapping::Of(*file, range.offset - head.count(),
-                                                  RoundUp(head + range.length, Mapping::kPage),
-                                                  Mapping::Writes::kStayPrivate));
-  home->bytes_ = home->mapping_->pages().subspan(head.count(), range.length.count());
-  return home;
+  TG_ASSIGN_OR_RETURN(auto pages, HomePages::Of(mapper_, range));
+  return absl::WrapUnique(new MappedHome(std::move(pages), range.length));
 }
 
-Bytes MappedHomes::in_memory() const { return shelves_->used(true); }
-Bytes MappedHomes::spilled() const { return shelves_->used(false); }
+Bytes MappedHomes::in_memory() const { return mapper_->used(internal::Tier::kMemory); }
+Bytes MappedHomes::spilled() const { return mapper_->used(internal::Tier::kDisk); }
 
 }  // namespace tidegate

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/pool_options.h"
+#include "tidegate/offload/mapped_home.h"
 
 namespace tidegate {
 
@@ -20,8 +21,11 @@ struct OffloadOptions {
   // need more they evict storages, which costs time.
   Bytes reserved;
 
-  // It includes up to 24 MiB of staging for files. Unset means half of the host's memory on a GPU,
-  // and staging alone where the device is the host. The runtime's host budget holds too.
+  // The pinned limit includes up to 24 MiB of staging for files. Unset means half of the host's or
+  // the container's memory on a GPU, and staging alone where the device is the host. The runtime's
+  // offloaders that set neither of these two limits share that half. The runtime's host budget
+  // holds too. Limits that add up to more than the host has mean three quarters of its available
+  // memory.
   std::optional<Bytes> pinned_limit;
   Bytes pageable_limit;
   Bytes spill_limit = Bytes::Unlimited();
@@ -37,16 +41,20 @@ struct OffloadOptions {
   // and the pinned memory then go back to the system with the offloader.
   std::optional<Bytes> budget;
   PoolOptions pool;
+
+  // Shares the store of these homes. The offloader's pinned and pageable memory then also count
+  // against their `memory_limit`, and it uses their spill file in place of `spill_dir`.
+  std::optional<MappedHomes> homes;
 };
 
 struct OffloadStats {
-  // To the device, and back home.
+  // The bytes that were moved to the device, and back home.
   Bytes loaded;
   Bytes stored;
-  // Storages' footprints.
+  // The footprints of the storages that are on the device, and their largest sum.
   Bytes on_device;
   Bytes peak_on_device;
-  // What each tier holds. None of them shrinks.
+  // What each tier holds for this offloader: its staging and its own homes, but no mapped home.
   Bytes pinned;
   Bytes pageable;
   Bytes spilled;

@@ -5,18 +5,13 @@
 #include <string>
 #include <utility>
 
+#include "tidegate/device/host/host_backend.h"
+#include "tidegate/offload/internal/host/host_memory.h"
+
 using namespace tidegate;            // NOLINT(google-build-using-namespace)
 using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
 
 namespace {
-
-struct HomesHandle {
-  static constexpr const char* kKind = "set of homes";
-
-  MappedHomes homes;
-};
-
-constinit HandleTable<tg_homes, HomesHandle, 'H', 1 << 12> home_sets;
 
 absl::StatusOr<std::shared_ptr<MappedHome>> Open(MappedHomes& homes, const tg_home_info& info) {
   const Bytes size(info.size);
@@ -33,10 +28,27 @@ absl::StatusOr<std::shared_ptr<MappedHome>> Open(MappedHomes& homes, const tg_ho
 
 }  // namespace
 
+tg_status tg_host_memory(uint64_t* limit, uint64_t* available) {
+  return Guard([=] {
+    if (limit != nullptr) *limit = HostMemoryLimit().count();
+    if (available != nullptr) *available = AvailableHostMemory().count();
+    return absl::OkStatus();
+  });
+}
+
 tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes) {
   return Guard(homes, [=] {
     return home_sets.Add(std::make_unique<HomesHandle>(
         HomesHandle{MappedHomes({Bytes(memory_limit), std::string(TextOf(spill_dir))})}));
+  });
+}
+
+tg_status tg_homes_open_within(tg_homes* outer, uint64_t memory_limit, const char* spill_dir,
+                               tg_homes** homes) {
+  return Guard(homes, [=]() -> absl::StatusOr<tg_homes*> {
+    TG_ASSIGN_OR_RETURN(const HomesHandle* const handle, home_sets.Find(outer));
+    return home_sets.Add(std::make_unique<HomesHandle>(HomesHandle{
+        MappedHomes({Bytes(memory_limit), std::string(TextOf(spill_dir))}, handle->homes)}));
   });
 }
 
@@ -79,5 +91,12 @@ tg_status tg_home_trim(tg_home* home) {
     TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(home));
     handle->home->Trim();
     return absl::OkStatus();
+  });
+}
+
+tg_status tg_home_expect_writes(tg_home* home) {
+  return Guard([=]() -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(home));
+    return handle->home->ExpectWrites();
   });
 }

@@ -101,6 +101,10 @@ tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* optio
     if (given.pinned_limit != 0) settings.pinned_limit = LimitOf(given.pinned_limit);
     if (given.budget != 0) settings.budget = LimitOf(given.budget);
     if (given.granule != 0) settings.pool.granule = Bytes(given.granule);
+    if (given.homes != nullptr) {
+      TG_ASSIGN_OR_RETURN(const HomesHandle* const homes, home_sets.Find(given.homes));
+      settings.homes = homes->homes;
+    }
     TG_ASSIGN_OR_RETURN(Offloader created, Offloader::Create(owner->embedded->runtime(), settings));
     return offloaders.Add(std::make_unique<OffloaderHandle>(
         OffloaderHandle{owner->dependents.Add(), owner->embedded.get(), std::move(created)}));

@@ -23,7 +23,7 @@ namespace tidegate::internal {
 template <typename Handle, typename Object, uint8_t kTag, size_t kSlots>
 class HandleTable {
  public:
-  static_assert(kSlots <= 1 << 17);
+  static_assert(kSlots <= 1 << 20);
 
   absl::StatusOr<Handle*> Add(std::unique_ptr<Object> object) {
     for (size_t tries = 0; tries < kSlots; ++tries) {

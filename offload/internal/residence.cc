@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
+#include "tidegate/offload/internal/host/home_access.h"
 
 namespace tidegate::internal {
 namespace {
@@ -142,8 +143,15 @@ void Residence::Reap(Copies& copies) {
 }
 
 absl::Status Residence::MakeHomeWritable(Copies& copies) {
-  if (copies.home.writable) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(Home home, homes_->NewHome(copies.size));
+  const bool moves = copies.home.writable && copies.home.callers && copies.mapped != nullptr &&
+                     HomeAccess::NeedsPreparing(*copies.mapped);
+  if (copies.home.writable && !moves) return absl::OkStatus();
+  if (moves) {
+    TG_RETURN_IF_ERROR(sync_->HostWait(copies.stored));
+    TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*copies.mapped));
+  }
+  TG_ASSIGN_OR_RETURN(Home home,
+                      moves ? homes_->HomeOf(copies.mapped) : homes_->NewHome(copies.size));
   std::shared_ptr<const void> owner = std::exchange(copies.home, std::move(home)).owner;
   // A load may still have to read the old home. If the release is refused, the owner is leaked.
   if (owner != nullptr && !sync_->IsComplete(copies.loaded))

@@ -48,6 +48,7 @@ struct Copies {
   Fence reads;
 
   Home home;
+  std::shared_ptr<MappedHome> mapped;
   // The work on the home.
   Point stored;
   Point loaded;

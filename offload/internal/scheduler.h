@@ -32,6 +32,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/internal/process.h"
+#include "tidegate/io/page_map.h"
 #include "tidegate/offload/internal/itinerary.h"
 #include "tidegate/offload/internal/residence.h"
 #include "tidegate/offload/internal/timing/stall_timer.h"
@@ -99,7 +100,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     absl::Status CheckWritable() const;
 
     StorageId id{};
-    std::shared_ptr<MappedHome> mapped;
     // It is mapped from a file, so a change on the device would never show there.
     bool read_only = false;
     bool resident = false;

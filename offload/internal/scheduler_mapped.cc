@@ -62,8 +62,10 @@ absl::Status Scheduler::Adopt(Storage& storage, const TouchedPages& touched) {
   storage.at_home = true;
   fetched_to_ = wanted_from_;
   TG_RETURN_IF_ERROR(HomeAccess::Commit(mapped, touched));
-  if (storage.home.checkpoint != nullptr) {
-    TG_ASSIGN_OR_RETURN(storage.home, residence_.homes().HomeOf(storage.mapped));
+  if (!cached) {
+    TG_ASSIGN_OR_RETURN(Home home, residence_.homes().HomeOf(storage.mapped));
+    if (home.memory == nullptr || home.memory != storage.home.memory)
+      storage.home = std::move(home);
   }
   return absl::OkStatus();
 }

@@ -125,6 +125,28 @@ TEST_F(CApiTest, ReleasesThatTheCloseRunsCanCallBackIn) {
   EXPECT_EQ(held.second, nullptr);
 }
 
+TEST(CPlanTest, PlansWithNoRuntime) {
+  const uint64_t sizes[] = {kGranule, 3 * kGranule};
+  const tg_storage storages[] = {0, 1, 2};
+  tg_plan_unit units[] = {{&storages[0], 1}, {nullptr, 0, &storages[1], 1}};
+  tg_plan_request request = {sizeof(request), sizes, 2, units, 2};
+  request.granule = kGranule;
+  tg_plan plan = {sizeof(plan)};
+  uint8_t resident[3] = {9, 9, 9};
+  EXPECT_TG_OK(tg_make_plan(&request, &plan, resident, 3));
+  EXPECT_EQ(plan.resident_bytes, 4 * kGranule);
+  EXPECT_TRUE(resident[0] == 1 && resident[1] == 1 && resident[2] == 0);
+  request.budget = 1;
+  EXPECT_TG_OK(tg_make_plan(&request, &plan, nullptr, 0));
+  EXPECT_EQ(plan.smallest_budget, 3 * kGranule);
+
+  EXPECT_TG_ERROR(tg_make_plan(nullptr, &plan, nullptr, 0), TG_INVALID_ARGUMENT, "null");
+  units[0].reads = &storages[2];
+  EXPECT_TG_ERROR(tg_make_plan(&request, &plan, nullptr, 0), TG_INVALID_ARGUMENT, "no storage 2");
+  request.granule = 3;
+  EXPECT_TG_ERROR(tg_make_plan(&request, &plan, nullptr, 0), TG_INVALID_ARGUMENT, "power of two");
+}
+
 TEST_F(CApiTest, ChildOfAForkGetsErrorsAndCanClose) {
   tg_adamw* adamw = nullptr;
   EXPECT_TG_OK(tg_adamw_open(2, &adamw));

@@ -15,6 +15,8 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "tidegate/io/spill_file.h"
+#include "tidegate/offload/file_range.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/offload/scoped_variable.h"
 #include "tidegate/tests/support/status_matchers.h"
@@ -24,6 +26,7 @@ namespace {
 
 using internal::File;
 using internal::IoQueue;
+using internal::SpillFile;
 
 constexpr size_t kPage = File::kDirectAlignment.count();
 
@@ -62,7 +65,7 @@ class IoQueueTest : public testing::TestWithParam<std::string> {
   ScratchFolder folder;
   const std::string bytes = RandomBytes(100'001, 1);
   const std::shared_ptr<File> file = Must(File::Open(folder.Write("a", bytes)));
-  const std::shared_ptr<File> spill = Must(File::CreateSpill(folder.path(), nullptr));
+  const std::shared_ptr<SpillFile> spill = Must(SpillFile::Create(folder.path(), nullptr));
   const std::unique_ptr<Pages> pages = std::make_unique<Pages>();
   std::unique_ptr<IoQueue> queue = Must(IoQueue::Create(3));
 };
@@ -82,8 +85,8 @@ TEST_P(IoQueueTest, ReadsAlignedOrNotAndPastTheEnd) {
 TEST_P(IoQueueTest, SpillFileKeepsWritesThatRanWhileItGrew) {
   std::ranges::copy(bytes, pages->text.begin());
   for (size_t page = 0; page < 24; ++page) {
-    const uint64_t offset = Must(spill->Grow(Bytes(kPage)));
-    ASSERT_EQ(offset, page * kPage);
+    const uint64_t offset = page * kPage;
+    ASSERT_OK(spill->Allocate(offset, Bytes(kPage)));
     queue->Submit({spill, offset, pages->at(offset, kPage), true,
                    [](const absl::Status& status) { EXPECT_OK(status); }});
   }
@@ -96,28 +99,29 @@ TEST_P(IoQueueTest, SpillFileKeepsWritesThatRanWhileItGrew) {
 }
 
 TEST_P(IoQueueTest, WritesOnlyToRoomThatWasTaken) {
-  ASSERT_OK(spill->Grow(Bytes(kPage)));
+  ASSERT_OK(spill->Allocate(0, Bytes(kPage)));
   EXPECT_ERROR(Do(spill, 1, pages->at(0, kPage), true), kFailedPrecondition, folder.path());
   EXPECT_ERROR(Do(file, 0, pages->at(0, kPage), true), kFailedPrecondition, file->info().path);
   EXPECT_TRUE(folder.Read("a") == bytes);
 }
 
 TEST_P(IoQueueTest, FileSizeLimitIsAnErrorAndLosesNothing) {
-  ASSERT_OK(spill->Grow(Bytes(4 * kPage)));
+  ASSERT_OK(spill->Allocate(0, Bytes(4 * kPage)));
   std::ranges::copy(bytes, pages->text.begin());
   ASSERT_OK(Do(spill, 0, pages->at(0, 4 * kPage), true));
   rlimit before{};
   ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &before), 0);
   const rlimit low{kPage, before.rlim_max};
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &low), 0);
-  const absl::Status grown = spill->Grow(Bytes(kPage)).status();
+  const absl::Status grown = spill->Allocate(4 * kPage, Bytes(kPage));
   const absl::Status written = Do(spill, 2 * kPage, pages->at(0, kPage), true);
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &before), 0);
 
   EXPECT_ERROR(grown, kUnavailable, folder.path() + "/(spill file): cannot add 4 KiB");
   EXPECT_ERROR(written, kUnavailable, "(spill file): cannot write");
-  EXPECT_ERROR(spill->Grow(Bytes::Unlimited()), kUnavailable, "cannot add");
-  EXPECT_EQ(Must(spill->Grow(1_B)), 4 * kPage);
+  EXPECT_ERROR(spill->Allocate(4 * kPage, Bytes::Unlimited()), kUnavailable, "cannot add");
+  EXPECT_FALSE(spill->IsWritable(4 * kPage, 1_B));
+  EXPECT_OK(spill->Allocate(4 * kPage, 1_B));
   EXPECT_TRUE(Must(spill->ReadText(0, Bytes(4 * kPage))) == bytes.substr(0, 4 * kPage));
 }
 
@@ -176,11 +180,22 @@ TEST(FileTest, RangeLiesInsideOneVersionOfItsFile) {
 TEST(FileTest, SpillFileHasNoNameAndGoesWhereItIsTold) {
   const ScratchFolder folder;
   const ScopedVariable variable("TIDEGATE_SPILL_DIR", folder.path());
-  const std::shared_ptr<File> spill = Must(File::CreateSpill("", nullptr));
+  const std::shared_ptr<SpillFile> spill = Must(SpillFile::Create("", nullptr));
   EXPECT_TRUE(spill->info().path.starts_with(folder.path()));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
-  EXPECT_ERROR(File::CreateSpill(folder.PathOf("absent"), nullptr), kInvalidArgument,
+  EXPECT_ERROR(SpillFile::Create(folder.PathOf("absent"), nullptr), kInvalidArgument,
                folder.PathOf("absent") + ": cannot create a spill file");
+}
+
+TEST(FileTest, SpillFileSpaceIsZerosEachTimeItIsAllocated) {
+  const ScratchFolder folder;
+  const std::shared_ptr<SpillFile> spill = Must(SpillFile::Create(folder.path(), nullptr));
+  const std::string ones(2 * kPage, '1');
+  ASSERT_OK(spill->Allocate(8 * kPage, Bytes(2 * kPage)));
+  ASSERT_OK(spill->Write(8 * kPage, std::as_bytes(std::span(ones))));
+  ASSERT_OK(spill->Allocate(9 * kPage, Bytes(2 * kPage)));
+  EXPECT_TRUE(Must(spill->ReadText(8 * kPage, 1_MiB)) ==
+              ones.substr(kPage) + std::string(2 * kPage, '\0'));
 }
 
 TEST(FileTest, SpillFileAvoidsMemoryAndWarnsIfSentThere) {
@@ -190,15 +205,15 @@ TEST(FileTest, SpillFileAvoidsMemoryAndWarnsIfSentThere) {
   };
   std::string warnings;
   const WarningSink warn = [&](std::string_view message) { warnings += message; };
-  if (!in_memory("/dev/shm") || !File::CreateSpill("/dev/shm", warn).ok())
+  if (!in_memory("/dev/shm") || !SpillFile::Create("/dev/shm", warn).ok())
     GTEST_SKIP() << "/dev/shm is not a tmpfs that may be written";
   EXPECT_TRUE(warnings.starts_with("/dev/shm is in memory")) << warnings;
 
-  if (in_memory("/tmp") || !File::CreateSpill("/tmp", nullptr).ok()) return;
+  if (in_memory("/tmp") || !SpillFile::Create("/tmp", nullptr).ok()) return;
   const ScopedVariable unset("TIDEGATE_SPILL_DIR", "");
   const ScopedVariable variable("TMPDIR", "/dev/shm");
   warnings.clear();
-  EXPECT_FALSE(Must(File::CreateSpill("", warn))->info().path.starts_with("/dev/shm"));
+  EXPECT_FALSE(Must(SpillFile::Create("", warn))->info().path.starts_with("/dev/shm"));
   EXPECT_EQ(warnings, "");
 }
 

@@ -314,6 +314,7 @@ class tg_offload_options(SizedStruct):
         ("cache_files", ctypes.c_int64),
         ("budget", ctypes.c_uint64),
         ("granule", ctypes.c_uint64),
+        ("homes", ctypes.c_void_p),
     ]
 
 
@@ -343,6 +344,34 @@ class tg_plan(SizedStruct):
         ("smallest_budget", ctypes.c_uint64),
         ("overlap_budget", ctypes.c_uint64),
         ("resident_budget", ctypes.c_uint64),
+    ]
+
+
+class tg_plan_unit(Struct):
+    __slots__ = ()
+    _fields_ = [
+        ("reads", ctypes.POINTER(ctypes.c_uint32)),
+        ("read_count", ctypes.c_uint64),
+        ("writes", ctypes.POINTER(ctypes.c_uint32)),
+        ("write_count", ctypes.c_uint64),
+    ]
+
+
+class tg_plan_request(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("sizes", ctypes.POINTER(ctypes.c_uint64)),
+        ("storage_count", ctypes.c_uint64),
+        ("units", ctypes.POINTER(tg_plan_unit)),
+        ("unit_count", ctypes.c_uint64),
+        ("order", ctypes.POINTER(ctypes.c_uint32)),
+        ("steps", ctypes.POINTER(ctypes.c_size_t)),
+        ("order_count", ctypes.c_uint64),
+        ("held", ctypes.POINTER(ctypes.c_uint32)),
+        ("held_count", ctypes.c_uint64),
+        ("budget", ctypes.c_uint64),
+        ("granule", ctypes.c_uint64),
     ]
 
 
@@ -711,8 +740,17 @@ class Functions:
         self.tg_checkpoint_tensor = bind(
             "tg_checkpoint_tensor", check, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p
         )
+        self.tg_host_memory = bind("tg_host_memory", check, ctypes.c_void_p, ctypes.c_void_p)
         self.tg_homes_open = bind(
             "tg_homes_open", check, ctypes.c_uint64, ctypes.c_char_p, ctypes.c_void_p
+        )
+        self.tg_homes_open_within = bind(
+            "tg_homes_open_within",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_uint64,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
         )
         self.tg_homes_close = bind("tg_homes_close", check, ctypes.c_void_p)
         self.tg_homes_usage = bind(
@@ -724,6 +762,7 @@ class Functions:
         self.tg_home_close = bind("tg_home_close", check, ctypes.c_void_p)
         self.tg_home_address = bind("tg_home_address", check, ctypes.c_void_p, ctypes.c_void_p)
         self.tg_home_trim = bind("tg_home_trim", check, ctypes.c_void_p)
+        self.tg_home_expect_writes = bind("tg_home_expect_writes", check, ctypes.c_void_p)
         self.tg_find_units = bind(
             "tg_find_units",
             check,
@@ -733,6 +772,14 @@ class Functions:
             ctypes.c_size_t,
             ctypes.c_uint64,
             ctypes.c_void_p,
+        )
+        self.tg_make_plan = bind(
+            "tg_make_plan",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
         )
         self.tg_offloader_open = bind(
             "tg_offloader_open", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p

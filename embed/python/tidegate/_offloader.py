@@ -1,8 +1,8 @@
 """The C interface's offloader, which knows bytes and no framework."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
-from ctypes import c_size_t, c_uint32
+from collections.abc import Sequence
+from ctypes import c_size_t, c_uint32, c_uint64
 from typing import NamedTuple
 
 from tidegate import _abi, _c
@@ -24,6 +24,38 @@ def _numbers(values: Sequence[int]) -> "ctypes.Array[c_uint32]":
     return (c_uint32 * len(values))(*values)
 
 
+def smallest_budget(
+    sizes: Sequence[int],
+    units: Sequence[Sequence[int]],
+    uses: Sequence[tuple[int, int]],
+    granule: int,
+) -> int:
+    """Asks the planner, which needs no runtime.
+
+    Each unit is the numbers of its storages. Each use is a unit, and for how many steps its lease
+    stays open.
+    """
+    reads = [_numbers(unit) for unit in units]
+    arrays = {
+        "sizes": (c_uint64 * len(sizes))(*sizes),
+        "units": (_abi.tg_plan_unit * len(units))(
+            *(_abi.tg_plan_unit(reads=array, read_count=len(array)) for array in reads)
+        ),
+        "order": _numbers([unit for unit, _ in uses]),
+        "steps": (c_size_t * len(uses))(*(steps for _, steps in uses)),
+    }
+    request = _abi.tg_plan_request(
+        **arrays,
+        storage_count=len(sizes),
+        unit_count=len(units),
+        order_count=len(uses),
+        granule=granule,
+    )
+    plan = _abi.tg_plan()
+    api.tg_make_plan(ctypes.byref(request), ctypes.byref(plan), None, 0)
+    return int(plan.smallest_budget)
+
+
 class Lease(_c.Handle):
     """Keeps a unit on the device, for work on a stream or, with none, on the host."""
 
@@ -42,14 +74,20 @@ class Lease(_c.Handle):
 class Offloader(_c.Handle):
     """Storages and units are numbered from 0, in the order in which they are added."""
 
-    def __init__(self, runtime: Runtime, budget: int, granule: int, *, cache: int = 0) -> None:
+    def __init__(
+        self, runtime: Runtime, budget: int, granule: int, homes: _c.Handle, cache: int
+    ) -> None:
         """It has a pool of its own, which grows by `granule` up to `budget`.
 
-        Up to `cache` bytes of pinned memory stage and keep what comes from files. Both kinds of
-        memory go back to the system when it is closed.
+        Up to `cache` bytes of pinned memory stage and keep what comes from files, as far as the
+        limit of `homes` allows. Both kinds of memory go back to the system when it is closed.
         """
         options = _abi.tg_offload_options(
-            budget=budget, granule=granule, pinned_limit=cache, cache_files=cache > 0
+            budget=budget,
+            granule=granule,
+            pinned_limit=cache,
+            cache_files=cache > 0,
+            homes=homes._as_parameter_,
         )
         super().__init__("offloader", runtime, ctypes.byref(options), needs=runtime)
         self._storages = 0
@@ -64,13 +102,6 @@ class Offloader(_c.Handle):
     def add_unit(self, name: str, reads: Sequence[int], writes: Sequence[int]) -> None:
         lists = (_numbers(reads), len(reads), _numbers(writes), len(writes))
         api.tg_offloader_add_unit(self, _c.text(name), *lists, ctypes.byref(c_uint32()))
-
-    def set_order(self, uses: Iterable[tuple[int, int]]) -> None:
-        """Each is a unit, and for how many steps its lease stays open."""
-        units, steps = zip(*uses, strict=True)
-        api.tg_offloader_set_order(
-            self, _numbers(units), (c_size_t * len(steps))(*steps), len(units)
-        )
 
     def end_pass(self) -> None:
         api.tg_offloader_end_pass(self)

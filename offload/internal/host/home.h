@@ -17,12 +17,12 @@ struct Home {
 
   std::byte* memory = nullptr;
   std::shared_ptr<const FileInfo> checkpoint;
-  // The home takes whole pages of it.
+  // The spill file. A writable home starts on a page of it, and owns its last page.
   std::shared_ptr<File> spill;
   uint64_t offset = 0;
   bool pinned = false;
   bool writable = false;
-  // The caller can see it, also after the offloader is gone.
+  // Whether the caller can see the home, also after the offloader is gone.
   bool callers = false;
   // Keeps the home alive. The home is freed when the last copy of this pointer is gone.
   std::shared_ptr<const void> owner;

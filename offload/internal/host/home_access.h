@@ -3,26 +3,40 @@
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_ACCESS_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_ACCESS_H_
 
-#include "tidegate/offload/internal/host/shelves.h"
+#include <memory>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tidegate/io/page_map.h"
+#include "tidegate/offload/mapped_home.h"
 
 namespace tidegate::internal {
 
-// What a scheduler does with a home. Only one may have it.
+class HostStore;
+
+// Only one scheduler may have a home. A call that can move the home's contents says so; take the
+// home again from HomeAllocator::HomeOf() after it.
 class HomeAccess {
  public:
-  static bool Tracked(const MappedHome& home) { return home.tracked_; }
-  // Transfers to such a home would not be whole pages.
-  static bool FromFile(const MappedHome& home) { return home.from_file_; }
-  // Null while the contents are in the source.
-  static const Place* PlaceOf(const MappedHome& home) { return home.place_.get(); }
-  static const FileRange& SourceOf(const MappedHome& home) { return home.source_; }
-  // Of the contents in their first page.
-  static uint64_t Head(const MappedHome& home);
+  static bool Tracked(const MappedHome& home);
+  // A home from a file need not start on a page, so transfers cannot write to it.
+  static bool FromFile(const MappedHome& home);
 
+  // Finds the pages that the user has written, or only read.
   static absl::StatusOr<TouchedPages> Touched(const MappedHome& home);
-  // Moves what was written to the shelf, and drops the pages. An error loses nothing.
-  // REQUIRES: no transfer uses the home, if anything was written.
+  // Saves the written pages, which may move the contents, and takes all pages out of the process's
+  // memory. An error loses nothing. REQUIRES: no transfer uses the home, if anything was written.
   static absl::Status Commit(MappedHome& home, const TouchedPages& touched);
+
+  // Whether PrepareForWrite() must come before a transfer to the home. It never waits for a disk.
+  static bool NeedsPreparing(const MappedHome& home);
+  // Moves the contents if a forked child can see them, and blocks meanwhile. An error loses
+  // nothing. REQUIRES: no transfer is writing to the home.
+  static absl::Status PrepareForWrite(MappedHome& home);
+
+  // For HomeAllocator.
+  static const HomePages& PagesOf(const MappedHome& home) { return *home.pages_; }
+  static const std::shared_ptr<HostStore>& StoreOf(const MappedHomes& homes);
 };
 
 }  // namespace tidegate::internal

@@ -7,141 +7,132 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/host/host_backend.h"
 #include "tidegate/offload/internal/host/home_access.h"
+#include "tidegate/offload/internal/host/home_pages.h"
+#include "tidegate/offload/internal/host/host_store.h"
+#include "tidegate/offload/internal/host/pin_table.h"
+#include "tidegate/offload/internal/host/slab_pool.h"
 
 namespace tidegate::internal {
 namespace {
 
-// With less than this on its way, a fast disk falls to 70% of its speed.
+// With fewer bytes than this in flight, a fast disk falls to 70% of its speed.
 constexpr Bytes kFullStaging = 24_MiB;
+
+// Even an empty storage's home gets a page, so that it has an address.
+Bytes PagesFor(Bytes size) { return RoundUp(std::max(size, 1_B), File::kDirectAlignment); }
+
+// The store that was given, or the one that the runtime's offloaders share, or a new one.
+absl::StatusOr<std::shared_ptr<HostStore>> ChooseStore(Runtime& runtime,
+                                                       const OffloadOptions& options,
+                                                       Bytes pinned_limit) {
+  if (options.homes) return HomeAccess::StoreOf(*options.homes);
+  const WarningSink& warn = runtime.sync().options().warn;
+  if (options.pinned_limit || options.pageable_limit > 0_B) {
+    const Bytes limit = pinned_limit + std::min(options.pageable_limit, Bytes::Unlimited());
+    return HostStore::Create({limit, options.spill_dir, warn});
+  }
+  const Bytes limit = HostMemoryLimit() / 2;
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<HostStore> shared, runtime.Shared<HostStore>([&] {
+    return HostStore::Create({limit, "", warn});
+  }));
+  if (options.spill_dir.empty()) return shared;
+  return HostStore::Create({limit, options.spill_dir, warn, std::move(shared)});
+}
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<HomeAllocator>> HomeAllocator::Create(
     Runtime& runtime, const OffloadOptions& options) {
-  // With a pool of its own, an offloader also gives its pinned memory back when it is destroyed.
-  PinnedArena arena = options.budget ? PinnedArena(runtime.shared_sync(), runtime.arena().budget())
-                                     : runtime.arena();
-  return std::make_shared<HomeAllocator>(runtime.shared_sync(), std::move(arena), options,
-                                         runtime.device_info().host_accessible);
-}
-
-HomeAllocator::HomeAllocator(const std::shared_ptr<SyncManager>& sync, PinnedArena arena,
-                             const OffloadOptions& options, bool host_accessible)
-    : spill_dir_(options.spill_dir),
-      sync_(sync),
-      host_accessible_(host_accessible),
-      pinned_{.arena = std::move(arena)},
-      pageable_{{options.pageable_limit},
-                PinnedArena(sync, Budget(options.pageable_limit), {.pin = false})},
-      spill_{options.spill_limit} {
-  const Bytes limit = std::min(
-      pinned_.arena.budget().limit(),
-      options.pinned_limit.value_or(host_accessible ? kFullStaging : HostMemoryLimit() / 2));
-  const bool only_staging = host_accessible && !options.pinned_limit;
+  const bool on_host = runtime.device_info().host_accessible;
+  const Bytes limit =
+      std::min(runtime.arena().budget().limit(),
+               options.pinned_limit.value_or(on_host ? kFullStaging : HostMemoryLimit() / 2));
+  const bool only_staging = on_host && !options.pinned_limit;
   const Bytes staging = std::min(kFullStaging, only_staging ? limit : limit / 2);
-  staging_.emplace(pinned_.arena, staging);
-  pinned_.tier.limit = limit - staging;
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<HostStore> store, ChooseStore(runtime, options, limit));
+  TG_RETURN_IF_ERROR(store->CheckProcess());
+  // With a pool of its own, an offloader also gives its pinned memory back when it is destroyed.
+  const PinnedArena arena = options.budget
+                                ? PinnedArena(runtime.shared_sync(), runtime.arena().budget())
+                                : runtime.arena();
+  return std::make_shared<HomeAllocator>(runtime, options, std::move(store), arena,
+                                         PinnedLimits{staging, limit - staging});
 }
 
-HomeAllocator::~HomeAllocator() {
-  for (Memory* memory : {&pinned_, &pageable_}) {
-    for (const Allocation& home : memory->homes) memory->arena.Free(home, {}).IgnoreError();
-  }
-}
-
-std::byte* HomeAllocator::Take(Memory& memory, Bytes size) {
-  // A chunk of its own, so that the tier holds no more than it counts.
-  const Bytes chunk = RoundUp(size, File::kDirectAlignment);
-  if (!memory.tier.HasRoom(chunk) ||
-      chunk > memory.arena.budget().limit() - memory.arena.budget().used())
-    return nullptr;
-  if (!memory.arena.Reserve(chunk).ok()) return nullptr;
-  const absl::StatusOr<Allocation> home =
-      memory.arena.Allocate(chunk, PinnedArena::kAlignment,
-                            {.label = "homes of storages", .timeout = absl::ZeroDuration()});
-  if (!home.ok()) return nullptr;
-  memory.tier.used += chunk;
-  return memory.homes.emplace_back(*home).data();
-}
+HomeAllocator::HomeAllocator(Runtime& runtime, const OffloadOptions& options,
+                             std::shared_ptr<HostStore> store, const PinnedArena& arena,
+                             PinnedLimits limits)
+    : store_(std::move(store)),
+      staging_(arena, limits.staging, store_->memory()),
+      pinned_(std::make_shared<SlabPool>(arena,
+                                         std::make_shared<Quota>(limits.homes, store_->memory()))),
+      pageable_(std::make_shared<SlabPool>(
+          PinnedArena(runtime.shared_sync(), Budget(options.pageable_limit), {.pin = false}),
+          std::make_shared<Quota>(options.pageable_limit, store_->memory()))),
+      spilled_(std::make_shared<Quota>(options.spill_limit)),
+      pins_(runtime.device_info().host_accessible
+                ? nullptr
+                : std::make_shared<PinTable>(runtime.shared_sync())) {}
 
 std::optional<Home> HomeAllocator::NewHomeInMemory(Bytes size) {
-  const MutexLock lock(mu_);
-  return TakeMemory(size);
-}
-
-std::optional<Home> HomeAllocator::TakeMemory(Bytes size) {
-  if (std::byte* memory = Take(pinned_, size)) {
-    // If the system has refused to pin, a copy on a stream would block the caller.
-    const bool pinned = pinned_.arena.pinned() == pinned_.arena.stats().reserved;
-    return Home{.memory = memory, .pinned = pinned, .writable = true};
+  for (SlabPool* pool : {pinned_.get(), pageable_.get()}) {
+    if (std::optional<SlabPool::Block> block = pool->Allocate(PagesFor(size))) {
+      return Home{.memory = block->memory,
+                  .pinned = block->pinned,
+                  .writable = true,
+                  .owner = std::move(block->owner)};
+    }
   }
-  if (std::byte* memory = Take(pageable_, size)) return Home{.memory = memory, .writable = true};
   return std::nullopt;
 }
 
 absl::StatusOr<Home> HomeAllocator::NewHome(Bytes size) {
-  const MutexLock lock(mu_);
-  if (std::optional<Home> home = TakeMemory(size)) return *std::move(home);
-  const Bytes pages = RoundUp(size, File::kDirectAlignment);
-  if (!spill_.HasRoom(pages)) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("no tier has room for ", size, ": pinned memory holds ", pinned_.tier.used,
-                     " of ", pinned_.tier.limit, ", pageable memory ", pageable_.tier.used, " of ",
-                     pageable_.tier.limit, " and the spill file ", spill_.used, " of ",
-                     spill_.limit, ". Raise one of those limits, or the budget."));
+  if (std::optional<Home> home = NewHomeInMemory(size)) return *std::move(home);
+  const Bytes pages = PagesFor(size);
+  std::optional<Quota::Charge> charge = spilled_->TryCharge(pages);
+  if (!charge) {
+    const Quota& memory = *store_->memory();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "no tier has room for ", size, ": pinned memory holds ", pinned_->used(), " of ",
+        pinned_->limit(), ", pageable memory ", pageable_->used(), " of ", pageable_->limit(),
+        " and the spill file ", spilled_->used(), " of ", spilled_->limit(),
+        ". With staging and all that shares it, host memory holds ", memory.used(), " of ",
+        memory.limit(), ". Raise one of those limits, or the budget."));
   }
-  if (spill_file_ == nullptr) {
-    TG_ASSIGN_OR_RETURN(spill_file_,
-                        File::CreateSpill(spill_dir_, pinned_.arena.sync().options().warn));
-  }
-  TG_ASSIGN_OR_RETURN(const uint64_t offset, spill_file_->Grow(pages));
-  spill_.used += pages;
-  return Home{.spill = spill_file_, .offset = offset, .writable = true};
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<Region> region, store_->NewRegion(Tier::kDisk, pages));
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<Extent> extent,
+                      Extent::Create(region, {0, pages.count()}, *std::move(charge)));
+  return Home{.spill = region->file(),
+              .offset = region->offset(),
+              .writable = true,
+              .owner = std::move(extent)};
 }
 
 absl::StatusOr<Home> HomeAllocator::HomeOf(const std::shared_ptr<MappedHome>& mapped) {
-  const Place* const place = HomeAccess::PlaceOf(*mapped);
-  if (place == nullptr) {
-    const FileRange& source = HomeAccess::SourceOf(*mapped);
-    return Home{.checkpoint = source.file, .offset = source.offset};
-  }
-  if (!place->in_memory) {
-    return Home{.spill = place->file,
-                .offset = place->offset + HomeAccess::Head(*mapped),
+  const HomePages& pages = HomeAccess::PagesOf(*mapped);
+  TG_RETURN_IF_ERROR(pages.CheckProcess());
+  const std::shared_ptr<const Extent> extent = pages.extent();
+  if (extent == nullptr)
+    return Home{.checkpoint = pages.source().file, .offset = pages.source().offset};
+  if (extent->region().tier() == Tier::kDisk) {
+    return Home{.spill = extent->region().file(),
+                .offset = extent->offset() + pages.head(),
                 .writable = !HomeAccess::FromFile(*mapped),
-                .callers = true};
+                .callers = true,
+                .owner = extent};
   }
-  // Transfers use a view of their own: through the user's they would look like the user's writes.
-  TG_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Mapping> view,
-      Mapping::Of(*place->file, place->offset, place->size, Mapping::Writes::kReachTheFile));
-  std::byte* const memory = view->pages().data();
-  bool pinned = !host_accessible_;
-  if (const absl::Status status =
-          pinned ? sync_->backend().Pin(memory, place->size) : absl::OkStatus();
-      !status.ok()) {
-    pinned = false;
-    if (!warned_of_pinning_.exchange(true)) {
-      sync_->options().warn(absl::StrCat(
-          "going on with pageable homes, which can make copies slower: ", status.message()));
-    }
-  }
-  const auto unpin = [sync = sync_, view, mapped, pinned](const void* /*memory*/) {
-    if (pinned)
-      sync->backend().Unpin(view->pages().data(), Bytes(view->pages().size())).IgnoreError();
-  };
-  return Home{.memory = memory,
-              .pinned = pinned,
+  const std::shared_ptr<const void> pin = pins_ == nullptr ? nullptr : pins_->Pin(extent);
+  return Home{.memory = extent->view(),
+              .pinned = pin != nullptr,
               .writable = true,
               .callers = true,
-              .owner = std::shared_ptr<const void>(memory, unpin)};
+              .owner = pin != nullptr ? pin : extent};
 }
 
 void HomeAllocator::AddTo(OffloadStats& stats) const {
-  const MutexLock lock(mu_);
-  stats.pinned += pinned_.tier.used + staging_->allocated();
-  stats.pageable += pageable_.tier.used;
-  stats.spilled += spill_.used;
+  stats.pinned += pinned_->used() + staging_.allocated();
+  stats.pageable += pageable_->used();
+  stats.spilled += spilled_->used();
 }
 
 }  // namespace tidegate::internal

@@ -1,20 +1,20 @@
-// Where storages live while they are off the device, and how much each such place may hold.
+// One offloader's client of a HostStore: it makes the offloader's own homes, within the limits of
+// its OffloadOptions, and tells it where a mapped home's bytes are.
+//
+// A home is freed when the last copy of its `owner` dies, on any thread, and may outlive the
+// allocator. Thread-safe.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_ALLOCATOR_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_ALLOCATOR_H_
 
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "tidegate/base/internal/mutex.h"
+#include "tidegate/base/bytes.h"
 #include "tidegate/memory/pinned_arena.h"
-#include "tidegate/offload/file_range.h"
 #include "tidegate/offload/internal/host/home.h"
+#include "tidegate/offload/internal/host/quota.h"
 #include "tidegate/offload/internal/host/staging.h"
 #include "tidegate/offload/mapped_home.h"
 #include "tidegate/offload/offload_options.h"
@@ -22,56 +22,45 @@
 
 namespace tidegate::internal {
 
-// Thread-safe.
+class HostStore;
+class PinTable;
+class SlabPool;
+
 class HomeAllocator {
+  // How the pinned limit is divided.
+  struct PinnedLimits {
+    Bytes staging;
+    Bytes homes;
+  };
+
  public:
   static absl::StatusOr<std::shared_ptr<HomeAllocator>> Create(Runtime& runtime,
                                                                const OffloadOptions& options);
 
-  HomeAllocator(const std::shared_ptr<SyncManager>& sync, PinnedArena arena,
-                const OffloadOptions& options, bool host_accessible);
-  HomeAllocator(const HomeAllocator&) = delete;
-  HomeAllocator& operator=(const HomeAllocator&) = delete;
-  // REQUIRES: all work on the homes is complete.
-  ~HomeAllocator();
+  HomeAllocator(Runtime& runtime, const OffloadOptions& options, std::shared_ptr<HostStore> store,
+                const PinnedArena& arena, PinnedLimits limits);
 
-  Staging& staging() { return *staging_; }
-  // The home that transfers use for a mapped home.
+  Staging& staging() { return staging_; }
+  // The home that transfers use for a mapped home, until its contents move.
   absl::StatusOr<Home> HomeOf(const std::shared_ptr<MappedHome>& mapped);
 
-  // Neither waits. A full disk shows here, while the device copy is still there.
+  // A new home starts on a page and owns its last page. It is in pinned memory, pageable memory or
+  // the spill file, whichever is the first with room. Neither call waits for room. A full disk
+  // shows here, while the device copy is still there.
   std::optional<Home> NewHomeInMemory(Bytes size);
   absl::StatusOr<Home> NewHome(Bytes size);
 
+  // Adds what this offloader's own homes and staging hold.
   void AddTo(OffloadStats& stats) const;
 
  private:
-  struct Tier {
-    bool HasRoom(Bytes size) const { return size <= limit - used; }
-
-    Bytes limit;
-    Bytes used;
-  };
-
-  struct Memory {
-    Tier tier;
-    PinnedArena arena;
-    std::vector<Allocation> homes;
-  };
-
-  std::optional<Home> TakeMemory(Bytes size);
-  static std::byte* Take(Memory& memory, Bytes size);
-
-  const std::string spill_dir_;
-  const std::shared_ptr<SyncManager> sync_;
-  const bool host_accessible_;
-  std::atomic<bool> warned_of_pinning_ = false;
-  std::optional<Staging> staging_;
-  mutable Mutex mu_;
-  Memory pinned_;
-  Memory pageable_;
-  Tier spill_;
-  std::shared_ptr<File> spill_file_;
+  const std::shared_ptr<HostStore> store_;
+  Staging staging_;
+  const std::shared_ptr<SlabPool> pinned_;
+  const std::shared_ptr<SlabPool> pageable_;
+  const std::shared_ptr<Quota> spilled_;
+  // Null where the device is the host, since pinning makes no copy faster there.
+  const std::shared_ptr<PinTable> pins_;
 };
 
 }  // namespace tidegate::internal

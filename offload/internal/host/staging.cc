@@ -16,19 +16,20 @@ constexpr Bytes kHugePage = 2_MiB;
 
 }  // namespace
 
-Staging::Staging(PinnedArena arena, Bytes limit)
+Staging::Staging(PinnedArena arena, Bytes limit, std::shared_ptr<Quota> quota)
     : arena_(std::move(arena)),
       limit_(limit),
-      buffer_size_(std::clamp(RoundDown(limit / 8, kPage), kPage, kHugePage)) {}
+      buffer_size_(std::clamp(RoundDown(limit / 8, kPage), kPage, kHugePage)),
+      quota_(std::move(quota)) {}
 
 Staging::~Staging() { arena_.Free(all_, {}).IgnoreError(); }
 
 Bytes Staging::allocated() const {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   return all_.size();
 }
 
-absl::Status Staging::Allocate() {
+absl::StatusOr<Allocation> Staging::Allocate() {
   const Budget budget = arena_.budget();
   const Bytes room = std::min(limit_, budget.limit() - budget.used());
   const Bytes size = std::max(RoundDown(room, buffer_size_), 2 * buffer_size_);
@@ -37,29 +38,45 @@ absl::Status Staging::Allocate() {
                                                      " to stage files in. Raise it to at least ",
                                                      4 * kPage, "."));
   }
-  // In a chunk of its own it starts on a page. If there is no room for one, it may fit in another.
+  // A chunk of its own starts on a page. Without room for one, the buffers may fit in another
+  // chunk.
   if (size <= room) TG_RETURN_IF_ERROR(arena_.Reserve(size));
-  TG_ASSIGN_OR_RETURN(all_,
-                      arena_.Allocate(size, PinnedArena::kAlignment, {.label = "file staging"}));
+  return arena_.Allocate(size, PinnedArena::kAlignment, {.label = "file staging"});
+}
+
+void Staging::CutIntoBuffers(const Allocation& memory) {
+  all_ = memory;
+  charge_.emplace(quota_->ForceCharge(all_.size()));
   const Bytes first(-reinterpret_cast<uintptr_t>(all_.data()) % kPage.count());
-  for (Bytes at = first; at + buffer_size_ <= size; at += buffer_size_)
+  for (Bytes at = first; at + buffer_size_ <= all_.size(); at += buffer_size_)
     free_.push_back(all_.data() + at.count());
-  return absl::OkStatus();
 }
 
 absl::StatusOr<std::byte*> Staging::Take() {
-  std::unique_lock lock(mu_);
-  if (all_.data() == nullptr) TG_RETURN_IF_ERROR(Allocate());
-  returned_.wait(lock, [this] { return !free_.empty(); });
+  MutexLock lock(mu_);
+  while (free_.empty()) {
+    if (all_.data() != nullptr || allocating_) {
+      mu_.Wait(changed_);
+      continue;
+    }
+    allocating_ = true;
+    lock.Unlock();
+    const absl::StatusOr<Allocation> memory = Allocate();
+    lock.Lock();
+    allocating_ = false;
+    changed_.notify_all();
+    TG_RETURN_IF_ERROR(memory.status());
+    CutIntoBuffers(*memory);
+  }
   std::byte* const buffer = free_.back();
   free_.pop_back();
   return buffer;
 }
 
 void Staging::Put(std::byte* buffer) {
-  const std::scoped_lock lock(mu_);
+  const MutexLock lock(mu_);
   free_.push_back(buffer);
-  returned_.notify_one();
+  changed_.notify_one();
 }
 
 }  // namespace tidegate::internal

@@ -40,7 +40,7 @@ class Pool(Traced):
 
     def trim(self) -> None:
         """Gives back to the system what is free, and whose work ends within a millisecond."""
-        _c.api.tg_pool_trim(self._runtime, -1, None)
+        self._runtime.trim()
 
 
 # By process, since a forked child may install a pool of its own for the CPU. The runtimes must

@@ -4,13 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tidegate._errors import BudgetError
-from tidegate._offloader import Offloader
-from tidegate._runtime import runtime_of
-from tidegate.torch._streamer import describe
+from tidegate._offloader import smallest_budget
 from tidegate.torch._survey import Storage, Unit
-
-# The planner's offloader never loads anything, and must not refuse a plan.
-_ANY_BUDGET = 1 << 60
 
 
 def in_words(size: int) -> str:
@@ -37,11 +32,13 @@ class Division:
         """For each unit in turn, and for these units at once."""
         if not self.streamed:
             return self.kept_bytes
-        planner = Offloader(runtime_of("host"), _ANY_BUDGET, self.granule)
-        describe(planner, self.streamed, self.units, [None] * len(self.streamed))
         nested = [(unit, len(together) - place) for place, unit in enumerate(together)]
-        planner.set_order([*nested, *((unit, 1) for unit in range(len(self.units)))])
-        return self.kept_bytes + int(planner.plan()[0].smallest_budget)
+        return self.kept_bytes + smallest_budget(
+            [storage.size for storage in self.streamed],
+            [unit.storages for unit in self.units],
+            [*nested, *((unit, 1) for unit in range(len(self.units)))],
+            self.granule,
+        )
 
     def check(self, budget: int, groups: Iterable[Sequence[int]] = ((),)) -> None:
         """Raises unless each unit fits, and each of these groups of them."""

@@ -15,19 +15,12 @@ from tidegate._offloader import Verdict
 from tidegate._tracer import Traced
 from tidegate.torch._budget import Division
 from tidegate.torch._calls import Calls, to_device
-from tidegate.torch._homes import Homes, home_of
+from tidegate.torch._homes import Homes, available_memory, home_of
 from tidegate.torch._memory import CPU
 from tidegate.torch._patches import Patches
 from tidegate.torch._placement import copy_out, move
 from tidegate.torch._streamer import Streamer
 from tidegate.torch._survey import Storage, Weight, entry_points, find_storages, own_tensors
-
-
-def _free_memory() -> int:
-    """With the page cache counted as free."""
-    with open("/proc/meminfo") as lines:
-        fields = dict(line.split()[:2] for line in lines)
-    return int(fields.get("MemAvailable:", fields["MemFree:"])) << 10
 
 
 def _with_weights_at_home(verdict: Verdict, division: Division) -> Verdict:
@@ -66,7 +59,7 @@ class Handle(Traced):
         self._division = division
         # By id, with the tensor, which keeps that id.
         self._origins = {id(w.tensor): (w.tensor, origin) for w, origin in origins.items()}
-        self._homes = homes
+        self._homes: Homes | None = homes
         self._streamer = streamer
         self._patches = Patches()
         self._parked: list[Storage] = []
@@ -113,7 +106,7 @@ class Handle(Traced):
             if self._streamer.ever_trained:
                 verdict = _with_weights_at_home(verdict, self._division)
             moved = self._streamer.offloader.stats()
-        in_memory, spilled = self._homes.usage()
+        in_memory, spilled = self._check_offloaded().usage()
         return {
             "budget_bytes": self._budget,
             "device_bytes": moved.reserved + (0 if self._parked else kept),
@@ -157,13 +150,13 @@ class Handle(Traced):
 
     def park(self) -> None:
         """Gives the device's memory back, until the model is next called."""
-        self._check_offloaded()
+        store = self._check_offloaded()
         if self._streamer is not None:
             self._streamer.park()
         if self._parked:
             return
         kept = find_storages([w for storage in self._division.kept for w in storage.weights])
-        homes = [self._homes.copy_of(storage.current()) for storage in kept]
+        homes = [store.copy_of(storage.current()) for storage in kept]
         self._parked = kept
         if self._streamer is None:
             for module in self._model.modules():
@@ -190,7 +183,7 @@ class Handle(Traced):
         self._patches.undo()
         if self._streamer is not None:
             self._streamer.close()
-        self._streamer, self._last_stats = None, stats
+        self._streamer, self._homes, self._last_stats = None, None, stats
 
     def _put_back(self) -> None:
         """It goes by where the tensors are now, since any may have been replaced."""
@@ -200,7 +193,7 @@ class Handle(Traced):
         for tensor in tensors.values():
             if tensor.layout is torch.strided and not tensor.is_meta:
                 sharing[tensor.untyped_storage()._cdata].append(tensor)
-        fits = 2 * sum(storage.size for storage in self._division.streamed) < _free_memory()
+        fits = 2 * sum(storage.size for storage in self._division.streamed) < available_memory()
         for group in sharing.values():
             first = group[0]
             _, origin = self._origins.get(id(first), (first, first.device))
@@ -213,9 +206,11 @@ class Handle(Traced):
                 if self._streamer is not None and number is not None:
                     self._streamer.memory[number] = memory
 
-    def _check_offloaded(self) -> None:
-        if self._last_stats is not None:
+    def _check_offloaded(self) -> Homes:
+        """Returns the model's homes, which a removed handle no longer keeps open."""
+        if self._homes is None:
             raise RuntimeError("the model is no longer offloaded: remove() was called")
+        return self._homes
 
     def _unpark(self) -> None:
         while self._parked:

@@ -22,6 +22,21 @@ def release_freed_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def available_memory() -> int:
+    """What this process can still allocate, within the container's limit."""
+    available = c_uint64()
+    api.tg_host_memory(None, ctypes.byref(available))
+    return available.value
+
+
+def default_host_budget() -> int:
+    """Half of this process's share, since each rank on a machine has homes of its own."""
+    limit = c_uint64()
+    api.tg_host_memory(ctypes.byref(limit), None)
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return limit.value // (max(int(ranks), 1) if ranks.isdecimal() else 1) // 2
+
+
 class Home(_c.Handle):
     """The tag of a storage that is a mapped home. It must not keep that storage alive."""
 
@@ -38,8 +53,17 @@ class Home(_c.Handle):
 class Homes(_c.Handle):
     """Host memory up to a limit, and then a spill file."""
 
-    def __init__(self, memory_limit: int, spill_dir: str | os.PathLike[str] | None) -> None:
-        super().__init__("homes", memory_limit, _c.text(spill_dir))
+    def __init__(
+        self,
+        memory_limit: int,
+        spill_dir: str | os.PathLike[str] | None,
+        within: "Homes | None" = None,
+    ) -> None:
+        """Its memory also counts against the limit of `within`."""
+        if within is None:
+            super().__init__("homes", memory_limit, _c.text(spill_dir))
+        else:
+            super().__init__("homes", within, memory_limit, _c.text(spill_dir), how="open_within")
         self._untrimmed = 0
 
     def note_put_away(self, size: int) -> None:
@@ -78,6 +102,15 @@ class Homes(_c.Handle):
         in_memory, spilled = c_uint64(), c_uint64()
         api.tg_homes_usage(self, ctypes.byref(in_memory), ctypes.byref(spilled))
         return in_memory.value, spilled.value
+
+
+# By process and limit. A forked child cannot use its parent's.
+_shared: dict[tuple[int, int], Homes] = {}
+
+
+def shared_homes(memory_limit: int) -> Homes:
+    """A set with no homes of its own, for the limit that models with no `host_budget` share."""
+    return _shared.setdefault((os.getpid(), memory_limit), Homes(memory_limit, None))
 
 
 def home_of(tensor: Tensor) -> Home | None:

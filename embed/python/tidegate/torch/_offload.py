@@ -15,15 +15,17 @@ from tidegate._tracer import open_tracer
 from tidegate.torch._budget import Division
 from tidegate.torch._checkpoint import Entry, find_entries
 from tidegate.torch._handle import Handle
-from tidegate.torch._homes import Homes, release_freed_memory
+from tidegate.torch._homes import Homes, default_host_budget, release_freed_memory, shared_homes
 from tidegate.torch._memory import CPU
 from tidegate.torch._meta import compute_values
+from tidegate.torch._optimizer_steps import bound_optimizer_steps
 from tidegate.torch._patches import is_wrapped
 from tidegate.torch._placement import Sources, move, point
 from tidegate.torch._streamer import Streamer
 from tidegate.torch._survey import Storage, Weight, find_storages, find_units, find_weights
 
 _STAGING = 24 << 20
+_LEAST_PINNED = 1 << 20
 
 
 def offload(
@@ -48,7 +50,8 @@ def offload(
         budget: Bytes, or a size such as "512MiB" or "1.5GB".
         device: Where it computes. By default the current GPU, or with none the CPU.
         host_budget: How much may live in host memory; the rest goes to the disk. By default half
-            of the machine's memory for a GPU, and none for the CPU.
+            of the machine's or the container's memory for a GPU, which all models share, and none
+            for the CPU.
         spill_dir: A folder on that disk.
         checkpoint: A .safetensors file, its index, or their folder. The weights that it has are
             read from it as they are needed, so the model may be on the meta device.
@@ -74,8 +77,9 @@ def offload(
     target = _choose_device(device)
     limit = _c.size("budget", budget)
     threshold = 0 if split_above is None else _c.size("split_above", split_above)
+    shares_host_budget = host_budget is None and target != CPU
     if host_budget is None:
-        host_budget = 0 if target == CPU else _host_memory() // 2
+        host_budget = 0 if target == CPU else default_host_budget()
     host_limit = _c.size("host_budget", host_budget)
     for name, module in model.named_modules():
         if is_wrapped(module, "_apply"):
@@ -88,7 +92,8 @@ def offload(
     runtime = runtime_of("host" if target == CPU else str(target), tracer)
     granule = _host_granule(storages) if target == CPU else runtime.granule()
     division = _divide(model, storages, limit, trainable, threshold, granule)
-    homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir))
+    within = shared_homes(host_limit) if shares_host_budget else None
+    homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir), within)
     values = _find_values(model, weights, checkpoint)
     sources = Sources(homes, values)
     with torch.inference_mode(False), torch.no_grad():
@@ -96,9 +101,10 @@ def offload(
         streamed = [sources.at_home(storage) for storage in division.streamed]
     streamer = None
     if streamed:
-        cache = host_limit and max(host_limit - homes.usage()[0], 0)
+        # The cache takes what the homes leave of the limit. Staging is needed even with none left.
+        cache = max(host_limit, _LEAST_PINNED) if host_limit else 0
         cache = cache if target == CPU else max(cache, _STAGING)
-        offloader = Offloader(runtime, limit - division.kept_bytes, granule, cache=cache)
+        offloader = Offloader(runtime, limit - division.kept_bytes, granule, homes, cache)
         check = partial(division.check, limit)
         streamer = Streamer(offloader, target, division.streamed, streamed, division.units, check)
         offloader.plan()
@@ -112,6 +118,7 @@ def offload(
         if weight.tensor.numel() == 0 and weight.tensor.device != target:
             point(weight.tensor, torch.empty_like(weight.tensor, device=target))
     release_freed_memory()
+    bound_optimizer_steps(sum(storage.size for storage in division.streamed))
     return Handle(model, target, limit, division, origins, values, homes, streamer, tracer)
 
 
@@ -133,13 +140,6 @@ def _choose_device(device: torch.device | str | int | None) -> torch.device:
             f'device is "{chosen}", but PyTorch finds {torch.cuda.device_count()} CUDA devices'
         )
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
-
-
-def _host_memory() -> int:
-    """This process's share, since each rank on a machine has homes of its own."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return total // (max(int(ranks), 1) if ranks.isdecimal() else 1)
 
 
 def _host_granule(storages: list[Storage]) -> int:

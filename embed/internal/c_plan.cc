@@ -1,0 +1,68 @@
+// The C interface's planner, which needs no runtime.
+
+#include <algorithm>
+#include <bit>
+#include <span>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "tidegate/embed/internal/boundary.h"
+#include "tidegate/offload/plan.h"
+
+using namespace tidegate;            // NOLINT(google-build-using-namespace)
+using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+template <typename Id>
+absl::StatusOr<std::vector<Id>> IdsOf(const uint32_t* numbers, size_t count, const char* name) {
+  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(numbers, count, name));
+  std::vector<Id> ids(count);
+  std::ranges::transform(given, ids.begin(), [](uint32_t number) { return Id{number}; });
+  return ids;
+}
+
+absl::StatusOr<PlanRequest> RequestOf(const tg_plan_request& given) {
+  PlanRequest request = {.budget = LimitOf(given.budget)};
+  if (given.granule != 0) request.granule = Bytes(given.granule);
+  if (!std::has_single_bit(request.granule.count()) || request.granule > 1_GiB)
+    return absl::InvalidArgumentError("the granule must be a power of two, up to 1 GiB");
+  TG_ASSIGN_OR_RETURN(const auto sizes,
+                      SpanOf(given.sizes, given.storage_count, "the array of sizes"));
+  request.storages = std::vector<Bytes>(sizes.begin(), sizes.end());
+  TG_ASSIGN_OR_RETURN(const auto units,
+                      SpanOf(given.units, given.unit_count, "the array of units"));
+  for (const tg_plan_unit& unit : units) {
+    Unit& added = request.units.emplace_back(Unit{absl::StrCat("number ", request.units.size())});
+    TG_ASSIGN_OR_RETURN(added.reads,
+                        IdsOf<StorageId>(unit.reads, unit.read_count, "an array of storages"));
+    TG_ASSIGN_OR_RETURN(added.writes,
+                        IdsOf<StorageId>(unit.writes, unit.write_count, "an array of storages"));
+  }
+  TG_ASSIGN_OR_RETURN(const auto order, IdsOf<UnitId>(given.order, given.order_count, "the order"));
+  for (size_t i = 0; i < order.size(); ++i)
+    request.order.emplace_back(order[i], given.steps != nullptr ? given.steps[i] : 1);
+  TG_ASSIGN_OR_RETURN(request.held,
+                      IdsOf<UnitId>(given.held, given.held_count, "the array of held units"));
+  return request;
+}
+
+}  // namespace
+
+tg_status tg_make_plan(const tg_plan_request* request, tg_plan* plan, uint8_t* resident,
+                       size_t count) {
+  return Guard([=]() -> absl::Status {
+    TG_RETURN_IF_ERROR(NotNull(request, "tg_plan_request"));
+    TG_ASSIGN_OR_RETURN(const tg_plan_request given, ReadStruct(request, "tg_plan_request"));
+    TG_ASSIGN_OR_RETURN(const auto flags, SpanOf(resident, count, "the array for residency"));
+    TG_ASSIGN_OR_RETURN(const PlanRequest wanted, RequestOf(given));
+    TG_ASSIGN_OR_RETURN(const Plan made, MakePlan(wanted));
+    for (size_t i = 0; i < count; ++i)
+      flags[i] = i < made.resident.size() && made.resident[i] ? 1 : 0;
+    return WriteStruct(
+        tg_plan{0, made.resident_bytes.count(), made.streaming_area.count(), made.prefetch_depth,
+                made.moved_per_pass.count(), made.smallest_budget.count(),
+                made.overlap_budget.count(), made.resident_budget.count()},
+        plan, "tg_plan");
+  });
+}
