@@ -31,9 +31,9 @@ class HandleTable {
       const uintptr_t handle = (uintptr_t{kTag} << 56) | (serial & ((uintptr_t{1} << 56) - 1));
       Slot& slot = slots_[handle % kSlots];
       Object* empty = nullptr;
-      if (!slot.object.compare_exchange_strong(empty, object.get())) continue;
+      if (!std::atomic_ref(slot.object).compare_exchange_strong(empty, object.get())) continue;
       [[maybe_unused]] const Object* const owned_by_the_slot = object.release();
-      slot.handle = handle;
+      std::atomic_ref(slot.handle).store(handle);
       return reinterpret_cast<Handle*>(handle);  // NOLINT(performance-no-int-to-ptr)
     }
     return absl::ResourceExhaustedError(
@@ -42,25 +42,29 @@ class HandleTable {
 
   absl::StatusOr<Object*> Find(const Handle* handle) const {
     const auto bits = reinterpret_cast<uintptr_t>(handle);
-    const Slot& slot = slots_[bits % kSlots];
-    if (bits == 0 || slot.handle.load(std::memory_order_acquire) != bits) [[unlikely]]
+    Slot& slot = slots_[bits % kSlots];
+    if (bits == 0 || std::atomic_ref(slot.handle).load(std::memory_order_acquire) != bits)
+        [[unlikely]]
       return NotOpen(handle);
-    return slot.object.load(std::memory_order_relaxed);
+    return std::atomic_ref(slot.object).load(std::memory_order_relaxed);
   }
 
   // Destroys the object.
   absl::Status Close(const Handle* handle) {
     auto bits = reinterpret_cast<uintptr_t>(handle);
     Slot& slot = slots_[bits % kSlots];
-    if (bits == 0 || !slot.handle.compare_exchange_strong(bits, 0)) return NotOpen(handle);
-    const std::unique_ptr<Object> closed(slot.object.exchange(nullptr));
+    if (bits == 0 || !std::atomic_ref(slot.handle).compare_exchange_strong(bits, 0))
+      return NotOpen(handle);
+    const std::unique_ptr<Object> closed(std::atomic_ref(slot.object).exchange(nullptr));
     return absl::OkStatus();
   }
 
  private:
+  // Both are accessed atomically. As std::atomic members they would have constructors, and clang
+  // refuses to run a million of those at compile time.
   struct Slot {
-    std::atomic<uintptr_t> handle;
-    std::atomic<Object*> object;
+    uintptr_t handle;
+    Object* object;
   };
 
   [[gnu::noinline]] static absl::Status NotOpen(const Handle* handle) {
@@ -69,7 +73,7 @@ class HandleTable {
   }
 
   std::atomic<uintptr_t> serials_;
-  std::array<Slot, kSlots> slots_;
+  mutable std::array<Slot, kSlots> slots_{};
 };
 
 }  // namespace tidegate::internal

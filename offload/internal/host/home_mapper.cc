@@ -77,9 +77,9 @@ absl::StatusOr<std::shared_ptr<Chunk::Slot>> HomeMapper::NewSlot(Bytes size, Tie
   const MutexLock lock(mu_);
   ChunkList& chunks = store_chunks_[{tier, mode}];
   if (auto slot = chunks.Find([size](Chunk& chunk) { return chunk.Take(size); })) return slot;
-  const Bytes usual = kFirstChunk * (uint64_t{1} << std::min(chunks.size(), kMostDoublings));
+  const Bytes chunk_size = kFirstChunk * (uint64_t{1} << std::min(chunks.size(), kMostDoublings));
   // Sizes tend to repeat, so a whole multiple of this one leaves the smallest gap in the file.
-  TG_ASSIGN_OR_RETURN(auto mapping, Mapping::Reserve(std::max(size, RoundDown(usual, size))));
+  TG_ASSIGN_OR_RETURN(auto mapping, Mapping::Reserve(std::max(size, chunk_size / size * size)));
   const std::shared_ptr<Chunk> chunk = NewChunk(std::move(mapping));
   chunks.Add(chunk);
   return chunk->Take(size);
