@@ -57,6 +57,10 @@ class Bytes {
 
 constexpr Bytes RoundDown(Bytes size, Bytes unit) { return size - size % unit; }
 constexpr Bytes RoundUp(Bytes size, Bytes unit) { return RoundDown(size + unit - Bytes(1), unit); }
+// By how much `amount` exceeds `allowed`, or zero if it does not.
+constexpr Bytes Excess(Bytes amount, Bytes allowed) {
+  return amount > allowed ? amount - allowed : Bytes();
+}
 
 inline namespace literals {
 // NOLINTBEGIN(google-runtime-int): the language fixes the type of a literal's argument.

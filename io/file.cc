@@ -116,7 +116,7 @@ absl::Status File::Read(uint64_t offset, std::span<std::byte> buffer) const {
 
 absl::StatusOr<std::string> File::ReadText(uint64_t offset, Bytes length) const {
   const Bytes size(size_.load());
-  const Bytes left = size - std::min(size, Bytes(offset));
+  const Bytes left = Excess(size, Bytes(offset));
   std::string text(std::min(length, left).count(), '\0');
   TG_RETURN_IF_ERROR(Read(offset, std::as_writable_bytes(std::span(text))));
   return text;

@@ -24,7 +24,7 @@ absl::Status CheckBounds(const Buffer& buffer, Bytes offset, Bytes size, const c
 
 absl::Status Copy(const Buffer& to, const Buffer& from, const Stream& stream,
                   const CopyRange& range, std::source_location where) {
-  const Bytes size = range.size.value_or(from.size() - std::min(from.size(), range.from_offset));
+  const Bytes size = range.size.value_or(Excess(from.size(), range.from_offset));
   TG_RETURN_IF_ERROR(CheckBounds(from, range.from_offset, size, "source"));
   TG_RETURN_IF_ERROR(CheckBounds(to, range.to_offset, size, "target"));
   if (size == Bytes()) return absl::OkStatus();

@@ -23,4 +23,9 @@ absl::Status FileRange::Check() const {
                                                  file->size.count()));
 }
 
+Bytes SkewOf(const FileRange& range, FilePlacement placement) {
+  const bool skewed = placement == FilePlacement::kInPlace && range.length > Bytes();
+  return skewed ? Bytes(range.offset) % internal::File::kDirectAlignment : Bytes();
+}
+
 }  // namespace tidegate

@@ -30,6 +30,18 @@ struct FileRange {
   Bytes length;
 };
 
+// Where in device memory a storage from a file may lie.
+enum class FilePlacement : uint8_t {
+  // Aligned to 256 bytes. Unless it starts on a page of the file, it is copied through a buffer.
+  kAligned,
+  // If the processor can reach the device's memory, the disk reads straight into it. The address is
+  // then aligned only as far as the file offset is, and the storage may take one more page.
+  kInPlace,
+};
+
+// How far into its device memory the range then starts, where the processor can reach that memory.
+Bytes SkewOf(const FileRange& range, FilePlacement placement);
+
 }  // namespace tidegate
 
 #endif  // TIDEGATE_OFFLOAD_FILE_RANGE_H_

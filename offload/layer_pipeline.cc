@@ -1,41 +1,23 @@
 #include "tidegate/offload/layer_pipeline.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
 #include <deque>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
+#include "tidegate/offload/internal/wddm.h"
 #include "tidegate/sync/point.h"
 
 namespace tidegate {
 namespace {
 
-absl::StatusOr<bool> BatchesSubmissions(Backend& backend, int device) {
-  const char* const variable =
-      std::getenv("TIDEGATE_WDDM_WORKAROUND");  // NOLINT(concurrency-mt-unsafe)
-  if (const std::string_view value = variable == nullptr ? "" : variable; !value.empty()) {
-    if (value == "0" || value == "1") return value == "1";
-    return absl::InvalidArgumentError(absl::StrCat("TIDEGATE_WDDM_WORKAROUND is ",
-                                                   internal::Quote(value),
-                                                   ". Set it to 0 or 1, or unset it."));
-  }
-  // Under WSL, containers included, the GPU is reached through this device and Windows' driver.
-  if (access("/dev/dxg", F_OK) != 0) return false;
-  TG_ASSIGN_OR_RETURN(const DeviceInfo info, backend.DescribeDevice(device));
-  return info.name.starts_with("cuda");
-}
-
 class Pipeline {
  public:
   Pipeline(SyncManager& sync, const LayerFunctions& functions, const LayerPipelineOptions& options,
-           bool batched)
-      : sync_(sync), functions_(functions), options_(options), batched_(batched) {}
+           internal::WddmWorkaround wddm)
+      : sync_(sync), functions_(functions), options_(options), wddm_(wddm) {}
 
   absl::Status Run(size_t layers) {
     std::vector<Stream> streams = {options_.compute_stream};
@@ -48,7 +30,7 @@ class Pipeline {
     absl::Status status;
     for (size_t layer = 0; layer < layers && status.ok(); ++layer) status = RunLayer(layer);
     while (!loaded_.empty()) status.Update(UnloadOldest());
-    if (batched_) status.Update(sync_.HostWait(computed_));
+    status.Update(wddm_.AwaitCompute(computed_));
     if (caller) {
       for (const Stream& stream : streams) status.Update(Follow(*caller, End(stream)));
     }
@@ -70,7 +52,7 @@ class Pipeline {
     const absl::Status status = functions_.compute(layer, options_.compute_stream);
     computed_ = End(options_.compute_stream);
     if (moves) loaded_.back().computed = computed_;
-    return status.ok() ? Flush(computed_) : status;
+    return status.ok() ? wddm_.Flush(computed_) : status;
   }
 
   absl::Status Load(size_t layer) {
@@ -79,8 +61,8 @@ class Pipeline {
     TG_RETURN_IF_ERROR(functions_.load(layer, options_.load_stream));
     loaded_.push_back({.layer = layer});
     const Point ready = End(options_.load_stream);
-    TG_RETURN_IF_ERROR(Flush(ready));
-    if (batched_) TG_RETURN_IF_ERROR(sync_.HostWait(computed_));
+    TG_RETURN_IF_ERROR(wddm_.Flush(ready));
+    TG_RETURN_IF_ERROR(wddm_.AwaitCompute(computed_));
     return sync_.Wait(options_.compute_stream, ready);
   }
 
@@ -105,15 +87,10 @@ class Pipeline {
     return status;
   }
 
-  // To answer a query, the driver has to hand over what it has batched.
-  absl::Status Flush(Point point) {
-    return batched_ ? sync_.Query(point).status() : absl::OkStatus();
-  }
-
   SyncManager& sync_;
   const LayerFunctions& functions_;
   const LayerPipelineOptions& options_;
-  const bool batched_;
+  const internal::WddmWorkaround wddm_;
   std::deque<Loaded> loaded_;
   // After the latest compute.
   Point computed_;
@@ -132,13 +109,12 @@ absl::Status RunLayerPipeline(SyncManager& sync, size_t layers, const LayerFunct
   };
   TG_RETURN_IF_ERROR(check(options.compute_stream, "compute"));
   if (options.caller_stream) TG_RETURN_IF_ERROR(check(*options.caller_stream, "caller"));
-  bool batched = false;
+  internal::WddmWorkaround wddm;
   if (options.offload) {
     TG_RETURN_IF_ERROR(check(options.load_stream, "load"));
-    TG_ASSIGN_OR_RETURN(batched,
-                        BatchesSubmissions(sync.backend(), options.compute_stream.device()));
+    TG_ASSIGN_OR_RETURN(wddm, internal::WddmWorkaround::For(sync, options.compute_stream.device()));
   }
-  return Pipeline(sync, functions, options, batched).Run(layers);
+  return Pipeline(sync, functions, options, wddm).Run(layers);
 }
 
 }  // namespace tidegate

@@ -5,9 +5,8 @@
 // device and never waits for them, at the cost of two events and two waits a layer. The caller's
 // functions run on the calling thread, and only submit work.
 //
-// A driver that batches submissions, as WDDM does under WSL, may hold a load back until its overlap
-// is lost. There the pipeline flushes both streams and waits for each layer's compute, once the
-// next load is on its way. TIDEGATE_WDDM_WORKAROUND=1 forces that on, and 0 off.
+// Under WSL, whose driver batches submissions, it does wait for each layer's compute. See
+// TIDEGATE_WDDM_WORKAROUND in docs/offload.md.
 
 #ifndef TIDEGATE_OFFLOAD_LAYER_PIPELINE_H_
 #define TIDEGATE_OFFLOAD_LAYER_PIPELINE_H_

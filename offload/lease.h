@@ -1,9 +1,8 @@
 // The permission to submit work on a unit's storages, and the only way to their device addresses.
 //
 // Like a view, it is closed once the work is submitted, not once it has run. Leases count, so they
-// may nest and repeat. One thread at a time may use a lease. Its calls take turns with the
-// offloader's, which may be waiting for a stream, so work on a stream must be given addresses and
-// not the lease.
+// may nest and repeat. One thread at a time may use a lease. Work that runs on a stream must be
+// given addresses, and must not close the lease.
 
 #ifndef TIDEGATE_OFFLOAD_LEASE_H_
 #define TIDEGATE_OFFLOAD_LEASE_H_
@@ -14,6 +13,7 @@
 #include <optional>
 #include <source_location>
 #include <span>
+#include <thread>
 #include <utility>
 
 #include "tidegate/offload/plan.h"
@@ -27,15 +27,17 @@ enum class LeaseAccess : uint8_t { kRead, kWrite };
 namespace internal {
 
 class Scheduler;
+struct UnitRecord;
 
 struct LeaseTerms {
-  UnitId unit{};
   // Unset for the host.
   std::optional<Stream> stream;
   LeaseAccess access = LeaseAccess::kRead;
   std::source_location where;
-  // How many leases were taken before it.
-  uint64_t serial = 0;
+  UnitRecord* unit = nullptr;
+  std::thread::id opener;
+  // The order learner's number for it, unless the order is declared.
+  std::optional<uint64_t> serial;
 };
 
 }  // namespace internal
@@ -51,8 +53,8 @@ class Lease {
   }
   ~Lease() { Close(); }
 
-  // Empty if the lease is closed or does not cover the storage in that way. They are aligned to 256
-  // bytes, and valid until the lease closes.
+  // Empty if the lease is closed or does not cover the storage in that way. They are valid until
+  // the lease closes, and aligned to 256 bytes unless they were adopted or are read in place.
   std::span<const std::byte> bytes(StorageId storage) const;
   std::span<std::byte> mutable_bytes(StorageId storage) const;
 
@@ -60,7 +62,7 @@ class Lease {
   void Close();
 
  private:
-  friend class internal::Scheduler;
+  friend class Offloader;
 
   std::shared_ptr<internal::Scheduler> scheduler_;
   internal::LeaseTerms terms_;

@@ -9,6 +9,7 @@
 
 #include "absl/time/time.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/memory/budget.h"
 #include "tidegate/memory/pool_options.h"
 #include "tidegate/offload/mapped_home.h"
 
@@ -45,6 +46,9 @@ struct OffloadOptions {
   // Shares the store of these homes. The offloader's pinned and pageable memory then also count
   // against their `memory_limit`, and it uses their spill file in place of `spill_dir`.
   std::optional<MappedHomes> homes;
+
+  // How long a lease waits for other threads to close theirs, if those leave it no room.
+  absl::Duration lease_timeout = kDefaultMemoryTimeout;
 };
 
 struct OffloadStats {

@@ -22,6 +22,10 @@ struct Group {
   std::vector<uint32_t> storages;
   Bytes bytes;
   uint32_t trips = 0;
+  bool incumbent = false;
+
+  // Groups with a higher priority are kept resident first.
+  std::pair<uint32_t, bool> priority() const { return {trips, incumbent}; }
 };
 
 class Planner {
@@ -35,9 +39,10 @@ class Planner {
       group.storages.push_back(index);
       group.bytes += storage.footprint;
       group.trips = storage.trips;
+      group.incumbent = group.incumbent || storage.incumbent;
     }
     for (auto& [key, group] : by_first_use) groups_.push_back(std::move(group));
-    std::ranges::stable_sort(groups_, std::greater(), &Group::trips);
+    std::ranges::stable_sort(groups_, std::greater(), &Group::priority);
   }
 
   Plan OnlyHeld() const {
@@ -93,15 +98,16 @@ class Planner {
 
   void Fill(Bytes room, Plan& plan) const {
     for (auto first = groups_.begin(); first != groups_.end();) {
-      const auto last = std::find_if(first, groups_.end(),
-                                     [&](const Group& next) { return next.trips != first->trips; });
+      const auto last = std::find_if(first, groups_.end(), [&](const Group& next) {
+        return next.priority() != first->priority();
+      });
       Spread({first, last}, room, plan);
       first = last;
     }
   }
 
-  // Keeps the same share of every stretch of the pass, as a line is drawn on pixels. So each load
-  // has resident units' compute to hide behind.
+  // Keeps the same share of every stretch of the pass, as Bresenham's algorithm draws a line. So
+  // each load has resident units' compute to hide behind.
   static void Spread(std::span<const Group> groups, Bytes& room, Plan& plan) {
     Bytes total;
     for (const Group& group : groups) total += Kept(group, plan) ? Bytes() : group.bytes;
@@ -125,7 +131,7 @@ class Planner {
 
   const Pass& pass_;
   const Bytes capacity_;
-  // Those that move most often first, then in the order of the pass.
+  // By falling priority, and then in the order of the pass.
   std::vector<Group> groups_;
 };
 
@@ -155,11 +161,13 @@ absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
   plan.largest_unit = pass.peak_unit;
   plan.overlap_budget = std::clamp(whole(pass.TwoLargestSteps(bare.resident).total()),
                                    plan.smallest_budget, plan.resident_budget);
-  if (request.budget < plan.smallest_budget) {
+  if (request.budget < plan.smallest_budget || request.time_shared) {
     plan.resident = bare.resident;
     plan.resident_bytes = bare.resident_bytes;
     plan.moved_per_pass = bare.moved_per_pass;
   }
+  plan.resident_budget = whole(pass.used + pass.occasional);
+  if (request.budget < plan.resident_budget) plan.moved_per_pass += pass.occasional;
   if (plan.moved_per_pass > Bytes() && capacity > plan.resident_bytes) {
     plan.streaming_area = capacity - plan.resident_bytes;
     const Pass::Steps steps = pass.TwoLargestSteps(plan.resident);

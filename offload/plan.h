@@ -63,6 +63,8 @@ struct PlanRequest {
   std::vector<UnitId> occasional;
   // By StorageId: what is resident now. Of equally good plans, the planner picks one that keeps it.
   std::vector<bool> incumbent;
+  // Other models use the same memory between passes, so only what is held can be resident.
+  bool time_shared = false;
 };
 
 struct Plan {

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # ./dev sanitize: each sanitizer ends with the line "sanitize: NAME passed" or "... failed".
 
-SANITIZED_TESTS=(//tests/sync/... //tests/memory/... //tests/stress:threads_test)
+SANITIZED_TESTS=(//tests/sync/... //tests/memory/... //tests/stress:threads_test //tests/stress/offload:random_test)
 SYMBOLIZER=$TOOLCHAIN/x86_64-conda-linux-gnu/bin/addr2line
 
 # Runs a Bazel command with one of .bazelrc's sanitizer configurations. Those need clang, whose

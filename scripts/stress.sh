@@ -17,10 +17,19 @@ stress_random() {
   done | xargs --max-args=2 --max-procs=0 "$ROOT/bazel-bin/tests/stress/random/run"
 }
 
-stress_threads() {
-  bazel test //tests/stress:threads_test --nocache_test_results --test_timeout=3600 \
+# Runs a test many times over, each time with another of GoogleTest's random seeds.
+repeat_test() {
+  bazel test "$1" --nocache_test_results --test_timeout=3600 \
     --test_arg=--gtest_repeat="${TIDEGATE_STRESS_REPEATS:-100}" --test_arg=--gtest_shuffle \
     --test_arg=--gtest_brief=1
+}
+
+stress_offload() {
+  repeat_test //tests/stress/offload:random_test
+}
+
+stress_threads() {
+  repeat_test //tests/stress:threads_test
 }
 
 stress_mistakes() {
@@ -52,10 +61,10 @@ stress_pytorch() {
 
 stress() {
   local part name failed=0
-  (($# > 0)) || set -- random threads mistakes fuzz pytorch
+  (($# > 0)) || set -- random offload threads mistakes fuzz pytorch
   for part; do
     [[ $(type -t "stress_$part") == function ]] ||
-      die "there is no part \"$part\". Use random, threads, mistakes, fuzz or pytorch."
+      die "there is no part \"$part\". Use random, offload, threads, mistakes, fuzz or pytorch."
   done
   for name in "${!TIDEGATE_STRESS_@}"; do
     [[ ${!name} =~ ^[1-9][0-9]{0,8}$ ]] || die "$name must be a count above 0, not \"${!name}\""

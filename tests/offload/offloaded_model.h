@@ -34,8 +34,12 @@ inline std::span<std::byte> BytesOf(std::string& text) {
 class Model {
  public:
   Model(const std::string& device, Bytes budget, OffloadOptions options = {}, uint64_t seed = 0)
-      : runtime(Must(Runtime::Open(DeviceChoice{OpenBackend(device, seed)},
-                                   {.budget = budget, .check = true}))) {
+      : Model(Must(Runtime::Open(DeviceChoice{OpenBackend(device, seed)},
+                                 {.budget = budget, .check = true})),
+              std::move(options)) {}
+  // One more model in that runtime's budget.
+  explicit Model(std::shared_ptr<Runtime> shared, OffloadOptions options = {})
+      : runtime(std::move(shared)) {
     if (options.spill_dir.empty()) options.spill_dir = folder.path();
     offloader = Must(Offloader::Create(*runtime, options));
   }
@@ -43,7 +47,11 @@ class Model {
   Model& operator=(const Model&) = delete;
   ~Model() {
     Verify();
+    if (offloader) {
+      EXPECT_OK(offloader->CheckInvariants());
+    }
     offloader.reset();
+    if (runtime.use_count() > 1) return;
     EXPECT_EQ(runtime->pool().stats().live, 0_B);
     EXPECT_EQ(runtime->arena().stats().live, 0_B);
     EXPECT_EQ(runtime->checker()->races(), 0);
@@ -112,6 +120,20 @@ class Model {
     for (int pass = 0; pass < passes; ++pass) Run(order);
   }
 
+  // What it loads while `run` runs.
+  template <typename Function>
+  Bytes LoadedBy(Function run) {
+    const Bytes before = offloader->stats().loaded;
+    run();
+    return offloader->stats().loaded - before;
+  }
+
+  std::string Contents(StorageId storage, Bytes size) {
+    std::string bytes(size.count(), '?');
+    EXPECT_OK(offloader->Read(storage, BytesOf(bytes)));
+    return bytes;
+  }
+
   void Verify() {
     for (const Sight& sight : std::exchange(sights_, {})) {
       const ReadView view = Must(sight.seen.ReadOnHost());
@@ -121,18 +143,15 @@ class Model {
   }
 
   void VerifyContents() {
-    for (uint32_t id = 0; id < expected.size(); ++id) {
-      std::string bytes(expected[id].size(), '?');
-      EXPECT_OK(offloader->Read(StorageId{id}, BytesOf(bytes)));
-      EXPECT_TRUE(bytes == expected[id]) << id;
-    }
+    for (uint32_t id = 0; id < expected.size(); ++id)
+      EXPECT_TRUE(Contents(StorageId{id}, Bytes(expected[id].size())) == expected[id]) << id;
   }
 
   ScratchFolder folder;
   std::deque<std::string> homes;
   std::vector<std::string> expected;
   std::vector<Unit> units;
-  std::unique_ptr<Runtime> runtime;
+  std::shared_ptr<Runtime> runtime;
   Stream stream = Must(runtime->NewStream("compute"));
   std::optional<Offloader> offloader;
 

@@ -353,7 +353,7 @@ TEST(OffloaderOnHostTest, ALoadThatTimesOutIsAnErrorAndNotALease) {
   Offloader offloader = Must(Offloader::Create(*runtime));
   ScratchFolder folder;
   const StorageId storage =
-      Must(offloader.AddStorage("s", Must(FileRange::Open(folder.Write("s", "weights"), 0, 7_B))));
+      Must(offloader.AddStorage("s", Must(FileRange::Open(folder.Write("s", " weights"), 1, 7_B))));
   const UnitId unit = Must(offloader.AddUnit({.name = "u", .reads = {storage}}));
 
   // All the memory that could stage the file is about to be freed, but never is.

@@ -145,7 +145,7 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
   if (size == Bytes()) return allocation;
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
-  const Bytes slack = alignment - std::min(alignment, backing().traits().alignment);
+  const Bytes slack = Excess(alignment, backing().traits().alignment);
   TG_RETURN_IF_ERROR(Place(size + slack, LaneId(), options, allocation));
   allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) & (alignment.count() - 1);
   Annotate(Annotation::What::kAllocate, allocation, std::nullopt, options.label, options.where);

@@ -133,7 +133,7 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
       Bytes to_map = unmapped[last + 1] - unmapped[first];
       if (IsHole(run[last])) to_map -= Bytes(run[last]->end() - end);
       const size_t to_wait = waits[last + 1] - waits[first];
-      const Cost cost(to_map - std::min(to_map, headroom), to_wait, to_map,
+      const Cost cost(Excess(to_map, headroom), to_wait, to_map,
                       to_wait > 0 ? PendingOrder(run[first]) : 0,
                       run.back()->end() - run.front()->address);
       if (!least || cost < *least) {

@@ -12,11 +12,6 @@
 #include "tidegate/memory/internal/pool/deferred_unmap.h"
 
 namespace tidegate::internal {
-namespace {
-
-Bytes Excess(Bytes amount, Bytes allowed) { return amount - std::min(amount, allowed); }
-
-}  // namespace
 
 Placer::Placer(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> budget,
                std::unique_ptr<Backing> backing, LockedHeap& locked)

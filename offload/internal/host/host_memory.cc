@@ -27,8 +27,7 @@ Bytes AvailableHostMemory() {
   const Bytes limit = HostMemoryLimit();
   const Bytes held = ReadField("/proc/self/status", "RssAnon:").value_or(0_B) +
                      ReadField("/proc/self/status", "RssShmem:").value_or(0_B);
-  return std::min(limit - std::min(limit, held),
-                  ReadField("/proc/meminfo", "MemAvailable:").value_or(limit));
+  return std::min(Excess(limit, held), ReadField("/proc/meminfo", "MemAvailable:").value_or(limit));
 }
 
 Bytes WithinHostMemory(Bytes limit) {

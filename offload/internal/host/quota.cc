@@ -10,7 +10,7 @@ Quota::Charge::~Charge() {
 }
 
 Bytes Quota::room() const {
-  const Bytes own = limit_ - std::min(limit_, used());
+  const Bytes own = Excess(limit_, used());
   return parent_ == nullptr ? own : std::min(own, parent_->room());
 }
 

@@ -41,8 +41,7 @@ std::optional<SlabPool::Block> SlabPool::Allocate(Bytes size) {
 
 std::optional<SlabPool::Slab> SlabPool::NewSlab(Bytes request) {
   const Budget budget = arena_.budget();
-  const Bytes room =
-      std::min(quota_->room(), budget.limit() - std::min(budget.limit(), budget.used()));
+  const Bytes room = std::min(quota_->room(), Excess(budget.limit(), budget.used()));
   if (request > room) return std::nullopt;
   // Sizes tend to repeat, so a whole multiple of this one leaves the smallest remainder.
   const Bytes usual = std::clamp(quota_->used() / 8, kSmallestSlab, kLargestSlab);

@@ -29,6 +29,7 @@ absl::Status Check(const PlanRequest& request) {
   }
   for (const UnitUse& use : request.order) TG_RETURN_IF_ERROR(CheckId(use.unit, request));
   for (const UnitId unit : request.held) TG_RETURN_IF_ERROR(CheckId(unit, request));
+  for (const UnitId unit : request.occasional) TG_RETURN_IF_ERROR(CheckId(unit, request));
   return absl::OkStatus();
 }
 
@@ -50,7 +51,7 @@ class Walker {
     std::erase_if(open_, [step](const auto& lease) { return lease.second <= step; });
     Bytes need;
     for (const auto& [outer, end] : open_) {
-      // It cannot move while it is leased, so it may straddle granules that nothing else can use.
+      // A leased storage cannot move, so it may straddle granules that nothing else can use.
       Add(outer, [&](Bytes bytes) { need += RoundUp(bytes, request_.granule) + request_.granule; });
     }
     Add(use.unit, [&](Bytes bytes) { need += bytes; });
@@ -64,7 +65,7 @@ class Walker {
  private:
   struct Seen {
     size_t step = kNever;
-    // In the unbroken run of steps that ends there.
+    // Whether it was written in the unbroken run of steps that ends at `step`.
     bool written = false;
   };
 
@@ -93,7 +94,7 @@ class Walker {
   const PlanRequest& request_;
   Pass& pass_;
   std::vector<Seen> seen_;
-  // With the step before which each ends.
+  // The leases that are open, each with the step before which it closes.
   std::vector<std::pair<UnitId, size_t>> open_;
 };
 
@@ -110,6 +111,18 @@ absl::StatusOr<Pass> Pass::Of(const PlanRequest& request) {
   }
   Walker walker(request, pass);
   for (const UnitUse& use : OrderOf(request)) walker.Step(use);
+
+  for (size_t index = 0; index < std::min(pass.storages.size(), request.incumbent.size()); ++index)
+    pass.storages[index].incumbent = request.incumbent[index];
+  std::vector<bool> counted(pass.storages.size());
+  for (const UnitId unit : request.occasional) {
+    ForEachStorage(request.units[Index(unit)], [&](size_t index, bool) {
+      const Storage& storage = pass.storages[index];
+      if (!storage.held && storage.trips == 0 && !counted[index])
+        pass.occasional += storage.footprint;
+      counted[index] = true;
+    });
+  }
   return pass;
 }
 

@@ -17,6 +17,7 @@ struct Pass {
   struct Storage {
     Bytes footprint;
     bool held = false;
+    bool incumbent = false;
     // How often it moves in a pass if it streams. Zero if no step uses it.
     uint32_t trips = 0;
     size_t first_step = 0;
@@ -37,8 +38,11 @@ struct Pass {
   std::vector<Storage> storages;
   // The storages that are under a lease in each step, each once.
   std::vector<std::vector<uint32_t>> steps;
-  // These leave out what is held. `peak` allows for where outer leases may lie.
+  // The sizes below leave out what is held. `peak` is the most that one step needs, with the
+  // granules that the leases still open around it may waste.
   Bytes used;
+  // What only the occasional units use.
+  Bytes occasional;
   Bytes peak;
   UnitId peak_unit{};
 };

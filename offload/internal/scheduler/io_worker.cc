@@ -1,12 +1,11 @@
-#include "tidegate/offload/internal/mover.h"
-
-#include <pthread.h>
+#include "tidegate/offload/internal/scheduler/io_worker.h"
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/thread.h"
 #include "tidegate/base/status.h"
 
 namespace tidegate::internal {
@@ -21,21 +20,21 @@ constexpr size_t kMostOpenFiles = 16;
 }  // namespace
 
 // A transfer that has begun. Its pieces share it, and the last to end completes the point.
-class Mover::Job {
+class IoWorker::Job {
  public:
-  Job(const Mover& mover, std::shared_ptr<Transfer> transfer)
-      : mover_(mover), transfer_(std::move(transfer)) {}
+  Job(const IoWorker& worker, std::shared_ptr<Transfer> transfer)
+      : worker_(worker), transfer_(std::move(transfer)) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   ~Job() {
     if (touched_) Notify(Notice::What::kEnd);
-    // The work that it followed, or its own copy, may still be running.
+    // After kAborted, the work that it followed or its own copy may still be running.
     if (absl::IsAborted(transfer_->status)) {
-      mover_.sync_.Fail(mover_.timeline_, transfer_->status).IgnoreError();
+      worker_.sync_.Fail(worker_.timeline_, transfer_->status).IgnoreError();
     } else {
       if (touched_) Annotate();
-      mover_.sync_.Complete(transfer_->done).IgnoreError();
+      worker_.sync_.Complete(transfer_->done).IgnoreError();
     }
   }
 
@@ -48,37 +47,38 @@ class Mover::Job {
   }
 
   void Note(const absl::Status& status) {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     if (transfer_->status.ok() || absl::IsAborted(status)) transfer_->status = status;
   }
 
  private:
   void Notify(Notice::What what) const {
-    Backend& backend = mover_.sync_.backend();
+    Backend& backend = worker_.sync_.backend();
     if (!backend.wants_annotations()) return;
     backend.Notify({.what = what,
-                    .label = absl::StrCat(mover_.to_home_ ? "store " : "load ", transfer_->label),
+                    .label = absl::StrCat(worker_.to_home_ ? "store " : "load ", transfer_->label),
                     .address = transfer_->memory.data(),
                     .size = Bytes(transfer_->memory.size())});
   }
 
   void Annotate() const {
     if (!transfer_->accessible) return;  // The backend sees the copies.
-    mover_.sync_.backend().Annotate(
-        {mover_.to_home_ ? Annotation::What::kRead : Annotation::What::kWrite,
+    worker_.sync_.backend().Annotate(
+        {worker_.to_home_ ? Annotation::What::kRead : Annotation::What::kWrite,
          transfer_->memory.data(), Bytes(transfer_->memory.size()), std::nullopt, transfer_->label,
          std::source_location::current()});
   }
 
-  const Mover& mover_;
+  const IoWorker& worker_;
   const std::shared_ptr<Transfer> transfer_;
   bool touched_ = false;
-  std::mutex mu_;
+  // Pieces can end on several threads at once.
+  Mutex mu_;
 };
 
-Mover::~Mover() {
+IoWorker::~IoWorker() {
   {
-    const std::scoped_lock lock(mu_);
+    const MutexLock lock(mu_);
     stopping_ = true;
     changed_.notify_one();
   }
@@ -88,48 +88,50 @@ Mover::~Mover() {
   sync_.Retire(stream_).IgnoreError();
 }
 
-absl::Status Mover::SetUp(bool needs_stream) {
+absl::Status IoWorker::SetUp(bool needs_stream) {
   const char* const name = to_home_ ? "transfers home" : "transfers from home";
   if (needs_stream && stream_ == Stream()) {
     TG_ASSIGN_OR_RETURN(stream_, sync_.NewStream(name, device_));
   }
   if (thread_.joinable()) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(timeline_, sync_.NewHostTimeline(name));
-  thread_ = std::thread([this] { Work(); });
-  pthread_setname_np(thread_.native_handle(), to_home_ ? "tidegate-store" : "tidegate-load");
+  absl::StatusOr<std::thread> thread =
+      StartThread(to_home_ ? "tidegate-store" : "tidegate-load", [this] { Work(); });
+  if (!thread.ok()) sync_.Retire(timeline_).IgnoreError();
+  TG_ASSIGN_OR_RETURN(thread_, std::move(thread));
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const Transfer>> Mover::Start(Transfer transfer) {
+absl::StatusOr<std::shared_ptr<const Transfer>> IoWorker::Start(Transfer transfer) {
+  const MutexLock lock(mu_);
   TG_RETURN_IF_ERROR(SetUp(!transfer.accessible));
   TG_ASSIGN_OR_RETURN(transfer.done, sync_.Issue(timeline_));
-  const std::scoped_lock lock(mu_);
   changed_.notify_one();
   return waiting_.emplace_back(std::make_shared<Transfer>(std::move(transfer)));
 }
 
-void Mover::Work() {
+void IoWorker::Work() {
   while (true) {
-    std::unique_lock lock(mu_);
-    changed_.wait(lock, [this] { return stopping_ || !waiting_.empty(); });
+    MutexLock lock(mu_);
+    while (!stopping_ && waiting_.empty()) mu_.Wait(changed_);
     if (waiting_.empty()) return;
     const auto job = std::make_shared<Job>(*this, std::move(waiting_.front()));
     waiting_.pop_front();
-    lock.unlock();
+    lock.Unlock();
     job->Note(Dispatch(job));
   }
 }
 
-absl::Status Mover::Dispatch(const std::shared_ptr<Job>& job) {
+absl::Status IoWorker::Dispatch(const std::shared_ptr<Job>& job) {
   const Transfer& transfer = job->transfer();
-  // Its memory's fence still has the points of `after`, so giving up here reuses nothing early.
+  // Giving up here reuses no memory early: the device copy's fence has the points of `after` too.
   absl::Status waited;
   do {
     if (stopping_) return absl::CancelledError("the offloader was destroyed first");
     waited = sync_.HostWait(transfer.after, absl::Milliseconds(100));
   } while (absl::IsDeadlineExceeded(waited));
   TG_RETURN_IF_ERROR(waited);
-  if (transfer.source != nullptr) TG_RETURN_IF_ERROR(transfer.source->status);
+  for (const auto& source : transfer.sources) TG_RETURN_IF_ERROR(source->status);
   job->Begin();
 
   const Bytes size(transfer.memory.size());
@@ -142,54 +144,83 @@ absl::Status Mover::Dispatch(const std::shared_ptr<Job>& job) {
     TG_ASSIGN_OR_RETURN(io_, IoQueue::Create(kQueueDepth));
   }
   for (Bytes at; at < size;) {
-    TG_ASSIGN_OR_RETURN(const Bytes piece, SubmitPiece(job, file, at));
+    Bytes piece = SubmitInPlace(job, file, at);
+    if (piece == Bytes()) {
+      TG_ASSIGN_OR_RETURN(piece, SubmitStaged(job, file, at));
+    }
     at += piece;
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Bytes> Mover::SubmitPiece(const std::shared_ptr<Job>& job,
-                                         const std::shared_ptr<File>& file, Bytes at) {
+Bytes IoWorker::SubmitInPlace(const std::shared_ptr<Job>& job, const std::shared_ptr<File>& file,
+                              Bytes at) {
+  const Transfer& transfer = job->transfer();
+  const auto address = reinterpret_cast<uintptr_t>(transfer.memory.data() + at.count());
+  const uint64_t offset = transfer.home.offset + at.count();
+  if (!transfer.accessible || (offset - address) % kPage.count() != 0) return {};
+
+  // The request is widened to whole pages where that harms neither the memory nor the home.
+  const auto block = reinterpret_cast<uintptr_t>(transfer.block.data());
+  const Bytes head = Bytes(offset) % kPage;
+  if (head > Bytes() && (to_home_ || block == 0 || address - head.count() < block)) return {};
+  const Bytes reach = head + Bytes(transfer.memory.size()) - at;
+  const bool widen =
+      (!to_home_ || transfer.owns_last_page) &&
+      address - head.count() + RoundUp(reach, kPage).count() <= block + transfer.block.size();
+  const Bytes pages =
+      std::min(widen ? RoundUp(reach, kPage) : RoundDown(reach, kPage), kLargestPiece);
+  if (pages == Bytes()) return {};
+  io_->Submit({file,
+               offset - head.count(),
+               {transfer.memory.data() + at.count() - head.count(), pages.count()},
+               to_home_,
+               [job](const absl::Status& status) { job->Note(status); }});
+  return std::min(pages, reach) - head;
+}
+
+absl::StatusOr<Bytes> IoWorker::SubmitStaged(const std::shared_ptr<Job>& job,
+                                             const std::shared_ptr<File>& file, Bytes at) {
   const Transfer& transfer = job->transfer();
   std::byte* const memory = transfer.memory.data() + at.count();
   const uint64_t offset = transfer.home.offset + at.count();
   const Bytes left = Bytes(transfer.memory.size()) - at;
-
-  const bool aligned = (offset | reinterpret_cast<uintptr_t>(memory)) % kPage.count() == 0;
-  if (transfer.accessible && aligned && left >= kPage) {
-    const Bytes size = std::min(RoundDown(left, kPage), kLargestPiece);
-    io_->Submit({file, offset, {memory, size.count()}, to_home_, [job](const absl::Status& status) {
-                   job->Note(status);
-                 }});
-    return size;
-  }
-
-  // Homes that are written start on a page and own their last, so only reads have a head.
   const Bytes head = Bytes(offset) % kPage;
-  const Bytes size = std::min(left, staging_.buffer_size() - head);
   TG_ASSIGN_OR_RETURN(std::byte* const buffer, staging_.Take());
-  const std::span<std::byte> pages(buffer, RoundUp(head + size, kPage).count());
   const auto end = [this, job, buffer](const absl::Status& status) {
     job->Note(status);
     staging_.Put(buffer);
   };
+
   if (!to_home_) {
-    io_->Submit({file, offset - head.count(), pages, false, [=, this](const absl::Status& read) {
+    const Bytes size = std::min(left, staging_.buffer_size() - head);
+    io_->Submit({file,
+                 offset - head.count(),
+                 {buffer, RoundUp(head + size, kPage).count()},
+                 false,
+                 [=, this](const absl::Status& read) {
                    const bool accessible = job->transfer().accessible;
                    end(read.ok() ? CopyNow(memory, buffer + head.count(), size, accessible) : read);
                  }});
-  } else if (absl::Status copied = CopyNow(buffer, memory, size, transfer.accessible);
-             copied.ok()) {
-    std::ranges::fill(pages.subspan(size.count()), std::byte{0});
-    io_->Submit({file, offset, pages, true, end});
-  } else {
+    return size;
+  }
+
+  // Bytes in a page that is shared with other contents go in a request of their own, which passes
+  // through the page cache.
+  const bool pad = head == Bytes() && transfer.owns_last_page;
+  Bytes size = std::min(left, head > Bytes() ? kPage - head : staging_.buffer_size());
+  if (!pad && size > kPage) size = RoundDown(size, kPage);
+  if (absl::Status copied = CopyNow(buffer, memory, size, transfer.accessible); !copied.ok()) {
     end(copied);
     return copied;
   }
+  const std::span<std::byte> bytes(buffer, (pad ? RoundUp(size, kPage) : size).count());
+  std::ranges::fill(bytes.subspan(size.count()), std::byte{0});
+  io_->Submit({file, offset, bytes, true, end});
   return size;
 }
 
-absl::Status Mover::CopyNow(void* to, const void* from, Bytes size, bool accessible) {
+absl::Status IoWorker::CopyNow(void* to, const void* from, Bytes size, bool accessible) {
   if (accessible) {
     std::memcpy(to, from, size.count());
     return absl::OkStatus();
@@ -207,7 +238,7 @@ absl::Status Mover::CopyNow(void* to, const void* from, Bytes size, bool accessi
   return absl::AbortedError(status.message());
 }
 
-absl::StatusOr<std::shared_ptr<File>> Mover::FileOf(const Home& home) {
+absl::StatusOr<std::shared_ptr<File>> IoWorker::FileOf(const Home& home) {
   if (home.spill != nullptr) return home.spill;
   if (const auto open = open_files_.find(home.checkpoint); open != open_files_.end())
     return open->second;

@@ -1,0 +1,41 @@
+#include "tidegate/offload/internal/scheduler/arbiter.h"
+
+#include <thread>
+
+#include "tidegate/offload/internal/scheduler/home_provision.h"
+
+namespace tidegate::internal {
+
+Arbiter::Arbiter(const Pool& pool, const DeviceInfo& device)
+    : sharing(pool, device),
+      budget_(pool.budget()),
+      evictor_(budget_.AddEvictor([this](Bytes wanted) { return EvictForRequest(wanted); })) {}
+
+Arbiter::~Arbiter() { budget_.RemoveEvictor(evictor_); }
+
+Bytes Arbiter::Evict(Bytes wanted, absl::Status& first_error) {
+  Bytes freed;
+  // Once a home could not be made, the storages without one are passed over.
+  for (bool can_make_homes = true;;) {
+    freed += residency.Evict({.wanted = wanted - freed,
+                              .highest = EvictionQueue::Rank::kResident,
+                              .count_homeless = can_make_homes},
+                             first_error);
+    if (freed >= wanted || residency.homeless.empty() || !can_make_homes) return freed;
+    const absl::Status housed = HouseTheHomeless(mu, residency);
+    first_error.Update(housed);
+    can_make_homes = housed.ok();
+  }
+}
+
+Bytes Arbiter::EvictForRequest(Bytes wanted) {
+  const MutexLock lock(mu);
+  absl::Status error;
+  const bool for_lease = queue.IsTrying(std::this_thread::get_id());
+  if (!for_lease) sharing.ObserveExternal(wanted);
+  const Bytes freed = Evict(wanted, error);
+  if (for_lease) eviction_error.Update(error);
+  return freed;
+}
+
+}  // namespace tidegate::internal

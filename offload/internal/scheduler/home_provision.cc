@@ -1,0 +1,136 @@
+#include "tidegate/offload/internal/scheduler/home_provision.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "tidegate/base/status.h"
+#include "tidegate/offload/internal/host/home_access.h"
+
+namespace tidegate::internal {
+namespace {
+
+absl::Status CopyHome(TransferEngine& transfers, const Home& to, const Home& from, Bytes size) {
+  std::vector<std::byte> buffer(std::min(size, 4_MiB).count());
+  for (Bytes at; at < size; at += Bytes(buffer.size())) {
+    const auto piece = std::span(buffer).first(std::min(buffer.size(), (size - at).count()));
+    TG_RETURN_IF_ERROR(AwaitTransfer(
+        transfers.sync(), transfers.StartCopy(IoWorker::Direction::kFromHome, from, at, piece)));
+    TG_RETURN_IF_ERROR(AwaitTransfer(
+        transfers.sync(), transfers.StartCopy(IoWorker::Direction::kToHome, to, at, piece)));
+  }
+  return absl::OkStatus();
+}
+
+// Freeing a home can wait for a disk too.
+void FreeUnused(Mutex& mutex, Home home) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  Unlocked(mutex, [&] { home = {}; });
+}
+
+// Null if the storage has been removed. The pointer is valid while the mutex is held.
+StorageRecord* IfPresent(const std::weak_ptr<StorageRecord>& weak) {
+  const std::shared_ptr<StorageRecord> storage = weak.lock();
+  return storage != nullptr && !storage->removed() ? storage.get() : nullptr;
+}
+
+// The storage may be another model's, and may be removed along with that model meanwhile.
+absl::Status HouseDirty(Mutex& mutex, const std::weak_ptr<StorageRecord>& weak)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  absl::StatusOr<Home> home = MakeHome(mutex, *IfPresent(weak)->whole);
+  StorageRecord* const storage = IfPresent(weak);
+  const bool still_needed = storage != nullptr && storage->state == StorageState::kDirty &&
+                            TransferEngine::NeedsHome(*storage);
+  if (!still_needed) {
+    if (home.ok()) FreeUnused(mutex, *std::move(home));
+    return absl::OkStatus();
+  }
+  TG_RETURN_IF_ERROR(About(*storage, "write back", home.status()));
+  TransferEngine& transfers = storage->residency->transfers();
+  transfers.SetHome(*storage->whole, *std::move(home));
+  return storage->has_writer() ? absl::OkStatus() : transfers.Store(*storage);
+}
+
+absl::Status CacheInMemory(Mutex& mutex, const std::weak_ptr<StorageRecord>& weak)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  StorageRecord* storage = IfPresent(weak);
+  std::optional<Home> home =
+      Unlocked(mutex, [homes = storage->residency->transfers().homes(), size = storage->size] {
+        return homes->NewHomeInMemory(size);
+      });
+  if (!home) return absl::OkStatus();
+  storage = IfPresent(weak);
+  if (storage == nullptr || !storage->residency->IsCacheable(*storage)) {
+    FreeUnused(mutex, *std::move(home));
+    return absl::OkStatus();
+  }
+  TransferEngine& transfers = storage->residency->transfers();
+  transfers.SetHome(*storage, *std::move(home));
+  TransferEngine::NoteWrite(*storage);
+  return transfers.Store(*storage);
+}
+
+}  // namespace
+
+absl::StatusOr<Home> MakeHome(Mutex& mutex, StorageRecord& whole) {
+  const TransferEngine& transfers = whole.residency->transfers();
+  if (whole.mapped == nullptr) {
+    return Unlocked(
+        mutex, [homes = transfers.homes(), size = whole.size] { return homes->NewHome(size); });
+  }
+  // A mapped home that a forked child can still see moves before it is written.
+  whole.home_stale = true;
+  return Unlocked(mutex,
+                  [homes = transfers.homes(), mapped = whole.mapped, &sync = transfers.sync(),
+                   uses = TransferEngine::HomeUsesOf(whole)]() -> absl::StatusOr<Home> {
+                    TG_RETURN_IF_ERROR(sync.HostWait(uses));
+                    TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*mapped));
+                    return homes->HomeOf(mapped);
+                  });
+}
+
+absl::Status ProvideHome(Mutex& mutex, StorageRecord& storage) {
+  // The reference keeps the record readable if another thread removes the storage.
+  const std::shared_ptr<StorageRecord> whole = storage.whole->shared_from_this();
+  TransferEngine& transfers = whole->residency->transfers();
+  const auto needs_home = [&] { return !whole->removed() && TransferEngine::NeedsHome(*whole); };
+  const auto needs_old_contents = [&] {
+    return whole->mapped == nullptr && whole->state != StorageState::kDirty &&
+           whole->state != StorageState::kEmpty;
+  };
+  while (needs_home()) {
+    absl::StatusOr<Home> home = MakeHome(mutex, *whole);
+    TG_RETURN_IF_ERROR(About(*whole, "write back", home.status()));
+    absl::Status status;
+    if (needs_home() && needs_old_contents()) {
+      status = Unlocked(mutex, [&, old = whole->home, size = whole->size] {
+        return CopyHome(transfers, *home, old, size);
+      });
+    }
+    if (status.ok() && needs_home()) {
+      transfers.SetHome(*whole, *std::move(home));
+    } else {
+      FreeUnused(mutex, *std::move(home));
+      TG_RETURN_IF_ERROR(About(*whole, "make a writable copy of", status));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HouseTheHomeless(Mutex& mutex, SharedResidency& shared) {
+  absl::Status first_error;
+  for (const std::weak_ptr<StorageRecord>& weak : std::exchange(shared.homeless, {})) {
+    const StorageRecord* const storage = IfPresent(weak);
+    if (storage == nullptr) continue;
+    if (storage->state == StorageState::kDirty && TransferEngine::NeedsHome(*storage)) {
+      first_error.Update(HouseDirty(mutex, weak));
+    } else if (storage->residency->IsCacheable(*storage)) {
+      first_error.Update(CacheInMemory(mutex, weak));
+    }
+  }
+  return first_error;
+}
+
+}  // namespace tidegate::internal
