@@ -483,7 +483,8 @@ tg_status tg_find_units(const tg_module* modules, size_t count, const uint64_t* 
                         size_t size_count, uint64_t split_above, int64_t* leaders);
 
 // --- Offloading your own weights. A storage is bytes that move as one, and a unit is the storages
-// that some work needs at once. Both are numbered from 0, in the order in which they were added.
+// that some work needs at once. Both are numbered from 0, in the order in which they were added,
+// and the number of one that was removed is refused.
 
 typedef struct tg_offloader tg_offloader;
 typedef struct tg_lease tg_lease;
@@ -511,6 +512,9 @@ typedef struct tg_offload_options {
   // Not null shares the store of these homes: pinned and pageable memory also count against their
   // limit, and their spill file is used in place of `spill_dir`. They may be closed afterwards.
   tg_homes* homes;
+  // How many seconds a lease waits for other threads to close theirs, if those leave it no room. 0
+  // means ten minutes, and a negative number not at all.
+  double lease_timeout;
 } tg_offload_options;
 
 typedef struct tg_storage_info {
@@ -527,6 +531,9 @@ typedef struct tg_storage_info {
   int32_t pinned;
   // Or a mapped home, which gives the size too. One from a file cannot be written under a lease.
   tg_home* home;
+  // Not 0 lets the disk read a storage with a `path` straight into memory that the processor can
+  // reach. Its address is then aligned only as far as `offset` is, and it may take one more page.
+  int64_t in_place;
 } tg_storage_info;
 
 typedef struct tg_plan {
@@ -609,9 +616,25 @@ tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* optio
 tg_status tg_offloader_close(tg_offloader* offloader);
 tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
                                    tg_storage* storage);
+// Makes a storage of device memory, whose contents are ready after the stream's work so far. With a
+// null `release` it is a block from tg_pool_allocate(), which the offloader then frees, and may
+// evict. Otherwise it is outside the budget until it is sent home, and `release` is called once all
+// work on it is done. After an error the memory is still yours.
+tg_status tg_offloader_adopt(tg_offloader* offloader, const char* name, void* address,
+                             uint64_t size, tg_stream stream, tg_callback release, void* user,
+                             tg_storage* storage);
+// Names some of a storage's bytes. A unit that lists the part brings only those to the device, and
+// a write through either shows in both.
+tg_status tg_offloader_add_part(tg_offloader* offloader, const char* name, tg_storage whole,
+                                uint64_t offset, uint64_t size, tg_storage* part);
+// Frees its device memory and its home, behind the work on them. Remove its units and parts first.
+// It waits only for a part, or to write changes back to your memory or to a mapped home.
+tg_status tg_offloader_remove_storage(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
                                 size_t read_count, const tg_storage* writes, size_t write_count,
                                 tg_unit* unit);
+// Also takes it out of the order, and ends its hold. It must not be leased.
+tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit);
 // Declares the order of a pass. `steps`, unless null, says for how many steps each lease stays
 // open.
 tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
@@ -621,6 +644,8 @@ tg_status tg_offloader_end_pass(tg_offloader* offloader);
 // Keeps the units of this name on the device, at addresses that change only with parking. Only
 // such units can be used in a graph.
 tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name);
+// Lets them move again. It is refused while a graph has their addresses.
+tg_status tg_offloader_remove_hold(tg_offloader* offloader, const char* unit_name);
 // Also says of the first `count` storages whether each is resident. TG_OUT_OF_MEMORY gives the
 // smallest budget that works.
 tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,
@@ -632,6 +657,9 @@ tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const 
                              uint64_t size);
 // Its contents are no longer needed.
 tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
+// Starts writing it home if it has changed, and frees its device memory behind that, without
+// waiting.
+tg_status tg_offloader_send_home(tg_offloader* offloader, tg_storage storage);
 // For work in a storage's `memory`: the first waits until that has the contents and is not in use,
 // and the second says that it has been changed.
 tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage);
@@ -649,7 +677,8 @@ tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats);
 tg_status tg_offloader_verdict(tg_offloader* offloader, uint64_t others, tg_verdict* verdict);
 
 // For work on a stream, or on the host's own threads. TG_WRITE lets it change all of the unit's
-// storages, not only its `writes`. Close the lease once the work is submitted.
+// storages, not only its `writes`. Close the lease once the work is submitted. If other threads'
+// leases leave no room, it waits its turn, unless that would be a deadlock.
 tg_status tg_lease_open(tg_offloader* offloader, tg_unit unit, tg_stream stream, int32_t access,
                         tg_lease** lease);
 tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t access,

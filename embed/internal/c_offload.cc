@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "tidegate/embed/internal/c_homes.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
 #include "tidegate/offload/offloader.h"
@@ -56,11 +58,43 @@ absl::StatusOr<StorageId> AddStorage(Offloader& offloader, const tg_storage_info
   }
   if (info.path != nullptr) {
     TG_ASSIGN_OR_RETURN(const FileRange range, FileRange::Open(info.path, info.offset, size));
-    return offloader.AddStorage(std::move(name), range);
+    return offloader.AddStorage(
+        std::move(name), range,
+        info.in_place != 0 ? FilePlacement::kInPlace : FilePlacement::kAligned);
   }
   if (info.memory == nullptr) return offloader.AddStorage(std::move(name), size);
   return offloader.AddStorage(std::move(name),
                               HostRange{info.memory, size, info.writable != 0, info.pinned != 0});
+}
+
+absl::StatusOr<StorageId> AdoptBlock(OffloaderHandle& owner, std::string name, const void* address,
+                                     Bytes size, const Stream& stream) {
+  PointerTable& table = owner.runtime->raw_pool().table();
+  const std::optional<Allocation> block = table.Remove(address);
+  if (!block) {
+    return absl::InvalidArgumentError(
+        "the address is not a block from tg_pool_allocate(). For other memory, give a release "
+        "function.");
+  }
+  absl::StatusOr<StorageId> adopted =
+      block->size() == size
+          ? owner.offloader.Adopt(std::move(name), *block, stream)
+          : absl::InvalidArgumentError(absl::StrCat("the block has ", block->size().count(),
+                                                    " bytes, not ", size.count()));
+  if (!adopted.ok()) table.Add(*block);
+  return adopted;
+}
+
+absl::StatusOr<StorageId> AdoptForeign(Offloader& offloader, std::string name, DeviceRange range,
+                                       const Stream& stream, tg_callback release, void* user) {
+  // The caller keeps the memory after an error, so the release counts only once it is adopted.
+  const auto adopted = std::make_shared<bool>(false);
+  range.owner = {range.data, [=](const void* /*data*/) {
+                   if (*adopted) release(user);
+                 }};
+  absl::StatusOr<StorageId> storage = offloader.Adopt(std::move(name), range, stream);
+  *adopted = storage.ok();
+  return storage;
 }
 
 absl::StatusOr<std::vector<StorageId>> StoragesOf(const tg_storage* storages, size_t count) {
@@ -105,6 +139,10 @@ tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* optio
       TG_ASSIGN_OR_RETURN(const HomesHandle* const homes, home_sets.Find(given.homes));
       settings.homes = homes->homes;
     }
+    if (std::isnan(given.lease_timeout))
+      return absl::InvalidArgumentError("lease_timeout is not a number");
+    if (given.lease_timeout != 0)
+      settings.lease_timeout = absl::Seconds(std::max(given.lease_timeout, 0.0));
     TG_ASSIGN_OR_RETURN(Offloader created, Offloader::Create(owner->embedded->runtime(), settings));
     return offloaders.Add(std::make_unique<OffloaderHandle>(
         OffloaderHandle{owner->dependents.Add(), owner->embedded.get(), std::move(created)}));
@@ -130,6 +168,37 @@ tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_inf
                }));
 }
 
+tg_status tg_offloader_adopt(tg_offloader* offloader, const char* name, void* address,
+                             uint64_t size, tg_stream stream, tg_callback release, void* user,
+                             tg_storage* storage) {
+  return Guard(storage, [=]() -> absl::StatusOr<tg_storage> {
+    TG_ASSIGN_OR_RETURN(OffloaderHandle* const owner, offloaders.Find(offloader));
+    TG_ASSIGN_OR_RETURN(const Stream ready_on, owner->runtime->Resolve(stream));
+    const std::string label(TextOf(name, "unnamed"));
+    TG_ASSIGN_OR_RETURN(const StorageId id,
+                        release == nullptr
+                            ? AdoptBlock(*owner, label, address, Bytes(size), ready_on)
+                            : AdoptForeign(owner->offloader, label, {address, Bytes(size)},
+                                           ready_on, release, user));
+    return static_cast<tg_storage>(id);
+  });
+}
+
+tg_status tg_offloader_add_part(tg_offloader* offloader, const char* name, tg_storage whole,
+                                uint64_t offset, uint64_t size, tg_storage* part) {
+  return Guard(part, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<tg_storage> {
+                 TG_ASSIGN_OR_RETURN(const StorageId id,
+                                     o.AddPart(std::string(TextOf(name, "unnamed")),
+                                               StorageId{whole}, Bytes(offset), Bytes(size)));
+                 return static_cast<tg_storage>(id);
+               }));
+}
+
+tg_status tg_offloader_remove_storage(tg_offloader* offloader, tg_storage storage) {
+  return Guard(
+      OnOffloader(offloader, [=](Offloader& o) { return o.RemoveStorage(StorageId{storage}); }));
+}
+
 tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
                                 size_t read_count, const tg_storage* writes, size_t write_count,
                                 tg_unit* unit) {
@@ -140,6 +209,10 @@ tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const
                  TG_ASSIGN_OR_RETURN(const UnitId id, o.AddUnit(std::move(added)));
                  return static_cast<tg_unit>(id);
                }));
+}
+
+tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.RemoveUnit(UnitId{unit}); }));
 }
 
 tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
@@ -160,6 +233,12 @@ tg_status tg_offloader_end_pass(tg_offloader* offloader) {
 tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) {
     return unit_name != nullptr ? o.Hold(unit_name) : IsNull("the name");
+  }));
+}
+
+tg_status tg_offloader_remove_hold(tg_offloader* offloader, const char* unit_name) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) {
+    return unit_name != nullptr ? o.RemoveHold(unit_name) : IsNull("the name");
   }));
 }
 
@@ -200,6 +279,11 @@ tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const 
 
 tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.Discard(StorageId{storage}); }));
+}
+
+tg_status tg_offloader_send_home(tg_offloader* offloader, tg_storage storage) {
+  return Guard(
+      OnOffloader(offloader, [=](Offloader& o) { return o.SendHome(StorageId{storage}); }));
 }
 
 tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage) {

@@ -315,6 +315,7 @@ class tg_offload_options(SizedStruct):
         ("budget", ctypes.c_uint64),
         ("granule", ctypes.c_uint64),
         ("homes", ctypes.c_void_p),
+        ("lease_timeout", ctypes.c_double),
     ]
 
 
@@ -330,6 +331,7 @@ class tg_storage_info(SizedStruct):
         ("writable", ctypes.c_int32),
         ("pinned", ctypes.c_int32),
         ("home", ctypes.c_void_p),
+        ("in_place", ctypes.c_int64),
     ]
 
 
@@ -788,6 +790,31 @@ class Functions:
         self.tg_offloader_add_storage = bind(
             "tg_offloader_add_storage", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
         )
+        self.tg_offloader_adopt = bind(
+            "tg_offloader_adopt",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_offloader_add_part = bind(
+            "tg_offloader_add_part",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_uint32,
+            ctypes.c_uint64,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+        )
+        self.tg_offloader_remove_storage = bind(
+            "tg_offloader_remove_storage", check, ctypes.c_void_p, ctypes.c_uint32
+        )
         self.tg_offloader_add_unit = bind(
             "tg_offloader_add_unit",
             check,
@@ -799,6 +826,9 @@ class Functions:
             ctypes.c_size_t,
             ctypes.c_void_p,
         )
+        self.tg_offloader_remove_unit = bind(
+            "tg_offloader_remove_unit", check, ctypes.c_void_p, ctypes.c_uint32
+        )
         self.tg_offloader_set_order = bind(
             "tg_offloader_set_order",
             check,
@@ -809,6 +839,9 @@ class Functions:
         )
         self.tg_offloader_end_pass = bind("tg_offloader_end_pass", check, ctypes.c_void_p)
         self.tg_offloader_hold = bind("tg_offloader_hold", check, ctypes.c_void_p, ctypes.c_char_p)
+        self.tg_offloader_remove_hold = bind(
+            "tg_offloader_remove_hold", check, ctypes.c_void_p, ctypes.c_char_p
+        )
         self.tg_offloader_plan = bind(
             "tg_offloader_plan",
             check,
@@ -838,6 +871,9 @@ class Functions:
         )
         self.tg_offloader_discard = bind(
             "tg_offloader_discard", check, ctypes.c_void_p, ctypes.c_uint32
+        )
+        self.tg_offloader_send_home = bind(
+            "tg_offloader_send_home", check, ctypes.c_void_p, ctypes.c_uint32
         )
         self.tg_offloader_flush_storage = bind(
             "tg_offloader_flush_storage", check, ctypes.c_void_p, ctypes.c_uint32

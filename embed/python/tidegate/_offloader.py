@@ -88,6 +88,8 @@ class Offloader(_c.Handle):
             pinned_limit=cache,
             cache_files=cache > 0,
             homes=homes._as_parameter_,
+            # Leases end at a sweep, which no other thread can make while this one waits.
+            lease_timeout=-1,
         )
         super().__init__("offloader", runtime, ctypes.byref(options), needs=runtime)
         self._storages = 0

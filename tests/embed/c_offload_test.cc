@@ -1,0 +1,83 @@
+// Storages that come and go, through the C interface.
+
+#include <string>
+
+#include "gtest/gtest.h"
+#include "tests/embed/c_api_fixture.h"
+
+namespace tidegate::test {
+namespace {
+
+class COffloadTest : public CApiTest {
+ protected:
+  COffloadTest() { EXPECT_TG_OK(tg_offloader_open(runtime_, nullptr, &offloader_)); }
+  ~COffloadTest() override {
+    LetGo();
+    EXPECT_TG_OK(tg_offloader_close(offloader_));
+  }
+
+  std::string Contents(tg_storage storage, size_t size) {
+    std::string bytes(size, '?');
+    EXPECT_TG_OK(tg_offloader_read(offloader_, storage, bytes.data(), size));
+    return bytes;
+  }
+
+  tg_offloader* offloader_ = nullptr;
+};
+
+TEST_F(COffloadTest, ABlockIsAdoptedSentHomeChangedInPartAndRemoved) {
+  void* const block = Allocate(8, a_);
+  tg_storage whole = 0;
+  EXPECT_TG_ERROR(tg_offloader_adopt(offloader_, "a", block, 9, a_, nullptr, nullptr, &whole),
+                  TG_INVALID_ARGUMENT, "8 bytes, not 9");
+  Hold(a_);
+  EXPECT_TG_OK(tg_fill(runtime_, a_, block, 'a', 8));
+  EXPECT_TG_OK(tg_offloader_adopt(offloader_, "a", block, 8, a_, nullptr, nullptr, &whole));
+  EXPECT_EQ(tg_pool_free(runtime_, block, a_), TG_INVALID_ARGUMENT);
+  EXPECT_TG_OK(tg_offloader_send_home(offloader_, whole));
+  EXPECT_EQ(PoolStats().live, 0);
+  LetGo();
+
+  tg_storage part = 0;
+  tg_unit unit = 0;
+  EXPECT_TG_OK(tg_offloader_add_part(offloader_, "middle", whole, 2, 3, &part));
+  EXPECT_TG_OK(tg_offloader_add_unit(offloader_, "u", nullptr, 0, &part, 1, &unit));
+  EXPECT_TG_OK(tg_offloader_hold(offloader_, "u"));
+  tg_lease* lease = nullptr;
+  void* address = nullptr;
+  EXPECT_TG_OK(tg_lease_open(offloader_, unit, b_, TG_READ, &lease));
+  EXPECT_TG_OK(tg_lease_address(lease, part, &address));
+  EXPECT_TG_OK(tg_fill(runtime_, b_, address, 'b', 3));
+  EXPECT_TG_OK(tg_lease_close(lease));
+  EXPECT_TG_ERROR(tg_offloader_send_home(offloader_, part), TG_FAILED_PRECONDITION, "is held");
+  EXPECT_TG_OK(tg_offloader_remove_hold(offloader_, "u"));
+
+  EXPECT_TG_ERROR(tg_offloader_remove_storage(offloader_, part), TG_FAILED_PRECONDITION, "a unit");
+  EXPECT_TG_OK(tg_offloader_remove_unit(offloader_, unit));
+  EXPECT_TG_OK(tg_offloader_remove_storage(offloader_, part));
+  EXPECT_EQ(Contents(whole, 8), "aabbbaaa");
+  EXPECT_TG_OK(tg_offloader_remove_storage(offloader_, whole));
+  EXPECT_TG_ERROR(tg_offloader_send_home(offloader_, whole), TG_INVALID_ARGUMENT, "was removed");
+}
+
+TEST_F(COffloadTest, ForeignMemoryIsReleasedOnceItHasGoneHomeAndNotAfterAnError) {
+  std::string memory = "foreign";
+  int releases = 0;
+  const tg_callback count = [](void* user) { ++*static_cast<int*>(user); };
+  tg_storage storage = 0;
+  EXPECT_TG_ERROR(
+      tg_offloader_adopt(offloader_, "f", memory.data(), 7, a_, nullptr, nullptr, &storage),
+      TG_INVALID_ARGUMENT, "release function");
+  EXPECT_TG_ERROR(tg_offloader_adopt(offloader_, "f", nullptr, 7, a_, count, &releases, &storage),
+                  TG_INVALID_ARGUMENT, "null address");
+  EXPECT_TG_OK(
+      tg_offloader_adopt(offloader_, "f", memory.data(), 7, a_, count, &releases, &storage));
+  EXPECT_TG_OK(tg_offloader_send_home(offloader_, storage));
+  EXPECT_EQ(releases, 0);
+  EXPECT_EQ(Contents(storage, 7), "foreign");
+  EXPECT_TG_OK(tg_poll(runtime_));
+  EXPECT_EQ(releases, 1);
+}
+
+}  // namespace
+}  // namespace tidegate::test
