@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <fstream>
 #include <numeric>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "tidegate/bench/idle_backend.h"
@@ -21,17 +23,18 @@ namespace {
 constexpr uint32_t kLayers = 24;
 constexpr Bytes kLayer = 32_MiB;
 
-// The layers, after a header of an odd size as in a real checkpoint, and not in the page cache.
+// A header and then layers, none of it in the page cache.
 class LayerFile {
  public:
-  LayerFile() {
-    std::vector<uint64_t> words(kLayer.count() / sizeof(uint64_t));
+  LayerFile(uint32_t layers, Bytes layer_size, size_t header)
+      : layers_(layers), layer_size_(layer_size), header_(header) {
+    std::vector<uint64_t> words(layer_size.count() / sizeof(uint64_t));
     std::ofstream out(path_, std::ios::binary);
-    out << std::string(kHeader, ' ');
-    for (uint32_t layer = 0; layer < kLayers; ++layer) {
+    out << std::string(header, ' ');
+    for (uint32_t layer = 0; layer < layers; ++layer) {
       std::iota(words.begin(), words.end(), layer * words.size());
       out.write(reinterpret_cast<const char*>(words.data()),
-                static_cast<std::streamsize>(kLayer.count()));
+                static_cast<std::streamsize>(layer_size.count()));
     }
     out.close();
     EvictFromPageCache(path_);
@@ -40,13 +43,21 @@ class LayerFile {
   LayerFile& operator=(const LayerFile&) = delete;
   ~LayerFile() { unlink(path_.c_str()); }
 
-  FileRange Layer(uint32_t layer) const {
-    return Must(FileRange::Open(path_, kHeader + (layer * kLayer.count()), kLayer));
+  // An offloader with a unit for each layer.
+  Offloader Offload(Runtime& runtime) const {
+    Offloader offloader = Must(Offloader::Create(runtime));
+    for (uint32_t layer = 0; layer < layers_; ++layer) {
+      const FileRange range =
+          Must(FileRange::Open(path_, header_ + (layer * layer_size_.count()), layer_size_));
+      Must(offloader.AddUnit({.reads = {Must(offloader.AddStorage("layer", range))}}));
+    }
+    return offloader;
   }
 
  private:
-  static constexpr size_t kHeader = 1000;
-
+  const uint32_t layers_;
+  const Bytes layer_size_;
+  const size_t header_;
   const std::string path_ =
       Environment("TMPDIR", "/var/tmp") + "/tidegate-bench-" + std::to_string(getpid());
 };
@@ -64,10 +75,7 @@ void Compute(std::span<const std::byte> weights, double seconds) {
 double SecondPass(const LayerFile& file, Bytes budget, double compute_seconds) {
   const auto runtime = Must(Runtime::Open("host", {.budget = budget}));
   const Stream stream = Must(runtime->NewStream("compute"));
-  Offloader offloader = Must(Offloader::Create(*runtime));
-  for (uint32_t layer = 0; layer < kLayers; ++layer) {
-    Must(offloader.AddUnit({.reads = {Must(offloader.AddStorage("layer", file.Layer(layer)))}}));
-  }
+  Offloader offloader = file.Offload(*runtime);
   // Taken on the stream, so that the pass starts and ends in the steady state.
   std::array<double, 2> ends{};
   for (double& end : ends) {
@@ -88,7 +96,8 @@ double SecondPass(const LayerFile& file, Bytes budget, double compute_seconds) {
 // Arguments: the budget in layers, and compute's time as a percentage of the transfers'. `ratio` is
 // the pass over the larger of the two alone. A disk drifts, so each turn measures all three.
 void BM_OffloadOverlap(benchmark::State& state) {
-  const LayerFile file;
+  // The header has an odd size, as in a real checkpoint.
+  const LayerFile file(kLayers, kLayer, 1000);
   const Bytes budget = kLayer * state.range(0);
   std::vector<double> ratios;
   std::vector<double> transfers;
@@ -107,6 +116,45 @@ BENCHMARK(BM_OffloadOverlap)
     ->Iterations(5)
     ->UseManualTime()
     ->Unit(benchmark::kMillisecond);
+
+// Leases a second, over all of that many offloaders in 24 MiB. Each has a thread, a stream and a
+// model of 16 layers of 4 MiB, whose kernels take 1 ms without using a core.
+double LeasesPerSecond(const LayerFile& file, int offloaders) {
+  constexpr uint32_t kSmallLayers = 16;
+  constexpr double kSeconds = 2;
+  const auto runtime = Must(Runtime::Open("host", {.budget = 24_MiB}));
+  std::atomic<uint64_t> leases = 0;
+  const double start = Seconds();
+  const auto run = [&] {
+    const Stream stream = Must(runtime->NewStream("compute"));
+    Offloader offloader = file.Offload(*runtime);
+    while (Seconds() < start + kSeconds) {
+      for (uint32_t layer = 0; layer < kSmallLayers; ++layer) {
+        const Lease lease = Must(offloader.Acquire(UnitId{layer}, stream));
+        Must(runtime->backend().RunOnHost(stream.handle(), [] { usleep(1000); }));
+      }
+      Must(runtime->sync().HostWait(stream));
+      leases += kSmallLayers;
+    }
+  };
+  std::vector<std::jthread> threads(offloaders);
+  for (std::jthread& thread : threads) thread = std::jthread(run);
+  threads.clear();
+  return static_cast<double>(leases) / (Seconds() - start);
+}
+
+// `ratio` is the leases of three offloaders in one budget, in total, over those of one alone.
+void BM_SharedBudget(benchmark::State& state) {
+  const LayerFile file(16, 4_MiB, 0);
+  std::vector<double> alone;
+  std::vector<double> ratios;
+  for ([[maybe_unused]] auto _ : state) {
+    alone.push_back(LeasesPerSecond(file, 1));
+    ratios.push_back(LeasesPerSecond(file, 3) / alone.back());
+  }
+  state.counters = {{"ratio", Median(ratios)}, {"alone_per_s", Median(alone)}};
+}
+BENCHMARK(BM_SharedBudget)->Iterations(5)->Unit(benchmark::kMillisecond);
 
 // Arguments: the units, and the percentage of them that the budget holds. `ns` is for one lease
 // with all that it sets off. `moved` is the layers that a pass loads, and `allowed` the limit.

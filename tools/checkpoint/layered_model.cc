@@ -34,9 +34,11 @@ LayeredModel LayeredModel::Of(const Checkpoint& checkpoint) {
   return model;
 }
 
-absl::StatusOr<Plan> LayeredModel::PlanFor(Bytes budget, Bytes granule) const {
+absl::StatusOr<Plan> LayeredModel::PlanFor(Bytes budget, Bytes granule,
+                                           FilePlacement placement) const {
   PlanRequest request{.units = layers, .budget = budget, .granule = granule};
-  for (const TensorInfo* tensor : tensors) request.storages.push_back(tensor->data.length);
+  for (const TensorInfo* tensor : tensors)
+    request.storages.push_back(SkewOf(tensor->data, placement) + tensor->data.length);
   return MakePlan(request);
 }
 

@@ -18,7 +18,8 @@ namespace tidegate::tools {
 struct LayeredModel {
   static LayeredModel Of(const Checkpoint& checkpoint);
 
-  absl::StatusOr<Plan> PlanFor(Bytes budget, Bytes granule) const;
+  absl::StatusOr<Plan> PlanFor(Bytes budget, Bytes granule,
+                               FilePlacement placement = FilePlacement::kAligned) const;
 
   // If the plan does not fit, these return kResourceExhausted with the largest layer's name and the
   // smallest budget that works.

@@ -33,6 +33,21 @@ Bytes WorthTaking(const Plan& plan, size_t passes, Bytes budget, const DeviceInf
   return std::max(plan.overlap_budget, device.memory / 2);
 }
 
+// Reading in place spares a copy of every byte, but can take one more page for each tensor. It is
+// chosen unless those pages would cost the overlap or make a resident model stream.
+absl::StatusOr<FilePlacement> ChoosePlacement(const LayeredModel& model, const Plan& aligned,
+                                              Bytes limit, const DeviceInfo& device) {
+  // The checksum kernel reads whole words.
+  const auto on_a_word = [](const TensorInfo* tensor) { return tensor->data.offset % 4 == 0; };
+  if (!device.host_accessible || !std::ranges::all_of(model.tensors, on_a_word))
+    return FilePlacement::kAligned;
+  TG_ASSIGN_OR_RETURN(const Plan in_place,
+                      model.PlanFor(limit, device.granule, FilePlacement::kInPlace));
+  const Bytes needed =
+      limit >= aligned.resident_budget ? in_place.resident_budget : in_place.overlap_budget;
+  return limit >= needed ? FilePlacement::kInPlace : FilePlacement::kAligned;
+}
+
 // A file system can accept the request to bypass the cache, and refuse only the read.
 bool BypassesCache(const Checkpoint& checkpoint) {
   using internal::File;
@@ -58,8 +73,8 @@ class Streamer {
         crcs_(crcs) {}
 
   absl::Status Run(const Checkpoint& checkpoint, const StreamOptions& options,
-                   StreamResult& result) {
-    TG_RETURN_IF_ERROR(RegisterModel(options.passes));
+                   FilePlacement placement, StreamResult& result) {
+    TG_RETURN_IF_ERROR(RegisterModel(options.passes, placement));
     const Bytes size = kCrcSize * model_.tensors.size();
     TG_RETURN_IF_ERROR(runtime_.arena().Reserve(RoundUp(size, PinnedArena::kAlignment)));
     TG_ASSIGN_OR_RETURN(const HostBuffer results, runtime_.NewHostBuffer(size, "checksums"));
@@ -91,9 +106,9 @@ class Streamer {
   }
 
  private:
-  absl::Status RegisterModel(size_t passes) {
+  absl::Status RegisterModel(size_t passes, FilePlacement placement) {
     for (const TensorInfo* tensor : model_.tensors) {
-      TG_RETURN_IF_ERROR(offloader_.AddStorage(tensor->name, tensor->data).status());
+      TG_RETURN_IF_ERROR(offloader_.AddStorage(tensor->name, tensor->data, placement).status());
     }
     std::vector<UnitUse> order;
     for (const Unit& layer : model_.layers) {
@@ -159,7 +174,9 @@ absl::StatusOr<StreamResult> StreamCheckpoint(Runtime& runtime, const Checkpoint
                       .overlapped = model.layers.size() > 1 && limit >= plan.overlap_budget};
 
   const Bytes usable = RoundDown(limit, device.granule);
-  const Bytes taken = std::min(usable, WorthTaking(plan, options.passes, budget, device));
+  TG_ASSIGN_OR_RETURN(const FilePlacement placement, ChoosePlacement(model, plan, limit, device));
+  TG_ASSIGN_OR_RETURN(const Plan placed, model.PlanFor(limit, device.granule, placement));
+  const Bytes taken = std::min(usable, WorthTaking(placed, options.passes, budget, device));
   TG_ASSIGN_OR_RETURN(Offloader offloader,
                       Offloader::Create(runtime, {.reserved = usable - taken}));
   Backend& backend = runtime.backend();
@@ -176,7 +193,7 @@ absl::StatusOr<StreamResult> StreamCheckpoint(Runtime& runtime, const Checkpoint
   };
   TG_RETURN_IF_ERROR(
       Streamer(runtime, model, std::move(offloader), stream, reinterpret_cast<uint32_t*>(crcs))
-          .Run(checkpoint, options, result));
+          .Run(checkpoint, options, placement, result));
   result.bypassed_cache = BypassesCache(checkpoint);
   return result;
 }
