@@ -63,7 +63,7 @@ absl::StatusOr<Module::Call> Module::Enter(const Stream& stream) const {
   if (ends_pass_) call.pass_ = binding_->JoinPass();
   // What a parent has left over is leased when it is asked for, and not while the children run.
   if (unit_ && in_whole_unit_) {
-    TG_ASSIGN_OR_RETURN(call.lease_, binding_->Hold(*unit_, stream));
+    TG_ASSIGN_OR_RETURN(call.lease_, binding_->LeaseOn(*unit_, stream));
   }
   return call;
 }

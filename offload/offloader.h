@@ -91,14 +91,15 @@ class Offloader {
 
   // Names some of a storage's bytes, such as one expert or a slice of optimizer state. A unit that
   // lists the part brings only those to the device, and a write through either shows in both. A
-  // lease that writes conflicts with every open lease on a storage that overlaps its own.
+  // lease that writes conflicts with every open lease on a storage that overlaps its own. A graph
+  // can use neither a part nor a storage that has parts.
   absl::StatusOr<StorageId> AddPart(std::string name, StorageId whole, Bytes offset, Bytes size);
 
   absl::StatusOr<UnitId> AddUnit(Unit unit);
 
   // Frees the storage's device memory and its home, behind the work on them. Remove its units and
-  // parts first. It waits only for a part, or if the home is the caller's: changes are then written
-  // back, unless they were discarded.
+  // parts first. It waits only for a part, or if it was given the caller's memory: changes are then
+  // written back, unless they were discarded.
   absl::Status RemoveStorage(StorageId storage);
   // Also takes it out of the order, and ends its hold. It must not be leased.
   absl::Status RemoveUnit(UnitId unit);
@@ -158,7 +159,8 @@ class Offloader {
 
   // Makes what has been written through their mapped homes the contents of these storages, or of
   // all, and takes the homes' pages out of the process's memory. It costs a few µs for each MiB
-  // that was not. Work under a lease that is open sees the change after the next lease. Returns how
+  // that was not. Work under a lease that is open sees the change after the next lease, and must
+  // not write those storages. Returns how
   // many had been written.
   absl::StatusOr<size_t> TakeWrites(
       std::optional<std::span<const StorageId>> storages = std::nullopt);

@@ -178,6 +178,69 @@ TEST_P(DynamicTest, AFileCanBeReadInPlaceAtAnyOffset) {
 INSTANTIATE_TEST_SUITE_P(On, DynamicTest, testing::Values("host", "sim", "segments", "stand_in"),
                          [](const auto& test) { return test.param; });
 
+TEST(DynamicOnHostTest, WhatAGraphWroteGoesHomeWhenItIsRemoved) {
+  Model model("host", 2 * kLayer);
+  model.AddLayers(1, HomeKind::kMemory, /*written=*/true);
+  ASSERT_OK(model->Hold("layer 0"));
+  {
+    GraphCapture capture =
+        Must(GraphCapture::Begin(model.runtime->shared_sync(), {&model.stream, 1}));
+    std::byte* const address =
+        Must(model->Acquire(UnitId{0}, model.stream)).mutable_bytes(StorageId{0}).data();
+    ASSERT_OK(capture.End());
+    ASSERT_OK(model->Flush());
+    ASSERT_OK(capture.Use(model.stream));
+    ASSERT_OK(model.runtime->backend().Fill(model.stream.handle(), address, std::byte{'g'}, 1_B));
+    EXPECT_ERROR(model->AddPart("part", StorageId{0}, 0_B, 1_B), kFailedPrecondition, "a graph");
+  }
+  ASSERT_OK(model->RemoveUnit(UnitId{0}));
+  ASSERT_OK(model->RemoveStorage(StorageId{0}));
+  EXPECT_EQ(model.homes[0][0], 'g');
+}
+
+TEST(DynamicOnHostTest, AGraphCannotUseAStorageThatHasParts) {
+  Model model("host", 2 * kLayer);
+  model.AddLayers(1, HomeKind::kMemory);
+  ASSERT_OK(model->Hold("layer 0"));
+  ASSERT_OK(model->AddPart("part", StorageId{0}, 0_B, 1_B));
+  const GraphCapture capture =
+      Must(GraphCapture::Begin(model.runtime->shared_sync(), {&model.stream, 1}));
+  EXPECT_ERROR(model->Acquire(UnitId{0}, model.stream), kFailedPrecondition, "has parts");
+}
+
+TEST(DynamicOnHostTest, WritesToAMappedHomeSpareTheDevicesChangesToOtherParts) {
+  Model model("host", 2 * kLayer);
+  MappedHomes homes({.spill_dir = model.folder.path()});
+  const auto home = Must(homes.New(kLayer));
+  const StorageId whole = Must(model->AddStorage("whole", home));
+  const StorageId part = Must(model->AddPart("part", whole, kGranule, 10_B));
+  const UnitId unit = Must(model->AddUnit({.writes = {part}}));
+  {
+    const Lease lease = Must(model->AcquireOnHost(unit));
+    lease.mutable_bytes(part)[0] = std::byte{'d'};
+    home->bytes()[0] = std::byte{'h'};
+    EXPECT_EQ(Must(model->TakeWrites()), 1);
+  }
+  const std::string contents = model.Contents(whole, kLayer);
+  EXPECT_EQ(contents[0], 'h');
+  EXPECT_EQ(contents[kGranule.count()], 'd');
+
+  ASSERT_OK(home->ExpectWrites());
+  FillUnder(model, unit, part, 'e');
+  ASSERT_OK(model->Flush());
+  EXPECT_EQ(home->bytes()[kGranule.count()], std::byte{'e'});
+}
+
+TEST(DynamicOnHostTest, OnlyAsManyAdoptedStoragesGoHomeAsAreInTheWay) {
+  Model model("host", 10 * kLayer);
+  model.AddLayers(12, HomeKind::kConstMemory);
+  for (int i = 0; i < 8; ++i)
+    ASSERT_OK(model->Adopt("activation", FilledAllocation(model, kLayer, 'a'), model.stream));
+  ASSERT_OK(model->SetOrder({UnitId{0}, UnitId{1}, UnitId{2}}));
+  model.Run({0, 1, 2});
+  EXPECT_EQ(model->stats().stored, kLayer);
+}
+
 TEST(DynamicOnHostTest, ReadingInPlaceTakesNoStaging) {
   Model model("host", 2 * kLayer);
   const std::string path = model.folder.Write("weights", RandomBytes(30'000, 1));

@@ -74,8 +74,10 @@ TEST_F(EvictionQueueTest, AModelCanTakeOnlyItsOwnAndAnEntryCanJumpTheQueue) {
 // Has room for a number of protected units, and logs what is fetched.
 class PrefetcherTest : public testing::Test, public Prefetcher::Target {
  protected:
-  void Protect(UnitId unit) override { protected_.insert(unit); }
-  void Unprotect(UnitId unit) override { protected_.erase(protected_.find(unit)); }
+  void Protect(UnitId unit, internal::Priority /*why*/) override { protected_.insert(unit); }
+  void Unprotect(UnitId unit, internal::Priority /*why*/) override {
+    protected_.erase(protected_.find(unit));
+  }
   bool Prefetch(UnitId unit) override {
     if (protected_.size() > room_) return false;
     fetched_.push_back(static_cast<int>(unit));
@@ -249,17 +251,17 @@ TEST(SharesTest, StreamingAreasThatDoNotFitSideBySideAreTakenInTurn) {
               ElementsAre(Share{2_MiB, true}, Share{2_MiB, true}));
 }
 
-TEST(ActivityTest, AModelIsIdleOnlyAfterLongerThanItUsuallyStaysAway) {
+TEST(ActivityTest, AModelShouldSleepOnlyAfterLongerThanItUsuallyStaysAway) {
   Activity activity;
   activity.NoteLease(0, 2);
-  EXPECT_FALSE(activity.IsIdle(10));
+  EXPECT_FALSE(activity.ShouldSleep(10));
   activity.EndPass(1, true);
-  EXPECT_TRUE(activity.IsIdle(4));
+  EXPECT_TRUE(activity.ShouldSleep(4));
   activity.NoteLease(6, 2);
   activity.EndPass(7, true);
   EXPECT_EQ(activity.period(), 6);
-  EXPECT_FALSE(activity.IsIdle(12));
-  EXPECT_TRUE(activity.IsIdle(13));
+  EXPECT_FALSE(activity.ShouldSleep(12));
+  EXPECT_TRUE(activity.ShouldSleep(13));
 }
 
 }  // namespace

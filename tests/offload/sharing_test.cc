@@ -172,6 +172,17 @@ TEST_P(SharingTest, UnusedHintsAreForgotten) {
   EXPECT_EQ(misses_in_two_passes(), 0);
 }
 
+TEST_P(SharingTest, HintsTakeTheRoomOfTheOrdersPrefetchesAndNotEachOthers) {
+  Model model(GetParam(), 2 * kLayer);
+  model.AddLayers(6, HomeKind::kConstMemory);
+  ASSERT_OK(model->SetOrder({UnitId{0}, UnitId{1}, UnitId{2}, UnitId{3}}));
+  model.Run({0, 1, 2, 3});
+  const uint64_t misses = model->stats().misses;
+  for (const uint32_t expert : {4, 5}) ASSERT_OK(model->Prefetch(UnitId{expert}));
+  model.Run({4, 5});
+  EXPECT_EQ(model->stats().misses, misses);
+}
+
 TEST_P(SharingTest, WhatOneModelHoldsIsNotInAnothersPlan) {
   Model holder(GetParam(), 3 * kLayer);
   Model other(holder.runtime);
@@ -288,6 +299,31 @@ TEST_F(WaitingTest, TheWaitForALeaseThatNeverClosesEnds) {
   auto other = std::async(std::launch::async,
                           [&] { return model->Acquire(UnitId{1}, model.stream).status(); });
   EXPECT_ERROR(other.get(), kResourceExhausted, "still open after 1ms");
+}
+
+TEST_F(WaitingTest, ALeaseThatMayNotWaitDoesNotWaitBehindOneThatMay) {
+  Model patient(Open(kLayer));
+  Model hasty(patient.runtime, {.lease_timeout = absl::ZeroDuration()});
+  for (Model* model : {&patient, &hasty}) model->AddLayers(2, HomeKind::kConstMemory);
+  Lease lease = Must(patient->Acquire(UnitId{0}, patient.stream));
+  auto first = clock_.StartUntilItWaits(
+      [&] { return patient->Acquire(UnitId{1}, patient.stream).status(); });
+  auto second = std::async(std::launch::async,
+                           [&] { return hasty->Acquire(UnitId{0}, hasty.stream).status(); });
+  EXPECT_ERROR(second.get(), kResourceExhausted, "The largest holders");
+  lease.Close();
+  EXPECT_OK(first.get());
+}
+
+TEST_F(WaitingTest, AFullTierIsNoReasonToWaitForOtherLeases) {
+  Model model(Open(4 * kLayer), {.pinned_limit = 16_KiB, .spill_limit = 0_B});
+  model.AddLayers(2, HomeKind::kFile);
+  const UnitId writer =
+      Must(model->AddUnit({.writes = {Must(model->AddPart("part", StorageId{1}, 0_B, 1_B))}}));
+  const Lease lease = Must(model->Acquire(UnitId{0}, model.stream));
+  auto other =
+      std::async(std::launch::async, [&] { return model->Acquire(writer, model.stream).status(); });
+  EXPECT_ERROR(other.get(), kResourceExhausted, "no tier has room");
 }
 
 TEST_F(WaitingTest, UnderWddmALeaseWaitsForThePreviousComputeOnceItsLoadHasBegun) {

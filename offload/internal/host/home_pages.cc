@@ -80,7 +80,7 @@ absl::Status HomePages::ExpectWrites() {
   TG_ASSIGN_OR_RETURN(const TouchedPages writes, FindPrivateWrites());
   MutexLock state(fork_mutex);
   // This comes first, so that writes which are saved before an error are still reported.
-  expects_writes_ = tracked_;
+  expects_writes_ = moved_unnoticed_ = tracked_;
   const bool must_move = extent_ == nullptr || SeenByChild();
   state.Unlock();
   return must_move ? Move(slot_->pages(), Mode::kShared) : Save(writes, Mode::kShared);
@@ -108,20 +108,20 @@ absl::Status HomePages::Commit(const TouchedPages& touched) {
   TG_ASSIGN_OR_RETURN(const TouchedPages writes, FindPrivateWrites());
   TG_RETURN_IF_ERROR(Save(writes, Mode::kPrivate));
   state.Lock();
-  expects_writes_ = false;
+  expects_writes_ = moved_unnoticed_ = false;
   return absl::OkStatus();
 }
 
 bool HomePages::NeedsPreparing() const {
   const MutexLock lock(fork_mutex);
-  // After ExpectWrites() the home may have moved without the scheduler's knowledge.
-  return expects_writes_ || SeenByChild();
+  return moved_unnoticed_ || SeenByChild();
 }
 
 absl::Status HomePages::PrepareForWrite() {
   TG_RETURN_IF_ERROR(CheckProcess());
   const MutexLock lock(mu_);
   MutexLock state(fork_mutex);
+  moved_unnoticed_ = false;
   if (!SeenByChild()) return absl::OkStatus();
   state.Unlock();
   TG_ASSIGN_OR_RETURN(const TouchedPages writes, FindPrivateWrites());

@@ -100,6 +100,8 @@ class HomePages {
   uint64_t first_fork_ ABSL_GUARDED_BY(fork_mutex) = 0;
   // Set from ExpectWrites() to the next Commit(). All pages then count as written.
   bool expects_writes_ ABSL_GUARDED_BY(fork_mutex) = false;
+  // ExpectWrites() may have moved the contents, and the scheduler has not looked them up since.
+  bool moved_unnoticed_ ABSL_GUARDED_BY(fork_mutex) = false;
 };
 
 }  // namespace tidegate::internal

@@ -101,7 +101,7 @@ std::shared_ptr<void> Binding::JoinPass() {
   return pass;
 }
 
-absl::StatusOr<std::shared_ptr<StreamLease>> Binding::Hold(UnitId unit, const Stream& stream) {
+absl::StatusOr<std::shared_ptr<StreamLease>> Binding::LeaseOn(UnitId unit, const Stream& stream) {
   std::weak_ptr<StreamLease>& open = units_[unit].lease;
   std::shared_ptr<StreamLease> held = open.lock();
   if (held != nullptr && (held->stream == stream || sync_->Check(held->stream).ok())) return held;
@@ -119,7 +119,7 @@ absl::StatusOr<std::shared_ptr<LeasedBlob>> Binding::LoanOf(const ParameterState
   const UnitId cheapest = std::ranges::min(storage.units, {}, [this](UnitId unit) {
     return std::pair(units_[unit].lease.expired(), units_[unit].size);
   });
-  TG_ASSIGN_OR_RETURN(std::shared_ptr<StreamLease> lease, Hold(cheapest, stream));
+  TG_ASSIGN_OR_RETURN(std::shared_ptr<StreamLease> lease, LeaseOn(cheapest, stream));
   TG_ASSIGN_OR_RETURN(loan, LeasedBlob::Open(sync_, std::move(lease), *state.storage, state.name));
   storage.loan = loan;
   return loan;

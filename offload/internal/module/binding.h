@@ -40,7 +40,7 @@ class Binding {
   // The pass ends when the last of these is dropped.
   std::shared_ptr<void> JoinPass();
   // The unit's open lease, on whichever stream, or else a new one.
-  absl::StatusOr<std::shared_ptr<StreamLease>> Hold(UnitId unit, const Stream& stream);
+  absl::StatusOr<std::shared_ptr<StreamLease>> LeaseOn(UnitId unit, const Stream& stream);
   absl::StatusOr<Tensor> Lend(const ParameterState& state, const Stream& stream,
                               LeaseAccess access);
 

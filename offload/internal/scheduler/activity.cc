@@ -39,7 +39,7 @@ void Activity::NoteAbsence(uint64_t now) {
   if (now - last_used_ > usual_absence_) period_ = kNever;
 }
 
-bool Activity::IsIdle(uint64_t now) const {
+bool Activity::ShouldSleep(uint64_t now) const {
   // In the middle of a pass, a model is more likely slow than finished.
   constexpr uint64_t kMidPassPatience = 32;
   return now - last_used_ > usual_absence_ * (mid_pass() ? kMidPassPatience : 1);

@@ -28,7 +28,7 @@ class Activity {
   // Its own passes so far.
   uint64_t passes() const { return passes_; }
   // Whether it has stayed away so long that it should give up its memory.
-  bool IsIdle(uint64_t now) const;
+  bool ShouldSleep(uint64_t now) const;
   // The time from one of its passes to the next. It is infinite before the second, and while it is
   // overdue. The figure changes only when it is far off, because each change can move storages.
   double period() const { return period_; }

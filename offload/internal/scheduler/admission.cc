@@ -30,8 +30,11 @@ absl::Status GiveMemoryBlocking(Arbiter& arbiter, Model& model, StorageRecord& s
     if (block.ok()) transfers.Free(*block);
     return absl::OkStatus();
   }
-  if (block.ok()) model.residency.Attach(storage, *block);
-  return block.status();
+  TG_RETURN_IF_ERROR(block.status());
+  model.residency.Attach(storage, *block);
+  // Its load can run while the next storage waits for memory. StartLoads() meets any error again.
+  model.residency.Fetch(storage, Priority::kLeased).IgnoreError();
+  return absl::OkStatus();
 }
 
 // The unit's own storages may be in each other's way. Side by side they take the least.
@@ -47,49 +50,61 @@ absl::Status MakeContiguousRoom(Arbiter& arbiter, Model& model, const UnitRecord
   return error;
 }
 
+struct Attempt {
+  absl::Status status;
+  // The failure was for want of device memory, and not of room for a home, say.
+  bool no_room = false;
+};
+
 // On failure the lease is not pinned.
-absl::Status Try(Arbiter& arbiter, Model& model, const LeaseTerms& terms)
+Attempt Try(Arbiter& arbiter, Model& model, const LeaseTerms& terms)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter.mu) {
-  TG_RETURN_IF_ERROR(CheckLease(terms));
+  Attempt attempt = {CheckLease(terms)};
+  if (!attempt.status.ok()) return attempt;
   Pin(model, terms);
-  absl::Status status = FetchBlocking(arbiter, model, terms);
-  if (!status.ok()) Unpin(model, terms);
-  return status;
+  for (const UnitRecord::Member& member : terms.unit->members) {
+    if (attempt.status.ok() && !member.storage->device.exists())
+      attempt.status = GiveMemoryBlocking(arbiter, model, *member.storage);
+  }
+  attempt.no_room = absl::IsResourceExhausted(attempt.status);
+  if (attempt.status.ok()) attempt.status = StartLoads(arbiter, model, terms);
+  if (!attempt.status.ok()) Unpin(model, terms);
+  return attempt;
 }
 
 absl::Status WaitAndTry(Arbiter& arbiter, Model& model, const LeaseTerms& terms,
                         absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter.mu) {
   Clock& clock = *model.transfers.sync().options().clock;
-  const absl::Duration start = clock.Now();
+  const absl::Duration deadline = clock.Now() + timeout;
   LeaseQueue::Ticket ticket(arbiter.queue, terms.opener);
   while (true) {
-    // Those ahead each have a timeout of their own, so this ends.
-    while (!ticket.MayTry()) arbiter.mu.Wait(arbiter.queue_changed);
+    for (absl::Duration now; !ticket.MayTry() && (now = clock.Now()) < deadline;)
+      arbiter.mu.WaitFor(arbiter.queue_changed, clock, std::min(deadline - now, absl::Seconds(1)));
+    // Another lease's try waits only for work that is already queued.
+    while (!ticket.MayTryOutOfTurn()) arbiter.mu.Wait(arbiter.queue_changed);
 
     ticket.BeginTry();
     arbiter.eviction_error = absl::OkStatus();
-    absl::Status status = Try(arbiter, model, terms);
-    const bool no_room =
-        absl::IsResourceExhausted(status) && arbiter.sharing.CanEverFit(*terms.unit);
-    if (no_room) ticket.NoteFailure();
-    const absl::Duration waited = clock.Now() - start;
-    const bool last_try = !no_room || !ticket.CanWait() || (ticket.stuck() && waited >= timeout);
-    if (no_room && last_try && arbiter.eviction_error.ok()) {
-      status = MakeContiguousRoom(arbiter, model, *terms.unit);
-      if (status.ok()) status = Try(arbiter, model, terms);
+    Attempt attempt = Try(arbiter, model, terms);
+    const bool may_fit_later = attempt.no_room && arbiter.sharing.CanEverFit(*terms.unit);
+    if (may_fit_later) ticket.NoteFailure();
+    const bool last_try = !may_fit_later || !ticket.CanWait() || clock.Now() >= deadline;
+    if (may_fit_later && last_try && arbiter.eviction_error.ok()) {
+      attempt = {MakeContiguousRoom(arbiter, model, *terms.unit)};
+      if (attempt.status.ok()) attempt = Try(arbiter, model, terms);
     }
     ticket.EndTry();
     arbiter.queue_changed.notify_all();
 
+    if (!attempt.no_room) return attempt.status;
     if (last_try) {
-      if (!absl::IsResourceExhausted(status)) return status;
       TG_RETURN_IF_ERROR(arbiter.eviction_error);
       TG_RETURN_IF_ERROR(arbiter.sharing.CheckFits(model, terms.unit));
-      if (!ticket.CanWait() || timeout <= absl::ZeroDuration()) return status;
-      return WithContext(status, absl::StrCat("other threads' leases are still open after ",
-                                              absl::FormatDuration(timeout)));
+      if (!ticket.CanWait() || timeout <= absl::ZeroDuration()) return attempt.status;
+      return WithContext(attempt.status, absl::StrCat("other threads' leases are still open after ",
+                                                      absl::FormatDuration(timeout)));
     }
-    const absl::Duration retry_at = clock.Now() + std::min(kRetryInterval, timeout - waited);
+    const absl::Duration retry_at = std::min(clock.Now() + kRetryInterval, deadline);
     for (absl::Duration now; ticket.stuck() && (now = clock.Now()) < retry_at;)
       arbiter.mu.WaitFor(arbiter.queue_changed, clock, retry_at - now);
   }
@@ -109,11 +124,11 @@ void Unpin(Model& model, const LeaseTerms& terms) {
     model.residency.Requeue(*member.storage);
 }
 
-absl::Status FetchBlocking(Arbiter& arbiter, Model& model, const LeaseTerms& terms) {
+absl::Status StartLoads(Arbiter& arbiter, Model& model, const LeaseTerms& terms) {
   for (const UnitRecord::Member& member : terms.unit->members) {
     StorageRecord& storage = *member.storage;
     const bool writes = Writes(terms, member);
-    if (!storage.device.exists()) TG_RETURN_IF_ERROR(GiveMemoryBlocking(arbiter, model, storage));
+
     if (model.residency.BlockedOnHome(storage, writes))
       TG_RETURN_IF_ERROR(ProvideHome(arbiter.mu, storage));
     TG_RETURN_IF_ERROR(model.residency.Fetch(storage, Priority::kLeased, writes));

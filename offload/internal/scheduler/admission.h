@@ -15,9 +15,9 @@ namespace tidegate::internal {
 void Pin(Model& model, const LeaseTerms& terms);
 void Unpin(Model& model, const LeaseTerms& terms);
 
-// Gives a pinned lease's storages memory and homes as needed, and starts their loads. It releases
-// the mutex to evict, and to wait for pending frees.
-absl::Status FetchBlocking(Arbiter& arbiter, Model& model, const LeaseTerms& terms)
+// Starts the loads of a pinned lease whose storages all have device memory. It releases the mutex
+// if one of them needs a home first.
+absl::Status StartLoads(Arbiter& arbiter, Model& model, const LeaseTerms& terms)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter.mu);
 
 // Queues a lease that is not pinned. On success it is pinned, and its loads have started. While

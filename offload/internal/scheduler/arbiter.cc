@@ -19,7 +19,7 @@ Bytes Arbiter::Evict(Bytes wanted, absl::Status& first_error) {
   for (bool can_make_homes = true;;) {
     freed += residency.Evict({.wanted = wanted - freed,
                               .highest = EvictionQueue::Rank::kResident,
-                              .count_homeless = can_make_homes},
+                              .skip_homeless = !can_make_homes},
                              first_error);
     if (freed >= wanted || residency.homeless.empty() || !can_make_homes) return freed;
     const absl::Status housed = HouseTheHomeless(mu, residency);

@@ -116,7 +116,7 @@ void BudgetSharing::EndPass(Model& model, bool explicitly) {
     } else if (!each->residency.dormant()) {
       alone = false;
       each->activity.NoteAbsence(passes_);
-      if (each->activity.IsIdle(passes_)) {
+      if (each->activity.ShouldSleep(passes_)) {
         each->Sleep();
         rebalance_due_ = true;
       }

@@ -1,7 +1,8 @@
 // Gives each model in a budget its share, and has it plan for that.
 //
 // The shares follow the budget's limit, what plain allocations take, and how busy each model is. A
-// model that has gone idle is put to sleep, and keeps only what it holds. Thread-compatible.
+// model that has not run for a while is put to sleep: it becomes dormant, and keeps only what it
+// holds. Thread-compatible.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_BUDGET_SHARING_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_BUDGET_SHARING_H_

@@ -18,6 +18,7 @@ absl::StatusOr<StorageId> Catalog::AddStorage(NewStorage added) {
   storage->residency = &model_->residency;
   storage->read_only = added.mapped != nullptr && HomeAccess::FromFile(*added.mapped);
   storage->mapped = std::move(added.mapped);
+  storage->borrows_memory = added.home.callers;
   if (added.home.exists()) {
     model_->transfers.SetHome(*storage, std::move(added.home));
     TransferEngine::NoteHomeWritten(*storage);
@@ -29,6 +30,12 @@ absl::StatusOr<StorageId> Catalog::AddStorage(NewStorage added) {
 absl::StatusOr<StorageId> Catalog::AddPart(std::string name, StorageId whole, Bytes offset,
                                            Bytes size) {
   const MutexLock lock(arbiter_.mu);
+  TG_ASSIGN_OR_RETURN(StorageRecord* const parent, model_->table.Find(whole));
+  if (IsInGraph(*parent)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quote(parent->name), " cannot have parts while a graph uses it"));
+  }
+  model_->transfers.NoteGraphsGone(*parent);
   TG_ASSIGN_OR_RETURN(StorageRecord* const part,
                       model_->table.AddPart(std::move(name), whole, offset, size));
   part->residency = &model_->residency;
@@ -49,7 +56,7 @@ absl::Status Catalog::RemoveStorage(StorageId id) {
     if (!storage->is_part() && !(home.callers && home.writable)) TransferEngine::Discard(*storage);
     model_->transfers.Reap(*storage);
     settled =
-        !(storage->is_part() || home.callers) ||
+        !(storage->is_part() || home.callers || storage->borrows_memory) ||
         (storage->state != StorageState::kDirty && storage->home_uses.write_back == nullptr &&
          sync_.IsComplete(storage->home_uses.writes) && sync_.IsComplete(storage->home_uses.reads));
     if (!settled) TG_RETURN_IF_ERROR(WriteBack(arbiter_.mu, model_->transfers, {storage}));
@@ -111,14 +118,18 @@ absl::Status Catalog::RemoveHold(std::string_view unit_name) {
   return absl::OkStatus();
 }
 
+bool Catalog::IsInGraph(const StorageRecord& storage) const {
+  return std::ranges::any_of(storage.device.uses(), [this](Point point) {
+    return sync_.StateOf(point) == PointState::kInGraph;
+  });
+}
+
 absl::Status Catalog::CheckMovable(const UnitRecord& unit) const {
   for (const UnitRecord::Member& member : unit.members) {
-    for (const Point point : member.storage->device.uses()) {
-      if (sync_.StateOf(point) != PointState::kInGraph) continue;
-      return absl::FailedPreconditionError(absl::StrCat("a graph has the addresses of unit ",
-                                                        Quote(unit.name),
-                                                        ". Destroy its GraphCapture first."));
-    }
+    if (!IsInGraph(*member.storage)) continue;
+    return absl::FailedPreconditionError(absl::StrCat("a graph has the addresses of unit ",
+                                                      Quote(unit.name),
+                                                      ". Destroy its GraphCapture first."));
   }
   return absl::OkStatus();
 }
@@ -126,8 +137,10 @@ absl::Status Catalog::CheckMovable(const UnitRecord& unit) const {
 void Catalog::SetHeld(const std::vector<UnitRecord*>& units, bool held) {
   for (UnitRecord* unit : units) {
     StorageTable::SetHeld(*unit, held);
-    for (const UnitRecord::Member& member : unit->members)
+    for (const UnitRecord::Member& member : unit->members) {
+      if (member.storage->holds == 0) model_->transfers.NoteGraphsGone(*member.storage);
       model_->residency.Requeue(*member.storage);
+    }
   }
   model_->replanner.NoteNewConditions();
   if (model_->residency.dormant()) model_->Sleep();  // Counts what it holds again.

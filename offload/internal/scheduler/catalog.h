@@ -47,6 +47,8 @@ class Catalog {
   absl::Status RemoveHold(std::string_view unit_name) ABSL_LOCKS_EXCLUDED(arbiter_.mu);
 
  private:
+  // Whether a graph that is still alive has its address.
+  bool IsInGraph(const StorageRecord& storage) const;
   // Refuses if a graph that is still alive has the unit's addresses.
   absl::Status CheckMovable(const UnitRecord& unit) const;
   void SetHeld(const std::vector<UnitRecord*>& units, bool held)

@@ -1,7 +1,7 @@
 // The eviction rule: which device copy gives up its memory next, among all the models in a budget.
 //
 // A copy that may be evicted has a rank, and the lowest rank goes first. Idle copies go in LRU
-// order. The other two ranks go newest first: the newest prefetch is the one needed last, and so
+// order. The other ranks go newest first: the newest prefetch is the one needed last, and so
 // is, in a pass that repeats, the resident that was used last. Every call takes constant time for a
 // given number of models. Thread-compatible.
 
@@ -9,6 +9,7 @@
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_EVICTION_QUEUE_H_
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -21,9 +22,12 @@ class EvictionQueue {
     kIdle,
     // Needed by a step that is coming up.
     kPrefetched,
+    // Needed soon, the program has said.
+    kHinted,
     // Meant by the plan to stay on the device.
     kResident,
   };
+  static constexpr size_t kRanks = static_cast<size_t>(Rank::kResident) + 1;
 
   // A node of an intrusive list. Whatever can be evicted derives from it.
   class Entry {
@@ -59,7 +63,7 @@ class EvictionQueue {
 
     EvictionQueue& queue_;
     // The sentinel of each rank's circular list, in which the oldest entry comes first.
-    std::array<Entry, 3> lists_;
+    std::array<Entry, kRanks> lists_;
   };
 
   // Queues the entry, or moves it, as the newest of its rank.

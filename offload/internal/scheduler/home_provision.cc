@@ -36,6 +36,12 @@ StorageRecord* IfPresent(const std::weak_ptr<StorageRecord>& weak) {
   return storage != nullptr && !storage->removed() ? storage.get() : nullptr;
 }
 
+// A second home for the same storage could be the one for which a tier has no room.
+void AwaitOtherMakers(Mutex& mutex, const std::shared_ptr<StorageRecord>& whole)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  while (whole->makers > 0) mutex.Wait(whole->home_made);
+}
+
 // The storage may be another model's, and may be removed along with that model meanwhile.
 absl::Status HouseDirty(Mutex& mutex, const std::weak_ptr<StorageRecord>& weak)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -76,19 +82,25 @@ absl::Status CacheInMemory(Mutex& mutex, const std::weak_ptr<StorageRecord>& wea
 
 absl::StatusOr<Home> MakeHome(Mutex& mutex, StorageRecord& whole) {
   const TransferEngine& transfers = whole.residency->transfers();
-  if (whole.mapped == nullptr) {
-    return Unlocked(
-        mutex, [homes = transfers.homes(), size = whole.size] { return homes->NewHome(size); });
-  }
   // A mapped home that a forked child can still see moves before it is written.
-  whole.home_stale = true;
-  return Unlocked(mutex,
-                  [homes = transfers.homes(), mapped = whole.mapped, &sync = transfers.sync(),
-                   uses = TransferEngine::HomeUsesOf(whole)]() -> absl::StatusOr<Home> {
-                    TG_RETURN_IF_ERROR(sync.HostWait(uses));
-                    TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*mapped));
-                    return homes->HomeOf(mapped);
-                  });
+  whole.home_stale = whole.mapped != nullptr;
+  const std::weak_ptr<StorageRecord> weak = whole.weak_from_this();
+  ++whole.makers;
+  absl::StatusOr<Home> home =
+      Unlocked(mutex,
+               [homes = transfers.homes(), size = whole.size, mapped = whole.mapped,
+                sync = transfers.shared_sync(),
+                writes = TransferEngine::HomeWritesOf(whole)]() -> absl::StatusOr<Home> {
+                 if (mapped == nullptr) return homes->NewHome(size);
+                 TG_RETURN_IF_ERROR(sync->HostWait(writes));
+                 TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*mapped));
+                 return homes->HomeOf(mapped);
+               });
+  if (const std::shared_ptr<StorageRecord> record = weak.lock()) {
+    --record->makers;
+    record->home_made.notify_all();
+  }
+  return home;
 }
 
 absl::Status ProvideHome(Mutex& mutex, StorageRecord& storage) {
@@ -100,7 +112,7 @@ absl::Status ProvideHome(Mutex& mutex, StorageRecord& storage) {
     return whole->mapped == nullptr && whole->state != StorageState::kDirty &&
            whole->state != StorageState::kEmpty;
   };
-  while (needs_home()) {
+  for (AwaitOtherMakers(mutex, whole); needs_home(); AwaitOtherMakers(mutex, whole)) {
     absl::StatusOr<Home> home = MakeHome(mutex, *whole);
     TG_RETURN_IF_ERROR(About(*whole, "write back", home.status()));
     absl::Status status;
@@ -122,6 +134,8 @@ absl::Status ProvideHome(Mutex& mutex, StorageRecord& storage) {
 absl::Status HouseTheHomeless(Mutex& mutex, SharedResidency& shared) {
   absl::Status first_error;
   for (const std::weak_ptr<StorageRecord>& weak : std::exchange(shared.homeless, {})) {
+    if (const StorageRecord* const listed = IfPresent(weak))
+      AwaitOtherMakers(mutex, listed->whole->shared_from_this());
     const StorageRecord* const storage = IfPresent(weak);
     if (storage == nullptr) continue;
     if (storage->state == StorageState::kDirty && TransferEngine::NeedsHome(*storage)) {

@@ -12,12 +12,24 @@
 #include "tidegate/offload/internal/scheduler/lease_table.h"
 #include "tidegate/offload/internal/scheduler/write_back.h"
 
+// Homes, and references to records, are declared before a function's lock. If they turn out to be
+// the last, the home is then freed outside it.
+
 namespace tidegate::internal {
 namespace {
 
 absl::Status CheckMayWait() {
   if (!CallbackScope::active()) return absl::OkStatus();
   return absl::FailedPreconditionError("a callback or evictor may not wait for a storage");
+}
+
+// Whether any of the written pages has bytes of the storage, or of this part of it.
+bool WasWritten(const StorageRecord& storage, const TouchedPages& touched) {
+  const auto bytes =
+      storage.whole->mapped->bytes().subspan(storage.offset.count(), storage.size.count());
+  return std::ranges::any_of(touched.written, [&](std::span<std::byte> pages) {
+    return pages.data() < bytes.data() + bytes.size() && bytes.data() < pages.data() + pages.size();
+  });
 }
 
 StorageRefs WithAliases(StorageRecord& storage) {
@@ -57,19 +69,19 @@ absl::Status HostAccess::Await(const TransferEngine::Started& transfer) {
 }
 
 absl::Status HostAccess::Read(StorageId id, std::span<std::byte> to) {
+  std::shared_ptr<StorageRecord> storage;
   const MutexLock lock(arbiter_.mu);
   TG_ASSIGN_OR_RETURN(StorageRecord* const found, FindCoherent(id, to.size(), /*to_write=*/false));
   if (to.empty()) return absl::OkStatus();
   TG_RETURN_IF_ERROR(found->CheckReadable());
-  const std::shared_ptr<StorageRecord> storage = found->shared_from_this();
+  storage = found->shared_from_this();
   return About(*storage, "read", Await(model_->transfers.StartRead(*storage, to)));
 }
 
 absl::Status HostAccess::Write(StorageId id, std::span<const std::byte> from) {
-  // Declared before the lock, so that a home that was not needed after all is freed outside it.
   std::optional<Home> home;
-  const MutexLock lock(arbiter_.mu);
   std::shared_ptr<StorageRecord> storage;
+  const MutexLock lock(arbiter_.mu);
   while (true) {
     TG_ASSIGN_OR_RETURN(StorageRecord* const found,
                         FindCoherent(id, from.size(), /*to_write=*/true));
@@ -84,10 +96,12 @@ absl::Status HostAccess::Write(StorageId id, std::span<const std::byte> from) {
     TG_RETURN_IF_ERROR(About(*storage, "write", made.status()));
     home = *std::move(made);
   }
+  const bool to_device = storage->device.exists();
   const absl::Status status = Await(model_->transfers.StartWrite(*storage, from));
   model_->residency.NoteStale();
-  // A write that failed half way leaves no contents rather than a mixture.
-  if (!status.ok() && !storage->removed()) TransferEngine::Discard(*storage);
+  // A write that failed half way leaves no contents rather than a mixture. At home, the transfer
+  // itself sees to that: it fails every later load of those bytes, through any alias.
+  if (!status.ok() && to_device && !storage->removed()) TransferEngine::Discard(*storage);
   return About(*storage, "write", status);
 }
 
@@ -117,6 +131,7 @@ absl::Status HostAccess::SendHome(StorageId id) {
 }
 
 absl::Status HostAccess::Flush(StorageId id) {
+  StorageRefs family;
   const MutexLock lock(arbiter_.mu);
   TG_ASSIGN_OR_RETURN(StorageRecord* const storage, FindUnleased(id));
   // The work at home waits for this, but compute stalls only if the device has none left.
@@ -126,7 +141,8 @@ absl::Status HostAccess::Flush(StorageId id) {
       model_->timer.in_pass() && unfinished && sync_.Query(model_->last_work).value_or(false);
   const StallTimer::Wait stall =
       stalls ? model_->timer.BeginWait(std::nullopt) : StallTimer::Wait();
-  absl::Status status = WriteBack(arbiter_.mu, model_->transfers, WithAliases(*storage));
+  family = WithAliases(*storage);
+  absl::Status status = WriteBack(arbiter_.mu, model_->transfers, family);
   if (stalls) model_->timer.EndWait(std::nullopt, stall);
   return status;
 }
@@ -144,22 +160,28 @@ absl::Status HostAccess::Reload(StorageId id) {
 }
 
 absl::Status HostAccess::FlushAll() {
+  StorageRefs storages;
   const MutexLock lock(arbiter_.mu);
-  return WriteBack(arbiter_.mu, model_->transfers, RefsTo(model_->table.Storages()));
+  storages = RefsTo(model_->table.Storages());
+  return WriteBack(arbiter_.mu, model_->transfers, storages);
 }
 
 absl::Status HostAccess::Park() {
   TG_RETURN_IF_ERROR(CheckMayWait());
+  StorageRefs storages;
   MutexLock lock(arbiter_.mu);
-  const auto check_unleased = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu) {
+  // Other threads may add or change storages while a write-back has released the mutex.
+  for (bool flushed = false;; flushed = true) {
+    bool homeless = false;
     for (const StorageRecord* storage : model_->table.Storages()) {
       if (!storage->leases.empty()) return CheckUnleased(*storage);
+      homeless = homeless ||
+                 (storage->state == StorageState::kDirty && TransferEngine::NeedsHome(*storage));
     }
-    return absl::OkStatus();
-  };
-  TG_RETURN_IF_ERROR(check_unleased());
-  TG_RETURN_IF_ERROR(WriteBack(arbiter_.mu, model_->transfers, RefsTo(model_->table.Storages())));
-  TG_RETURN_IF_ERROR(check_unleased());
+    if (flushed && !homeless) break;
+    storages = RefsTo(model_->table.Storages());
+    TG_RETURN_IF_ERROR(WriteBack(arbiter_.mu, model_->transfers, storages));
+  }
   Fence uses;
   for (StorageRecord* storage : model_->table.Storages()) {
     uses.Add(storage->device.uses());
@@ -238,7 +260,11 @@ absl::Status HostAccess::KeepWrites(StorageRecord& storage, const TouchedPages& 
   }
   // Even a commit that failed may have changed some of the home.
   model_->transfers.SetHome(storage, *std::move(home));
-  TransferEngine::NoteHomeWritten(storage);
+  for (const std::shared_ptr<StorageRecord>& member : WithAliases(storage)) {
+    if (WasWritten(*member, touched) || member->state == StorageState::kEmpty)
+      TransferEngine::Invalidate(*member);
+  }
+
   model_->residency.NoteStale();
   return committed;
 }

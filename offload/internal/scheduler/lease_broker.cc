@@ -36,6 +36,12 @@ bool IsStreamed(const UnitRecord& unit) {
 }
 
 absl::Status CheckCapturable(const UnitRecord& unit) {
+  // Aliases are kept coherent when a lease opens, and a graph's launches take no lease.
+  for (const Member& member : unit.members) {
+    if (member.storage->aliases.empty()) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "a graph cannot use ", Quote(member.storage->name), ", since it is a part or has parts"));
+  }
   if (std::ranges::all_of(unit.members,
                           [](const Member& member) { return member.storage->holds > 0; }))
     return absl::OkStatus();
@@ -192,7 +198,7 @@ absl::Status LeaseBroker::AwaitOnHost(const LeaseTerms& terms) {
       if (!Writes(terms, member)) TG_RETURN_IF_ERROR(storage.CheckReadable());
     }
     if (missing) {
-      TG_RETURN_IF_ERROR(FetchBlocking(arbiter_, *model_, terms));
+      TG_RETURN_IF_ERROR(StartLoads(arbiter_, *model_, terms));
       TG_RETURN_IF_ERROR(model_->transfers.SealLoads());
       continue;
     }
@@ -215,7 +221,8 @@ absl::Status LeaseBroker::AwaitOnHost(const LeaseTerms& terms) {
     }
     if (!failure.ok() && ++failures == 2) return failure;
     TG_RETURN_IF_ERROR(AwaitWhilePrefetching(blocking));
-    // A graph's point stays incomplete, so looking again would find the same fence.
+    // If the fence is still incomplete it has a graph's point, which completes only when the graph
+    // is gone. Another round would find the same fence.
     if (loads.empty() && !sync_.IsComplete(blocking)) return absl::OkStatus();
   }
 }

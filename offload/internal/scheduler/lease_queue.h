@@ -30,13 +30,16 @@ class LeaseQueue {
 
     // Whether nobody else is trying, and nobody who should go first is waiting.
     bool MayTry() const;
+    // Whether it may make its last try, which a lease that has waited long enough makes out of
+    // turn.
+    bool MayTryOutOfTurn() const { return queue_.trying_ == nullptr; }
     // Whether its last try failed, and no lease has closed since that try began.
     bool stuck() const { return failed_ && closes_at_try_ == queue_.closes_; }
     // Whether another try may go better: a lease has closed, or another thread can still close one.
     // If not, waiting would be a deadlock.
     bool CanWait() const;
 
-    // REQUIRES: MayTry().
+    // REQUIRES: MayTry() or MayTryOutOfTurn().
     void BeginTry();
     // Until the ticket is gone, new leases and prefetches then leave the memory to it.
     void NoteFailure() { failed_ = true; }

@@ -6,7 +6,8 @@
 namespace tidegate::internal {
 
 void Prefetcher::SetOrder(AccessOrder order, bool declared) {
-  while (protected_to_ > protected_from_) target_.Unprotect(order_.UnitAt(--protected_to_));
+  while (protected_to_ > protected_from_)
+    target_.Unprotect(order_.UnitAt(--protected_to_), Priority::kExpected);
   order_ = std::move(order);
   declared_ = declared;
   window_ = kWidestWindow;
@@ -35,7 +36,7 @@ void Prefetcher::Hint(UnitId unit) {
     return;
   }
   hints_.push_back({unit, expiry});
-  target_.Protect(unit);
+  target_.Protect(unit, Priority::kHinted);
 }
 
 void Prefetcher::EndPass() {
@@ -52,7 +53,7 @@ void Prefetcher::RunAhead() {
   for (; fetched_to_ < end; ++fetched_to_) {
     const UnitId unit = order_.UnitAt(fetched_to_);
     if (fetched_to_ == protected_to_) {
-      target_.Protect(unit);
+      target_.Protect(unit, Priority::kExpected);
       ++protected_to_;
     }
     if (!target_.Prefetch(unit)) return;
@@ -61,7 +62,8 @@ void Prefetcher::RunAhead() {
 
 void Prefetcher::Clear() {
   DropHints();
-  while (protected_to_ > protected_from_) target_.Unprotect(order_.UnitAt(--protected_to_));
+  while (protected_to_ > protected_from_)
+    target_.Unprotect(order_.UnitAt(--protected_to_), Priority::kExpected);
   Rewind();
 }
 
@@ -70,21 +72,21 @@ bool Prefetcher::RetireHints(UnitId unit) {
   std::erase_if(hints_, [&](const HintRecord& hint) {
     if (hint.unit != unit && hint.expiry >= leases_) return false;
     hinted = hinted || hint.unit == unit;
-    target_.Unprotect(hint.unit);
+    target_.Unprotect(hint.unit, Priority::kHinted);
     return true;
   });
   return hinted;
 }
 
 void Prefetcher::DropHints() {
-  for (const HintRecord& hint : hints_) target_.Unprotect(hint.unit);
+  for (const HintRecord& hint : hints_) target_.Unprotect(hint.unit, Priority::kHinted);
   hints_.clear();
 }
 
 void Prefetcher::UnprotectPastSteps() {
   const uint64_t next = order_.next();
   for (; protected_from_ < std::min(next, protected_to_); ++protected_from_)
-    target_.Unprotect(order_.UnitAt(protected_from_));
+    target_.Unprotect(order_.UnitAt(protected_from_), Priority::kExpected);
   protected_from_ = next;
   fetched_to_ = std::max(fetched_to_, next);
   protected_to_ = std::max(protected_to_, next);

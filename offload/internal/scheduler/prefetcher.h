@@ -25,8 +25,8 @@ class Prefetcher {
   class Target {
    public:
     // Protections count: a unit stays protected until each Protect() has had its Unprotect().
-    virtual void Protect(UnitId unit) = 0;
-    virtual void Unprotect(UnitId unit) = 0;
+    virtual void Protect(UnitId unit, Priority why) = 0;
+    virtual void Unprotect(UnitId unit, Priority why) = 0;
     // Starts the unit's loads without waiting. Returns false if not all of them could start.
     virtual bool Prefetch(UnitId unit) = 0;
 

@@ -13,6 +13,13 @@ namespace {
 // With no message it allocates nothing, which matters: most runs of prefetching end with it.
 absl::Status WouldWait() { return absl::ResourceExhaustedError(""); }
 
+// Within the streaming area, a fetch evicts only what is needed less urgently than its own storage.
+EvictionQueue::Rank HighestVictimOf(Priority priority) {
+  if (priority == Priority::kExpected) return EvictionQueue::Rank::kIdle;
+  return priority == Priority::kHinted ? EvictionQueue::Rank::kPrefetched
+                                       : EvictionQueue::Rank::kHinted;
+}
+
 }  // namespace
 
 Bytes SharedResidency::Evict(const Eviction& eviction, absl::Status& first_error) {
@@ -27,7 +34,7 @@ Bytes SharedResidency::Evict(const Eviction& eviction, absl::Status& first_error
     victim->residency->transfers().Reap(*victim);
     if (victim->state == StorageState::kDirty && TransferEngine::NeedsHome(*victim)) {
       homeless.push_back(victim->weak_from_this());
-      if (eviction.count_homeless) deferred += size;
+      if (!eviction.skip_homeless) deferred += size;
     } else if (const absl::Status status = victim->residency->Evict(*victim); !status.ok()) {
       first_error.Update(status);
     } else {
@@ -85,7 +92,8 @@ void Residency::LayOut() {
   if (fragmentation_.ShouldCompact() || transfers_.pool_bytes() == Bytes()) fragmentation_.Stop();
 
   const std::vector<StorageRecord*> storages = table_.Storages();
-  // Held storages go apart, since a device that cannot map gives back only whole segments.
+  // Held storages are allocated apart from the rest: a device that cannot map frees only whole
+  // segments, and a held storage would keep its segment alive.
   for (const bool held : {true, false}) {
     std::vector<StorageRecord*> missing;
     Bytes size = streams_ && !held ? Excess(area_, in_area_) : Bytes();
@@ -156,8 +164,8 @@ bool Residency::BlockedOnHome(StorageRecord& storage, bool to_write) {
 absl::Status Residency::GiveMemory(StorageRecord& storage, Priority priority) {
   absl::Status first_error;
   if (!storage.resident) {
-    const Rank highest = priority == Priority::kExpected ? Rank::kIdle : Rank::kPrefetched;
-    shared_.Evict({Excess(in_area_ + storage.footprint, area_), highest, &owner_}, first_error);
+    shared_.Evict({Excess(in_area_ + storage.footprint, area_), HighestVictimOf(priority), &owner_},
+                  first_error);
     if (priority != Priority::kLeased && in_area_ + storage.footprint > area_) return WouldWait();
   }
   // The limit keeps one request from emptying the device when the trouble is not a lack of room.
@@ -187,22 +195,26 @@ void Residency::Adopt(StorageRecord& storage, DeviceCopy copy) {
   Requeue(storage);
 }
 
-void Residency::Protect(UnitId unit) {
-  if (UnitRecord* const record = table_.FindOrNull(unit)) ChangeProtection(*record, 1);
+void Residency::Protect(UnitId unit, Priority why) {
+  if (UnitRecord* const record = table_.FindOrNull(unit))
+    ChangeProtection(*record, 1, why == Priority::kHinted ? 1 : 0);
 }
 
-void Residency::Unprotect(UnitId unit) {
-  if (UnitRecord* const record = table_.FindOrNull(unit)) ChangeProtection(*record, -1);
+void Residency::Unprotect(UnitId unit, Priority why) {
+  if (UnitRecord* const record = table_.FindOrNull(unit))
+    ChangeProtection(*record, -1, why == Priority::kHinted ? -1 : 0);
 }
 
 void Residency::UnprotectAll(UnitRecord& unit) {
-  ChangeProtection(unit, -static_cast<int>(unit.protections));
+  ChangeProtection(unit, -static_cast<int>(unit.protections), -static_cast<int>(unit.hints));
 }
 
-void Residency::ChangeProtection(UnitRecord& unit, int change) {
-  unit.protections += change;
+void Residency::ChangeProtection(UnitRecord& unit, int protections, int hints) {
+  unit.protections += protections;
+  unit.hints += hints;
   for (const UnitRecord::Member& member : unit.members) {
-    member.storage->protections += change;
+    member.storage->protections += protections;
+    member.storage->hints += hints;
     if (!member.storage->resident) Requeue(*member.storage);
   }
 }
@@ -232,6 +244,7 @@ std::optional<EvictionQueue::Rank> Residency::RankOf(const StorageRecord& storag
     return std::nullopt;
   if (dormant_) return Rank::kIdle;
   if (storage.resident) return Rank::kResident;
+  if (storage.hints > 0) return Rank::kHinted;
   return storage.protections > 0 ? Rank::kPrefetched : Rank::kIdle;
 }
 

@@ -34,9 +34,9 @@ struct SharedResidency {
     Rank highest = Rank::kIdle;
     // If set, only that model's storages.
     const EvictionQueue::Owner* owner = nullptr;
-    // A dirty storage with no home cannot go yet, and is put in `homeless`. This counts it as good
-    // as freed, for a caller that will give it a home and come back.
-    bool count_homeless = false;
+    // A dirty storage with no home cannot go yet, and is put in `homeless`. It counts as freed
+    // all the same, since it will soon have one. This makes other storages go in its place.
+    bool skip_homeless = false;
   };
 
   // Returns how much it freed. A storage that cannot go is passed over, and `first_error` says why.
@@ -83,8 +83,8 @@ class Residency final : public Prefetcher::Target {
   void Attach(StorageRecord& storage, const Allocation& block);
   void Adopt(StorageRecord& storage, DeviceCopy copy);
 
-  void Protect(UnitId unit) override;
-  void Unprotect(UnitId unit) override;
+  void Protect(UnitId unit, Priority why) override;
+  void Unprotect(UnitId unit, Priority why) override;
   bool Prefetch(UnitId unit) override;
   // For a unit that is about to be removed.
   void UnprotectAll(UnitRecord& unit);
@@ -128,7 +128,7 @@ class Residency final : public Prefetcher::Target {
     return storage.resident ? Bytes() : storage.device.block.size();
   }
   absl::Status GiveMemory(StorageRecord& storage, Priority priority);
-  void ChangeProtection(UnitRecord& unit, int change);
+  void ChangeProtection(UnitRecord& unit, int protections, int hints);
 
   SharedResidency& shared_;
   EvictionQueue::Owner owner_;

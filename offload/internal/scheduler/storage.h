@@ -6,6 +6,7 @@
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_STORAGE_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_STORAGE_H_
 
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -120,7 +121,16 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   Home home;
   // Its mapped home may be moving, so `home` must be looked up again before it is written.
   bool home_stale = false;
+  // It was added with the caller's memory as its home, which loads may be reading even after it has
+  // been given another.
+  bool borrows_memory = false;
   HomeUses home_uses;
+
+  // --- The functions of home_provision.h
+
+  // How many threads have released the mutex to make a home for it. Each notifies `home_made`.
+  uint32_t makers = 0;
+  std::condition_variable home_made;
 
   // --- The functions of lease_table.h
 
@@ -131,8 +141,9 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   // Null once the storage has been removed.
   Residency* residency = nullptr;
   bool resident = false;
-  // How many coming steps and hints need it.
+  // How many coming steps and hints need it, and how many of those are hints.
   uint32_t protections = 0;
+  uint32_t hints = 0;
   // It was loaded ahead, and has not been leased since.
   bool awaiting_use = false;
   // How many of its prefetches in a row were evicted unused, and for how many more leases it is

@@ -41,8 +41,9 @@ struct UnitRecord {
 
   // Leases on it that are open, or on their way to that.
   uint32_t leases = 0;
-  // How many of each member's protections are this unit's.
+  // How many of each member's protections and hints are this unit's.
   uint32_t protections = 0;
+  uint32_t hints = 0;
   // The model's pass in which it was last leased.
   std::optional<uint64_t> last_pass;
 };

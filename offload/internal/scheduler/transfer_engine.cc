@@ -22,12 +22,6 @@ Home Slice(Home home, Bytes offset) {
   return home;
 }
 
-Fence HomeWritesOf(const StorageRecord& storage) {
-  Fence writes = storage.home_uses.writes;
-  for (const StorageRecord* alias : storage.aliases) writes.Add(alias->home_uses.writes);
-  return writes;
-}
-
 void SetState(StorageRecord& storage, StorageState state) {
   storage.state = state;
   storage.device.load = nullptr;
@@ -119,7 +113,7 @@ absl::Status TransferEngine::Drop(StorageRecord& storage) {
 }
 
 void TransferEngine::Release(std::shared_ptr<const void> owner, const Fence& uses) const {
-  // If the service refuses, it leaks the owner, which is safe.
+  // If the service refuses the callback it leaks `owner`, which is safer than freeing it early.
   if (owner != nullptr)
     sync().ReleaseWhenComplete(uses, [owner = std::move(owner)] {}).IgnoreError();
 }
@@ -134,6 +128,12 @@ bool TransferEngine::NeedsHome(const StorageRecord& storage) {
 void TransferEngine::SetHome(StorageRecord& storage, Home home) {
   Release(std::exchange(storage.home, std::move(home)).owner, HomeUsesOf(storage));
   storage.home_stale = false;
+}
+
+Fence TransferEngine::HomeWritesOf(const StorageRecord& storage) {
+  Fence writes = storage.home_uses.writes;
+  for (const StorageRecord* alias : storage.aliases) writes.Add(alias->home_uses.writes);
+  return writes;
 }
 
 Fence TransferEngine::HomeUsesOf(const StorageRecord& storage) {
@@ -312,8 +312,17 @@ void TransferEngine::NoteWrite(StorageRecord& storage) {
 
 void TransferEngine::NoteHomeWritten(StorageRecord& storage) {
   ForgetWriteBacks(storage);
+  Invalidate(storage);
+  for (StorageRecord* alias : storage.aliases) Invalidate(*alias);
+}
+
+void TransferEngine::Invalidate(StorageRecord& storage) {
   SetState(storage, StorageState::kAtHome);
-  for (StorageRecord* alias : storage.aliases) SetState(*alias, StorageState::kAtHome);
+}
+
+void TransferEngine::NoteGraphsGone(StorageRecord& storage) {
+  Reap(storage);
+  storage.device.written_by_graph = false;
 }
 
 void TransferEngine::Discard(StorageRecord& storage) {

@@ -67,7 +67,8 @@ class TransferEngine {
   static bool NeedsHome(const StorageRecord& storage);
   // For a whole. The caller sees to it that no contents are lost.
   void SetHome(StorageRecord& storage, Home home);
-  // All transfers that use the storage's bytes at home, through any alias.
+  // The transfers that write the storage's bytes at home, through any alias; and all that use them.
+  static Fence HomeWritesOf(const StorageRecord& storage);
   static Fence HomeUsesOf(const StorageRecord& storage);
 
   // --- Transfers
@@ -92,11 +93,15 @@ class TransferEngine {
 
   // --- What happens to the contents without a transfer
 
-  // Work writes the device copy. REQUIRES: no other alias is dirty.
+  // Makes it dirty, as work is about to write its device copy. REQUIRES: no alias is dirty.
   static void NoteWrite(StorageRecord& storage);
   // Someone else has written the home, so all device copies of those bytes are stale.
   static void NoteHomeWritten(StorageRecord& storage);
+  // The same for this storage's device copy alone.
+  static void Invalidate(StorageRecord& storage);
   static void Discard(StorageRecord& storage);
+  // No graph can write it any more, so its next write-back leaves it clean.
+  void NoteGraphsGone(StorageRecord& storage);
 
   // Adds what a use of the storage has to wait for that is not compute.
   void AddTransfers(const StorageRecord& storage, bool to_write, Fence& fence) const;
@@ -104,7 +109,8 @@ class TransferEngine {
   void Annotate(const StorageRecord& storage, bool written, const std::optional<Stream>& stream,
                 std::source_location where = std::source_location::current()) const;
 
-  // These four are thread-safe.
+  // These are thread-safe.
+  const std::shared_ptr<SyncManager>& shared_sync() const { return setup_.sync; }
   SyncManager& sync() const { return *setup_.sync; }
   const std::shared_ptr<HomeAllocator>& homes() const { return setup_.homes; }
   const WddmWorkaround& wddm() const { return setup_.wddm; }
