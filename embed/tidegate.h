@@ -2,8 +2,8 @@
 //
 // Errors    A function that can fail returns a status, and tg_last_error() says why. A handle or
 //           address that it was to give is then null. No exception passes through any of them.
-// Handles   They are numbers in a pointer's clothes. One that is null, closed or of another kind is
-//           an error, not a crash. A handle must not be closed while another thread is using it.
+// Handles   A handle is an opaque number with a pointer type. One that is null, closed or of
+//           another kind is an error, not a crash. Do not close one that another thread is using.
 // Structs   Zero one, set `struct_size` to its sizeof, and then set what you need: zero is always
 //           the default. A null pointer to options means all defaults. A shorter struct from an
 //           older header works; a longer one from a newer header is TG_UNSUPPORTED.
@@ -13,6 +13,7 @@
 //           Callbacks run on the polling thread or in tg_poll(), and may make calls that do not
 //           block.
 // Timeouts  They are in seconds. A negative one never ends.
+// Terms     docs/glossary.md defines point, mark, granule, storage, home, unit, lease and the rest.
 
 #ifndef TIDEGATE_TIDEGATE_H_
 #define TIDEGATE_TIDEGATE_H_
@@ -36,7 +37,7 @@ enum {
   // A wait passed its timeout. It may be tried again.
   TG_TIMEOUT = 4,
   TG_NOT_FOUND = 5,
-  // It does not fit a budget or the device.
+  // The request does not fit a budget or the device.
   TG_OUT_OF_MEMORY = 8,
   TG_FAILED_PRECONDITION = 9,
   // A device or stream has failed, and stays failed.
@@ -49,7 +50,7 @@ enum {
   TG_DATA_LOSS = 15
 };
 
-// Such as "0.1.0".
+// The library's version, such as "0.1.0".
 const char* tg_version(void);
 // The message of the calling thread's last error. It is valid until that thread's next error.
 const char* tg_last_error(void);
@@ -57,8 +58,8 @@ const char* tg_last_error(void);
 tg_status tg_parse_size(const char* text, uint64_t* bytes);
 
 typedef void* tg_stream;
-// Names the work that was submitted to one stream up to some moment. 0 is always complete. Give it
-// only to the runtime that issued it: another cannot tell it from one of its own.
+// Names the work that was submitted to one stream up to some moment. 0 is always complete. Give a
+// point only to the runtime that issued it: another runtime would mistake it for one of its own.
 typedef uint64_t tg_point;
 typedef void (*tg_callback)(void* user);
 typedef void (*tg_message_callback)(void* user, const char* message);
@@ -78,9 +79,10 @@ typedef struct tg_device_info {
   char name[64];
 } tg_device_info;
 
-// Each function gets `context` first, and may be called on any thread. All that is submitted to one
-// stream is ordered as if by one mutex. TG_DEVICE_FAILED means that progress is unknown for good;
-// after any other error the call must have had no effect.
+// Each function gets `context` first, and may be called on any thread. All submissions to one
+// stream must be ordered as if by one mutex. TG_DEVICE_FAILED means that the device has failed for
+// good, and nobody can know how much of its work ran. After any other error the call must have had
+// no effect.
 typedef struct tg_backend {
   size_t struct_size;
   void* context;
@@ -95,17 +97,18 @@ typedef struct tg_backend {
   // `device` is the stream's.
   tg_status (*wait_event)(void* context, int32_t device, tg_stream stream, void* event);
 
-  // The rest may be null. A call that needs one that is null gives TG_UNSUPPORTED.
+  // The remaining functions may be null. A call that needs a missing one returns TG_UNSUPPORTED.
 
-  // It is given defaults to change: no limit, a granule of 2 MiB and no access from the host.
+  // `info` arrives filled with defaults, which this may change: no memory limit, a granule of 2 MiB
+  // and no access from the host.
   tg_status (*describe_device)(void* context, int32_t device, tg_device_info* info);
-  // A number that no other stream ever has. Without it, retire a stream before its handle is
-  // reused.
+  // Gives a number that no other stream ever has. Without this function, a stream must be retired
+  // before its handle is reused.
   tg_status (*identify_stream)(void* context, int32_t device, tg_stream stream, uint64_t* id);
   tg_status (*create_stream)(void* context, int32_t device, const char* name, tg_stream* stream);
   // Work that is queued must still run.
   tg_status (*destroy_stream)(void* context, int32_t device, tg_stream stream);
-  // Aligned to 256 bytes. A full device is TG_OUT_OF_MEMORY.
+  // The address must be aligned to 256 bytes. Return TG_OUT_OF_MEMORY if the device is full.
   tg_status (*allocate)(void* context, int32_t device, uint64_t size, void** address);
   tg_status (*deallocate)(void* context, int32_t device, void* address, uint64_t size);
   // Without these, host memory stays pageable.
@@ -121,13 +124,13 @@ typedef struct tg_backend {
                              void* user);
   // Explains the calling thread's last error.
   const char* (*last_error)(void* context);
-  // The last call of all. It is made if and only if tg_runtime_open() succeeded and nothing is
-  // leaked.
+  // The last call that the backend gets. It is made if and only if tg_runtime_open() succeeded and
+  // nothing was leaked.
   void (*close)(void* context);
 } tg_backend;
 
 // --- The runtime: a backend, the ordering service, a pool for each device and the pinned arena.
-// Neither of those takes memory before it is used.
+// Neither the pools nor the arena take memory before they are used.
 
 typedef struct tg_runtime tg_runtime;
 typedef struct tg_tracer tg_tracer;
@@ -138,51 +141,57 @@ enum {
   // Every mark records an event at once, and so does every free. The stream may be
   // destroyed once all memory that was allocated or used on it has been freed.
   TG_IMPORT_EAGER = 0,
-  // Marks are free. Its owner promises to call tg_stream_retire() before destroying it. Whatever is
-  // asked, CUDA's default stream (the null or legacy handle) is lazy, and a per-thread one eager.
+  // Marks record no event. The stream's owner promises to call tg_stream_retire() before destroying
+  // it. Whichever mode is asked for, CUDA's default stream (the null or legacy handle) is lazy, and
+  // a per-thread default stream is eager.
   TG_IMPORT_LAZY = 1
 };
 
 typedef struct tg_runtime_options {
   size_t struct_size;
-  // "auto", which is the default, "host", "cuda" or "cuda:N". Not with `backend`.
+  // "auto", which is the default, "host", "cuda" or "cuda:N". Leave it null if `backend` is set.
   const char* device;
   // Limits on each device's pool and on the arena. 0 means none.
   uint64_t budget;
   uint64_t host_budget;
-  // The unit in which device memory is mapped. Not with `backend`.
+  // The unit in which device memory is mapped. Leave it 0 if `backend` is set.
   uint64_t granule;
+  // A TG_POLLING_* value.
   int32_t polling;
+  // The TG_IMPORT_* mode for streams that are used without tg_stream_import().
   int32_t foreign_streams;
-  // The table is copied.
+  // A backend of your own, or null. The table is copied.
   const tg_backend* backend;
-  // Not 0 switches the race checker on.
+  // Nonzero switches the race checker on.
   int64_t check;
-  // On any thread, and they must not call back in. The default for both is standard error.
+  // These may be called on any thread, and must not call Tidegate. By default both kinds of message
+  // go to standard error.
   tg_message_callback on_race;
   tg_message_callback on_warning;
   void* user;
-  // Records this runtime, if it is not null.
+  // If not null, this tracer records the runtime.
   tg_tracer* tracer;
   // The pools round sizes up to this power of two, which is 256 by default.
   uint64_t alignment;
   // The unit in which the pools grow and shrink, if that is to be larger than the granule.
   uint64_t pool_granule;
-  // Not 0 keeps blocks of up to an eighth of that unit together, so that a few small survivors do
-  // not each keep one mapped. It takes up to two more units for each stream.
+  // Nonzero keeps blocks of up to an eighth of that unit together, so that a few long-lived small
+  // blocks do not each keep a unit mapped. This costs up to two more units for each stream.
   int64_t separate_small_blocks;
 } tg_runtime_options;
 
 typedef struct tg_memory_stats {
   size_t struct_size;
-  // As requested; freed but still in use; and held from the system, which is what a budget counts.
+  // In bytes: `live` is the requested size of the live allocations, `pending` is freed but still in
+  // use on a stream, and `reserved` is held from the system, which is what a budget counts.
   uint64_t live;
   uint64_t pending;
   uint64_t reserved;
   uint64_t peak_live;
   uint64_t peak_reserved;
   uint64_t allocations;
-  // As `live`, but rounded up to the alignment; its peak; and the peak of it plus `pending`.
+  // `allocated` is `live` with each size rounded up to the alignment. `peak_active` is the peak of
+  // `allocated` plus `pending`.
   uint64_t allocated;
   uint64_t peak_allocated;
   uint64_t peak_active;
@@ -195,7 +204,7 @@ typedef struct tg_memory_stats {
   // How often memory was taken from the system, and given back.
   uint64_t grown;
   uint64_t shrunk;
-  // 0 means none.
+  // The limit on `reserved`, or 0 if there is none.
   uint64_t budget;
 } tg_memory_stats;
 
@@ -207,19 +216,19 @@ typedef struct tg_sync_stats {
   uint64_t waits_skipped;
   uint64_t releases_pending;
   uint64_t releases_leaked;
-  // Found by the checker.
+  // The number of races that the race checker has found.
   uint64_t races;
 } tg_sync_stats;
 
 tg_status tg_runtime_open(const tg_runtime_options* options, tg_runtime** runtime);
-// Retires the streams, waits up to 30 s for their work and runs its releases. Memory that was not
-// freed is leaked, with a warning. It is refused in a callback, or while an offloader, graph or
-// private pool is open. After any other error it is closed all the same, and what was in flight is
-// leaked.
+// Retires the streams, waits up to 30 s for their work and runs its release callbacks. Memory that
+// was not freed is leaked, with a warning. The call is refused in a callback, or while an
+// offloader, graph or private pool is open. After any other error the runtime is closed all the
+// same, and what was in flight is leaked.
 tg_status tg_runtime_close(tg_runtime* runtime);
 tg_status tg_runtime_device(tg_runtime* runtime, tg_device_info* info);
 tg_status tg_runtime_stats(tg_runtime* runtime, tg_sync_stats* stats);
-// One round of the polling thread's work.
+// Does one round of the polling thread's work. With TG_POLLING_MANUAL there is no such thread.
 tg_status tg_poll(tg_runtime* runtime);
 
 // --- Tracing. A tracer may serve several runtimes, and be closed before or after them.
@@ -227,8 +236,8 @@ tg_status tg_poll(tg_runtime* runtime);
 // Recording stops when the records take `limit` bytes of host memory; 0 means 256 MiB.
 tg_status tg_tracer_open(uint64_t limit, tg_tracer** tracer);
 tg_status tg_tracer_close(tg_tracer* tracer);
-// All that has happened so far: as a timeline for Perfetto, or for PyTorch's memory viewer. If the
-// limit was reached, they say so on standard error.
+// These write all that has been recorded so far: as a timeline for Perfetto, or as a snapshot for
+// PyTorch's memory viewer. If the limit was reached, they say so on standard error.
 tg_status tg_tracer_write_trace(tg_tracer* tracer, const char* path);
 tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path);
 
@@ -236,21 +245,24 @@ tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path);
 
 tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,
                            tg_stream* stream);
-// It is an error to give another mode or device than the stream is known with. One handle stands
-// for one stream, so a runtime has the null stream of only one device.
+// Tells the runtime about a stream that you created. `mode` is a TG_IMPORT_* value. Importing a
+// known stream with another mode or device is an error. One handle stands for one stream, so a
+// runtime has the null stream of only one device.
 tg_status tg_stream_import(tg_runtime* runtime, int32_t device, tg_stream stream, int32_t mode);
-// It does not wait. It destroys a stream from tg_stream_create(); any other must still exist.
+// Stops tracking the stream, without waiting for its work. A stream from tg_stream_create() is
+// destroyed. Any other stream must still exist when this is called.
 tg_status tg_stream_retire(tg_runtime* runtime, tg_stream stream);
 
-// Plain work, which keeps nothing alive. A copy is between any two places that do not overlap.
+// These submit work to the stream, and do not keep its memory alive: the caller must. A copy may be
+// between any two ranges that do not overlap.
 tg_status tg_copy(tg_runtime* runtime, tg_stream stream, void* to, const void* from, uint64_t size);
 tg_status tg_fill(tg_runtime* runtime, tg_stream stream, void* to, uint8_t value, uint64_t size);
 tg_status tg_run_on_stream(tg_runtime* runtime, tg_stream stream, tg_callback function, void* user);
 
 // --- Ordering
 
-// Both name the work submitted so far. A mark is free, but the event that later stands for it may
-// cover later work too. Record for a dependency.
+// Both give a point for the work submitted so far. A mark is free, but its event is recorded later
+// and may cover later work too. Use tg_record() for a point that another stream will wait for.
 tg_status tg_mark(tg_runtime* runtime, tg_stream stream, tg_point* point);
 tg_status tg_record(tg_runtime* runtime, tg_stream stream, tg_point* point);
 // Makes the stream's future work follow the point, unless it already does.
@@ -286,41 +298,43 @@ tg_status tg_graph_close(tg_graph* graph);
 // --- The pool. Memory is aligned to 256 bytes. A size of 0 gives null, and freeing null does
 // nothing.
 
-// For work submitted to `stream` from now on, on that stream's device. Earlier work may still use
-// it.
+// Allocates on the stream's device, for work submitted to `stream` from now on. The stream's
+// earlier work may still be using the memory.
 tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream, void** address);
-// Call it before using the memory on another stream. The free then covers that stream too.
+// Call this before using the memory on another stream. The free then covers that stream too.
 tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream);
 // The same for a caller that orders the streams itself, as PyTorch's record_stream() does: the
 // stream is not made to wait. It may be another device's, even that device's default stream.
 tg_status tg_pool_record_stream(tg_runtime* runtime, void* address, int32_t device,
                                 tg_stream stream);
-// Covers the work submitted so far to `stream`, to the one that it was allocated on, and to those
-// given to those two calls. It does not wait. `stream` must exist.
+// Frees the memory in stream order, without blocking. Any reuse follows the work submitted so far
+// to `stream`, to the stream of the allocation, and to those given to tg_pool_use() and
+// tg_pool_record_stream(). `stream` must still exist.
 tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream);
 
-// For callers that have no stream: memory on the runtime's device that no earlier work uses, and a
-// free that names no further stream. Either free takes the result of either allocation.
+// For callers that have no stream. The first allocates memory on the runtime's device that no
+// earlier work uses. The second is tg_pool_free() without a `stream` of its own. Memory from either
+// allocation call may go to either free call.
 tg_status tg_pool_allocate_sync(tg_runtime* runtime, uint64_t size, void** address);
 tg_status tg_pool_free_sync(tg_runtime* runtime, void* address);
 
-// Lowering it waits and evicts until it holds. 0 means no limit.
+// Lowering the budget waits and evicts until the pool is within it. 0 means no limit.
 tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budget);
-// Gives back what is free and complete. `released` may be null.
+// Gives free memory whose work is complete back to the system. `released` may be null.
 tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released);
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats);
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device);
 // Lets kernels on the device `peer` use all of the pool's present and future memory.
 tg_status tg_pool_enable_peer_access(tg_runtime* runtime, int32_t device, int32_t peer);
-// The addresses that all of the pool's memory lies in. The size is 0 if the device cannot map.
-// Like the first allocation, it starts the device.
+// Gives the address range that contains all of the pool's memory. The size is 0 if the device
+// cannot map virtual memory. Like the first allocation, this call initialises the device.
 tg_status tg_pool_range(tg_runtime* runtime, int32_t device, void** start, uint64_t* size);
 
 typedef struct tg_allocation_info {
   size_t struct_size;
-  // As requested.
+  // The size that was requested.
   uint64_t size;
-  // Its place among its pool's `allocations`, from 1.
+  // The allocation's serial number in its pool, from 1, as `allocations` counts them.
   uint64_t number;
 } tg_allocation_info;
 
@@ -334,8 +348,9 @@ typedef struct tg_block {
   void* address;
   // Rounded up to the alignment.
   uint64_t size;
-  // The stream that it goes back to, or null if there is none.
+  // The stream whose free list the block belongs to, or null if there is none.
   tg_stream stream;
+  // A TG_BLOCK_* value.
   int64_t state;
 } tg_block;
 
@@ -345,23 +360,26 @@ typedef void (*tg_block_callback)(void* user, const tg_block* block);
 tg_status tg_pool_blocks(tg_runtime* runtime, int32_t device, tg_block_callback visit, void* user);
 
 // --- Private pools: part of the pool on the runtime's device, kept for work that the runtime
-// cannot follow, such as graphs that a framework captures and launches by itself. You promise that
-// all work on its memory runs in the order of these calls. What is freed, with tg_pool_free_sync(),
-// is reused there at once, and nowhere else until it is released. No stream is touched.
+// cannot track, such as graphs that a framework captures and launches by itself. You promise that
+// all work on a private pool's memory runs in the order of these calls. Free that memory with
+// tg_pool_free_sync(). The private pool reuses it at once, and nothing else can until
+// tg_private_pool_release(). No stream is touched.
 
 typedef struct tg_private_pool tg_private_pool;
 
 // `stream` only names the work to the race checker and the tracer.
 tg_status tg_private_pool_open(tg_runtime* runtime, tg_stream stream, tg_private_pool** pool);
-// It waits up to `timeout` for pending frees.
+// Waits up to `timeout` for pending frees.
 tg_status tg_private_pool_allocate(tg_private_pool* pool, uint64_t size, double timeout,
                                    void** address);
-// Takes memory that was freed there since the last release, to restore an earlier state.
+// Allocates a given range again, to restore an earlier state. The range must have been freed in
+// this private pool since its last release.
 tg_status tg_private_pool_allocate_at(tg_private_pool* pool, void* address, uint64_t size);
-// What it has allocated since the last release, live or not.
+// Visits the blocks that the private pool has allocated since its last release, live or not.
 tg_status tg_private_pool_blocks(tg_private_pool* pool, tg_block_callback visit, void* user);
-// Both give what is free back to the pool. All work on that must be complete, and no graph that
-// uses it may be launched again. Closing is TG_FAILED_PRECONDITION while an allocation is live.
+// Both give the free memory back to the device's pool. All work on that memory must be complete,
+// and no graph that uses it may be launched again. Closing is TG_FAILED_PRECONDITION while an
+// allocation is live.
 tg_status tg_private_pool_release(tg_private_pool* pool);
 tg_status tg_private_pool_close(tg_private_pool* pool);
 
@@ -369,9 +387,9 @@ tg_status tg_private_pool_close(tg_private_pool* pool);
 
 // `alignment` is a power of two; 0 means 64.
 tg_status tg_arena_allocate(tg_runtime* runtime, uint64_t size, uint64_t alignment, void** address);
-// Makes the free cover all that has been submitted to `stream` by then.
+// Makes tg_arena_free() cover all work that has been submitted to `stream` at the time of the free.
 tg_status tg_arena_use(tg_runtime* runtime, void* address, tg_stream stream);
-// The memory is reused once that work and the points are complete. It does not wait.
+// The memory is reused once that work and the points are complete. The call does not wait.
 tg_status tg_arena_free(tg_runtime* runtime, void* address, const tg_point* points, size_t count);
 tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released);
 tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats);
@@ -399,7 +417,7 @@ typedef struct tg_checkpoint_entry {
   const char* dtype;
   const int64_t* shape;
   uint64_t dimensions;
-  // Where its bytes are.
+  // Where the tensor's bytes are.
   const char* path;
   uint64_t offset;
   uint64_t size;
@@ -409,7 +427,7 @@ typedef struct tg_checkpoint_entry {
 tg_status tg_checkpoint_open(const char* path, tg_checkpoint** checkpoint);
 tg_status tg_checkpoint_close(tg_checkpoint* checkpoint);
 tg_status tg_checkpoint_count(tg_checkpoint* checkpoint, uint64_t* count);
-// They are sorted by name.
+// The tensors are sorted by name.
 tg_status tg_checkpoint_tensor(tg_checkpoint* checkpoint, uint64_t index,
                                tg_checkpoint_entry* entry);
 
@@ -423,14 +441,16 @@ typedef struct tg_home tg_home;
 typedef struct tg_home_info {
   size_t struct_size;
   uint64_t size;
-  // It starts as part of a file, which is never written, or as a copy of `contents`, or as zeros.
+  // The home starts as part of a file, which is never written, or as a copy of `contents`, or as
+  // zeros if both pointers are null.
   const char* path;
   uint64_t offset;
   const void* contents;
-  // Not 0 keeps it in RAM even if that exceeds the limit. Neither this nor `untracked` can be used
-  // with `path`.
+  // Nonzero keeps the home in RAM even if that exceeds the memory limit. Neither this nor
+  // `untracked` can be used with `path`.
   int32_t in_memory;
-  // Not 0 makes writes cheaper and unnoticed, so it cannot be a storage's home.
+  // Nonzero turns off the detection of writes. That makes them cheaper, but the home cannot then be
+  // a storage's home.
   int32_t untracked;
 } tg_home_info;
 
@@ -438,8 +458,8 @@ typedef struct tg_home_info {
 // process can allocate now. Either pointer may be null.
 tg_status tg_host_memory(uint64_t* limit, uint64_t* available);
 
-// Homes are in memory up to the limit, and then in a spill file. `spill_dir` may be null. A limit
-// above the host's means three quarters of the available memory.
+// Opens a set of homes, which are kept in memory up to the limit and then in a spill file.
+// `spill_dir` may be null. A limit above the host's means three quarters of the available memory.
 tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes);
 // The same, for a set whose memory also counts against the limit of `outer`.
 tg_status tg_homes_open_within(tg_homes* outer, uint64_t memory_limit, const char* spill_dir,
@@ -449,36 +469,39 @@ tg_status tg_homes_usage(tg_homes* homes, uint64_t* in_memory, uint64_t* spilled
 
 tg_status tg_home_open(tg_homes* homes, const tg_home_info* info, tg_home** home);
 tg_status tg_home_close(tg_home* home);
-// Valid until the home is closed, and its offloader too.
+// The address is valid until both the home and any offloader that uses it are closed.
 tg_status tg_home_address(tg_home* home, void** address);
 // Takes the pages of an untracked home out of the process's memory, and keeps the contents.
 tg_status tg_home_trim(tg_home* home);
-// Says that much of a home on the disk is about to be written. Until its writes are next taken,
-// they go straight to the spill file and need no memory, and all of the home counts as written.
-// Flush the device's changes to it first.
+// Announces that a large part of a home on disk is about to be written. Until the next
+// tg_offloader_take_writes(), writes go straight to the spill file and need no memory, and the
+// whole home counts as written. Flush the device's changes to the home first.
 tg_status tg_home_expect_writes(tg_home* home);
 
 // --- Dividing a tree of modules into the units of an offloader
 
 enum {
   TG_CALLED_BY_FORWARD = 0,
-  // A container, whose children are called from above.
+  // A container that is never called: its parent calls its children.
   TG_NEVER_CALLED = 1,
   TG_CALLED_BY_ENCODE_AND_DECODE = 2
 };
 
 typedef struct tg_module {
-  // The place of an earlier module, or -1 for a root.
+  // The index of the parent, which must come earlier in the array, or -1 for a root.
   int64_t parent;
+  // One of the three values above.
   int64_t entry_points;
-  // Its own, not its children's, as places in `sizes`. Tied weights have one.
+  // The module's own storages, without its children's, as indices into `sizes`. Tied weights have
+  // the same index.
   const uint32_t* storages;
   uint64_t storage_count;
 } tg_module;
 
-// Gives each module the place of the one that leads its unit, or -1 if that unit is empty. With a
-// `split_above` of 0 each leaf is a unit. Otherwise a subtree is one unless it is larger, or no one
-// call spans it. What is left over stays with its owner.
+// Sets `leaders[i]` to the index of the topmost module in module i's unit, or to -1 if that unit is
+// empty. With a `split_above` of 0, each leaf is a unit. Otherwise a subtree is one unit unless it
+// is larger than that, or its root is not TG_CALLED_BY_FORWARD. A module that is split gets a unit
+// for its own storages.
 tg_status tg_find_units(const tg_module* modules, size_t count, const uint64_t* sizes,
                         size_t size_count, uint64_t split_above, int64_t* leaders);
 
@@ -495,22 +518,23 @@ typedef struct tg_offload_options {
   size_t struct_size;
   // The part of the budget that the plan leaves for your own allocations.
   uint64_t reserved;
-  // A changed storage with no home of its own goes to the first of these that has room. By default
-  // they are half of the host's memory on a GPU, nothing, and no limit. Up to half of the pinned
-  // limit stages files, so the least that works with files is 16 KiB.
+  // A dirty storage with no writable home goes to the first of these three that has room. By
+  // default the limits are half of the host's memory on a GPU, 0, and unlimited. Up to half of the
+  // pinned limit is used for staging buffers, so with files it must be at least 16 KiB.
   uint64_t pinned_limit;
   uint64_t pageable_limit;
   uint64_t spill_limit;
   const char* spill_dir;
-  // Not 0 keeps storages from files in those two kinds of memory too, as far as they fit.
+  // Nonzero also caches storages from files in pinned or pageable memory, as far as they fit.
   int64_t cache_files;
-  // Not 0 gives the offloader a pool of its own with this budget, in place of the runtime's. That
+  // Nonzero gives the offloader a pool of its own with this budget, in place of the runtime's. That
   // pool and the pinned memory then go back to the system when the offloader is closed.
   uint64_t budget;
   // The unit in which that pool grows, if it is to be larger than the runtime's `granule`.
   uint64_t granule;
-  // Not null shares the store of these homes: pinned and pageable memory also count against their
-  // limit, and their spill file is used in place of `spill_dir`. They may be closed afterwards.
+  // If not null, the offloader's pinned and pageable memory also count against the limit of these
+  // homes, and their spill file is used in place of `spill_dir`. The handle may be closed
+  // afterwards.
   tg_homes* homes;
   // How many seconds a lease waits for other threads to close theirs, if those leave it no room. 0
   // means ten minutes, and a negative number not at all.
@@ -521,17 +545,19 @@ typedef struct tg_storage_info {
   size_t struct_size;
   const char* name;
   uint64_t size;
-  // Its home is part of a file, which is never written, or your memory, which must outlive the
-  // offloader. With neither it has no contents until it is written.
+  // The storage's home is part of a file, which is never written, or your memory, which must
+  // outlive the offloader. With no home, the storage has no contents until it is written.
   const char* path;
   uint64_t offset;
   const void* memory;
-  // Not 0 if changes go back to `memory`, and if that is pinned.
+  // Set `writable` if changes are to be written back to `memory`, and `pinned` if `memory` is
+  // pinned.
   int32_t writable;
   int32_t pinned;
-  // Or a mapped home, which gives the size too. One from a file cannot be written under a lease.
+  // Or the home is a mapped home, which gives the size too. One that maps a file cannot be written
+  // under a lease.
   tg_home* home;
-  // Not 0 lets the disk read a storage with a `path` straight into memory that the processor can
+  // Nonzero lets the disk read a storage with a `path` straight into memory that the processor can
   // reach. Its address is then aligned only as far as `offset` is, and it may take one more page.
   int64_t in_place;
 } tg_storage_info;
@@ -574,8 +600,8 @@ typedef struct tg_plan_request {
   uint64_t granule;
 } tg_plan_request;
 
-// Plans with no runtime and no offloader, and says of the first `count` storages whether each is
-// resident. A budget that is too small is no error: compare it with `smallest_budget`.
+// Makes a plan with no runtime and no offloader, and sets `resident[i]` for the first `count`
+// storages. A budget that is too small is no error: compare it with `smallest_budget`.
 tg_status tg_make_plan(const tg_plan_request* request, tg_plan* plan, uint8_t* resident,
                        size_t count);
 
@@ -588,11 +614,11 @@ typedef struct tg_offload_stats {
   uint64_t pinned;
   uint64_t pageable;
   uint64_t spilled;
-  // Storages that a lease needed before their load had begun, and the time that leases have
-  // blocked.
+  // The number of storages that a lease needed before their load had begun, and the time for which
+  // opening leases has blocked.
   uint64_t misses;
   double waited_seconds;
-  // What the pool that it uses holds from the system, and the most that it has.
+  // The bytes that the offloader's pool holds from the system, and their peak.
   uint64_t reserved;
   uint64_t peak_reserved;
 } tg_offload_stats;
@@ -605,14 +631,15 @@ typedef struct tg_verdict {
   double first_pass_wait_seconds;
   // The budget that would remove the wait, or 0 if there is none to name.
   uint64_t budget;
-  // The same in words. It is valid until the calling thread's next verdict.
+  // The verdict in words. The text is valid until the calling thread's next tg_offloader_verdict().
   const char* text;
 } tg_verdict;
 
 tg_status tg_offloader_open(tg_runtime* runtime, const tg_offload_options* options,
                             tg_offloader** offloader);
-// It writes back to your memory and waits for its transfers, and only warns if that fails: flush
-// first to get a status. It is refused in a callback, or while a lease is open.
+// Writes changes back to your memory and waits for all transfers. A failure there gives only a
+// warning: flush first to get a status. The call is refused in a callback, or while a lease is
+// open.
 tg_status tg_offloader_close(tg_offloader* offloader);
 tg_status tg_offloader_add_storage(tg_offloader* offloader, const tg_storage_info* info,
                                    tg_storage* storage);
@@ -627,27 +654,28 @@ tg_status tg_offloader_adopt(tg_offloader* offloader, const char* name, void* ad
 // a write through either shows in both.
 tg_status tg_offloader_add_part(tg_offloader* offloader, const char* name, tg_storage whole,
                                 uint64_t offset, uint64_t size, tg_storage* part);
-// Frees its device memory and its home, behind the work on them. Remove its units and parts first.
-// It waits only for a part, or to write changes back to your memory or to a mapped home.
+// Frees the storage's device memory and its home, after the work on them. Remove its units and
+// parts first. The call blocks only for a part, or to write changes back to your memory or to a
+// mapped home.
 tg_status tg_offloader_remove_storage(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
                                 size_t read_count, const tg_storage* writes, size_t write_count,
                                 tg_unit* unit);
-// Also takes it out of the order, and ends its hold. It must not be leased.
+// Also takes the unit out of the order, and ends its hold. The unit must not be leased.
 tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit);
 // Declares the order of a pass. `steps`, unless null, says for how many steps each lease stays
 // open.
 tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
                                  size_t count);
-// With no declared order, this is how it learns one.
+// Ends a pass. With no declared order, the offloader learns one from the passes.
 tg_status tg_offloader_end_pass(tg_offloader* offloader);
 // Keeps the units of this name on the device, at addresses that change only with parking. Only
 // such units can be used in a graph.
 tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name);
-// Lets them move again. It is refused while a graph has their addresses.
+// Lets those units move again. The call is refused while a graph has their addresses.
 tg_status tg_offloader_remove_hold(tg_offloader* offloader, const char* unit_name);
-// Also says of the first `count` storages whether each is resident. TG_OUT_OF_MEMORY gives the
-// smallest budget that works.
+// Gives the current plan, and sets `resident[i]` for the first `count` storages. If the budget is
+// too small, the message of TG_OUT_OF_MEMORY names the smallest that works.
 tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,
                             size_t count);
 tg_status tg_offloader_prefetch(tg_offloader* offloader, tg_unit unit);
@@ -655,30 +683,31 @@ tg_status tg_offloader_prefetch(tg_offloader* offloader, tg_unit unit);
 tg_status tg_offloader_read(tg_offloader* offloader, tg_storage storage, void* to, uint64_t size);
 tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const void* from,
                              uint64_t size);
-// Its contents are no longer needed.
+// Drops the storage's contents, which are then neither written back nor loaded again.
 tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
-// Starts writing it home if it has changed, and frees its device memory behind that, without
-// waiting.
+// Starts the storage's write-back if it is dirty, and frees its device memory after that. The call
+// waits for neither.
 tg_status tg_offloader_send_home(tg_offloader* offloader, tg_storage storage);
-// For work in a storage's `memory`: the first waits until that has the contents and is not in use,
-// and the second says that it has been changed.
+// For host code that works directly in a storage's `memory`. The first waits until that memory is
+// up to date and not in use. The second says that you have changed it.
 tg_status tg_offloader_flush_storage(tg_offloader* offloader, tg_storage storage);
 tg_status tg_offloader_reload(tg_offloader* offloader, tg_storage storage);
-// Finds out which of these storages have been written through their mapped homes, and makes that
-// their contents. Null means all. It also takes the homes' pages out of the process's memory, and
-// says how many were written.
+// Finds out which of these storages have been written through their mapped homes, and makes those
+// writes their contents. A null `storages` means all. It also takes the homes' pages out of the
+// process's memory. `written` gets the number of storages that were written.
 tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* storages,
                                    size_t count, size_t* written);
 // Both write all changes home and wait. Parking also empties the device, until the next lease.
 tg_status tg_offloader_flush(tg_offloader* offloader);
 tg_status tg_offloader_park(tg_offloader* offloader);
 tg_status tg_offloader_stats(tg_offloader* offloader, tg_offload_stats* stats);
-// The budget that it names includes `others` bytes, or with 0 what the plan leaves for the caller.
+// The suggested budget includes `others` bytes for your own allocations. 0 means the amount that
+// the plan leaves for them.
 tg_status tg_offloader_verdict(tg_offloader* offloader, uint64_t others, tg_verdict* verdict);
 
-// For work on a stream, or on the host's own threads. TG_WRITE lets it change all of the unit's
-// storages, not only its `writes`. Close the lease once the work is submitted. If other threads'
-// leases leave no room, it waits its turn, unless that would be a deadlock.
+// Opens a lease for work on a stream, or on the host's own threads. TG_WRITE lets that work change
+// all of the unit's storages, not only its `writes`. Close the lease once the work is submitted. If
+// other threads' leases leave no room, the call waits its turn, unless that would be a deadlock.
 tg_status tg_lease_open(tg_offloader* offloader, tg_unit unit, tg_stream stream, int32_t access,
                         tg_lease** lease);
 tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t access,
@@ -691,10 +720,11 @@ tg_status tg_lease_close(tg_lease* lease);
 
 typedef struct tg_adamw tg_adamw;
 
-// Here a zero is a zero: there are no defaults.
+// Unlike in other structs, a zero here is taken literally: there are no defaults.
 typedef struct tg_adamw_update {
   size_t struct_size;
-  // Any run of a tensor's elements. `bf16_weights`, unless null, gets the new weights too.
+  // The arrays may be any contiguous slice of a tensor. `bf16_weights`, unless null, gets the new
+  // weights too.
   uint64_t count;
   float* weights;
   const float* gradient;
@@ -706,10 +736,10 @@ typedef struct tg_adamw_update {
   double beta2;
   double epsilon;
   double weight_decay;
-  // From 1.
+  // The number of this update, counting from 1.
   int64_t step;
-  // The global norm of all gradients, and the most that it may be. With the second 0, nothing is
-  // clipped. A norm that is not finite is TG_OUT_OF_RANGE.
+  // The global norm of all gradients, and the norm to clip them to. With a `max_gradient_norm` of
+  // 0, nothing is clipped. A norm that is not finite is TG_OUT_OF_RANGE.
   double gradient_norm;
   double max_gradient_norm;
 } tg_adamw_update;
@@ -717,7 +747,7 @@ typedef struct tg_adamw_update {
 // `threads` is for work on the host; 0 means one for each core.
 tg_status tg_adamw_open(int32_t threads, tg_adamw** adamw);
 tg_status tg_adamw_close(tg_adamw* adamw);
-// On host memory, now.
+// These two work on host memory, and return when they are done.
 tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update);
 tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t count, double* sum);
 // On device memory, in the stream's order. The second writes tg_adamw_partial_sums() doubles, which
@@ -728,8 +758,9 @@ tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, t
                                          const float* values, uint64_t count, double* partial_sums);
 uint64_t tg_adamw_partial_sums(uint64_t count);
 
-// The warm-up and cosine schedule, and the ramp of a recurrent depth. `step` counts from 0. A
-// `decay_steps` of 0 means `max_steps`.
+// The first gives the learning rate's factor under a warm-up and a cosine decay; a `decay_steps` of
+// 0 means `max_steps`. The second gives a recurrent model's depth, which rises linearly from
+// `start` and reaches `target` at step `ramp`. In both, `step` counts from 0.
 double tg_learning_rate_factor(int64_t step, int64_t max_steps, int64_t warmup_steps,
                                int64_t decay_steps, double min_ratio);
 int64_t tg_recurrent_depth(int64_t step, int64_t target, int64_t start, int64_t ramp);
@@ -741,13 +772,14 @@ typedef struct tg_parameter_info {
   const char* name;
   const int64_t* shape;
   uint64_t dimensions;
-  // The kind of layer that it belongs to. For a tied one, the first.
+  // The kind of layer that has the parameter, as a TG_OWNER_* value. If it is tied, the first
+  // layer.
   int32_t owner;
   int32_t no_weight_decay;
 } tg_parameter_info;
 
-// Whether weight decay should shrink it. Spared are those of norms and embeddings, names that end
-// in "bias", tensors of fewer than two dimensions, and those with `no_weight_decay`.
+// Says whether weight decay applies to the parameter. It does not apply to norms and embeddings,
+// names that end in "bias", tensors of fewer than two dimensions, or with `no_weight_decay`.
 tg_status tg_parameter_decays(const tg_parameter_info* parameter, int32_t* decays);
 
 // --- Timing ways of running a training step against each other, on the same batches
@@ -755,9 +787,9 @@ tg_status tg_parameter_decays(const tg_parameter_info* parameter, int32_t* decay
 typedef struct tg_batch_summary {
   int32_t rows;
   int32_t length;
-  // Without the padding.
+  // The number of tokens, without the padding.
   int64_t tokens;
-  // Of its contents, by any function that the variants share.
+  // A checksum of the batch's contents. All variants must use the same function.
   uint32_t checksum;
 } tg_batch_summary;
 
@@ -766,8 +798,8 @@ typedef struct tg_counter {
   double value;
 } tg_counter;
 
-// One variant at one batch size. Each callback gets a fresh one. What it makes the pointers point
-// to must last until the next callback.
+// One variant at one batch size. Each callback gets a fresh struct. Any memory that a callback
+// stores a pointer to must stay valid until the next callback.
 typedef struct tg_trial {
   size_t struct_size;
   void* user;
@@ -782,16 +814,16 @@ typedef struct tg_trial {
   // Set by `stop`, if the variant has device memory.
   uint64_t peak_allocated;
   uint64_t peak_reserved;
-  // Set with a status other than TG_OK.
+  // The message, set by a callback that returns a status other than TG_OK.
   const char* error;
 } tg_trial;
 
-// Here a zero is a zero: there are no defaults.
+// Unlike in other structs, a zero here is taken literally: there are no defaults.
 typedef struct tg_throughput_options {
   size_t struct_size;
   // A folder that is empty or does not exist yet. It gets report.json.
   const char* output;
-  // Speed-ups are over the one named "eager".
+  // The variants' names. Speed-ups are relative to the one named "eager".
   const char* const* variants;
   uint64_t variant_count;
   const int32_t* batch_sizes;
@@ -803,7 +835,8 @@ typedef struct tg_throughput_options {
   const char* const* version_names;
   const char* const* versions;
   uint64_t version_count;
-  // Begins from the same weights, seed and batch each time. It is not timed.
+  // Sets up a trial, and must begin from the same weights, seed and batch each time. It is not
+  // timed.
   tg_status (*start)(tg_trial* trial);
   // Asks for the next batch, runs a step on it, and returns when the device is done.
   tg_status (*step)(tg_trial* trial);

@@ -29,6 +29,7 @@ using Tensors = std::vector<TensorInfo>;
 constexpr std::string_view kFileSuffix = ".safetensors";
 constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
 
+// Puts `path` in front of the result's error message, if there is one.
 template <typename T>
 absl::StatusOr<T> Within(const std::string& path, absl::StatusOr<T> result) {
   if (!result.ok()) return WithContext(result.status(), path);
@@ -94,7 +95,8 @@ absl::Status CheckAgainstIndex(const Tensors& tensors, const safetensors::Index&
 
 absl::StatusOr<Tensors> ReadShards(const std::string& path) {
   TG_ASSIGN_OR_RETURN(const safetensors::Index index, ReadIndex(path));
-  // Not the link's target: in a Hugging Face cache the shards lie beside the link.
+  // The index may be a symbolic link, which is not resolved: in a Hugging Face cache, the shards
+  // are beside the link and not beside its target.
   const fs::path folder = fs::path(path).parent_path();
   std::set<std::string_view> shards;
   for (const auto& [name, shard] : index) shards.insert(shard);
@@ -109,7 +111,8 @@ absl::StatusOr<Tensors> ReadShards(const std::string& path) {
       name_bytes += tensor.name.size();
       tensors.push_back(std::move(tensor));
     }
-    // No index can list this much, so reading on would only use up memory.
+    // A valid index cannot list this many tensors or names this long, so stop before the remaining
+    // shards use up memory.
     if (tensors.size() > safetensors::kMaxTensors ||
         Bytes(name_bytes) > safetensors::kMaxHeaderSize) {
       return absl::InvalidArgumentError(absl::StrCat(path, ": the shards up to ", Quote(shard),
@@ -121,6 +124,7 @@ absl::StatusOr<Tensors> ReadShards(const std::string& path) {
   return tensors;
 }
 
+// Returns the path of the index or the single file that the folder's checkpoint consists of.
 absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
   std::set<std::string> indexes;
   std::set<std::string> files;
@@ -129,7 +133,7 @@ absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
     const std::string name = entry->path().filename();
-    // Among these are the "._" companions that macOS leaves on other systems' disks.
+    // Hidden files are skipped, such as the "._" files that macOS leaves on other systems' disks.
     if (name.starts_with('.')) continue;
     if (absl::EndsWithIgnoreCase(name, kIndexSuffix)) indexes.insert(name);
     if (absl::EndsWithIgnoreCase(name, kFileSuffix)) files.insert(name);

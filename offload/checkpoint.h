@@ -28,10 +28,10 @@ class Checkpoint {
   // Sorted by name.
   std::span<const TensorInfo> tensors() const { return tensors_; }
 
-  // Null if there is none. The checkpoint owns the result.
+  // Returns null if no tensor has this name. The checkpoint owns the result.
   const TensorInfo* Find(std::string_view name) const;
 
-  // Of all the tensors together.
+  // The total size of all the tensors.
   Bytes size() const;
 
  private:

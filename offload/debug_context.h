@@ -1,7 +1,7 @@
 // Collects, on the host, the tensors that a subtree gives to Module::Capture() while this exists.
 //
-// Each capture waits for its stream, so a context is for finding faults, not for timing. Contexts
-// may overlap, and may outlive their module. It is used by the thread that uses the tree.
+// Each capture waits for its stream, so a context is for debugging, not for timing. Contexts may
+// overlap, and may outlive their module. Use a context only on the thread that uses the tree.
 
 #ifndef TIDEGATE_OFFLOAD_DEBUG_CONTEXT_H_
 #define TIDEGATE_OFFLOAD_DEBUG_CONTEXT_H_
@@ -21,7 +21,7 @@ class DebugContext {
  public:
   explicit DebugContext(Module& module);
 
-  // By full name, with a value for each time that it was captured.
+  // The captured tensors by full name, with one value for each call to Capture().
   const std::map<std::string, std::vector<HostTensor>, std::less<>>& tensors() const;
 
  private:

@@ -1,7 +1,8 @@
 // Names bytes in a file, so that they can be read when they are needed.
 //
-// A range holds no descriptor, so a checkpoint may have any number of shards. It remembers the
-// file's version: reading it after the file has changed is an error. Values, cheap to copy.
+// A range holds no file descriptor, so a checkpoint may have any number of shards. It remembers the
+// file's version: reading the range after the file has changed is an error. Ranges are cheap to
+// copy.
 
 #ifndef TIDEGATE_OFFLOAD_FILE_RANGE_H_
 #define TIDEGATE_OFFLOAD_FILE_RANGE_H_
@@ -18,8 +19,9 @@
 namespace tidegate {
 
 struct FileRange {
-  // In the file as it is now. kNotFound or kInvalidArgument, naming the path, unless that is a
-  // regular file which may be read and has these bytes. Other ranges may share the result's `file`.
+  // Returns a range of the file's current version. Fails with kNotFound or kInvalidArgument, naming
+  // the path, unless that is a readable regular file that contains the range. Other ranges may
+  // share the result's `file`.
   static absl::StatusOr<FileRange> Open(const std::string& path, uint64_t offset, Bytes length);
 
   // kInvalidArgument unless the range has a file and lies inside it. Makes no system call.
@@ -32,14 +34,17 @@ struct FileRange {
 
 // Where in device memory a storage from a file may lie.
 enum class FilePlacement : uint8_t {
-  // Aligned to 256 bytes. Unless it starts on a page of the file, it is copied through a buffer.
+  // The storage is aligned to 256 bytes. Unless it starts on a page boundary of the file, it is
+  // copied through a staging buffer.
   kAligned,
   // If the processor can reach the device's memory, the disk reads straight into it. The address is
   // then aligned only as far as the file offset is, and the storage may take one more page.
   kInPlace,
 };
 
-// How far into its device memory the range then starts, where the processor can reach that memory.
+// Returns the offset of the range's first byte within its device memory, on a device whose memory
+// the processor can reach. For kInPlace that is the range's offset within a page of the file, as
+// direct I/O requires. For kAligned, or an empty range, it is 0.
 Bytes SkewOf(const FileRange& range, FilePlacement placement);
 
 }  // namespace tidegate

@@ -74,13 +74,14 @@ class Pipeline {
     return status;
   }
 
-  // A lazy mark's event would cover the next layer's work too, so it is only the second choice.
+  // Returns a point after the stream's work so far. A mark is only the fallback, because its event
+  // is recorded later and would cover the next layer's work too.
   Point End(const Stream& stream) {
     const absl::StatusOr<Point> recorded = sync_.Record(stream);
     return recorded.ok() ? *recorded : sync_.Mark(stream);
   }
 
-  // If the stream cannot be made to wait, this thread must.
+  // Makes the stream wait for the point. If that fails, this thread waits for the point instead.
   absl::Status Follow(const Stream& stream, Point point) {
     absl::Status status = sync_.Wait(stream, point);
     if (!status.ok()) status.Update(sync_.HostWait(point));
@@ -92,7 +93,7 @@ class Pipeline {
   const LayerPipelineOptions& options_;
   const internal::WddmWorkaround wddm_;
   std::deque<Loaded> loaded_;
-  // After the latest compute.
+  // The point after the latest layer's compute.
   Point computed_;
 };
 

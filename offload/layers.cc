@@ -26,7 +26,8 @@ bool IsNumber(std::string_view part) {
 }
 
 std::string_view LayerOf(std::string_view name) {
-  // The clearest kind of number wins, so that "h.0.ln_1" and "h.0.fc1" stay in "h.0".
+  // Tries the three kinds of number in layers.h in turn, so that "h.0.ln_1" and "h.0.fc1" both
+  // belong to "h.0".
   for (const auto& [separators, is_numbered] :
        {std::tuple("./", &IsNumber), std::tuple("./_-", &IsNumber),
         std::tuple("./_-", &EndsInDigit)}) {

@@ -1,9 +1,9 @@
 // Finds a model's layers from the numbers in its tensors' names.
 //
-// A layer is everything up to a name's first number, so "encoder.block.3" and "decoder.block.3"
-// differ. The number is a whole part between dots or slashes or, if the name has none such, one
-// set off by "_" or "-" as in "layer_3" or, failing that, one that ends a word as in "fc1".
-// It costs one sort, and keeps no state.
+// A tensor's layer is its name up to and including the first number, so "encoder.block.3" and
+// "decoder.block.3" differ. Three kinds of number are tried in turn: a whole part between dots or
+// slashes, a number set off by "_" or "-" as in "layer_3", and one that ends a word as in "fc1".
+// FindLayers() costs one sort, and keeps no state.
 
 #ifndef TIDEGATE_OFFLOAD_LAYERS_H_
 #define TIDEGATE_OFFLOAD_LAYERS_H_

@@ -96,7 +96,7 @@ class MappedHomes {
   // The file is never written: the first write that is taken moves the home to the spill file.
   absl::StatusOr<std::shared_ptr<MappedHome>> Of(const FileRange& range);
 
-  // What this set's homes hold.
+  // The bytes that this set's homes take in memory, and in the spill file.
   Bytes in_memory() const;
   Bytes spilled() const;
 

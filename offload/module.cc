@@ -61,7 +61,8 @@ absl::StatusOr<std::optional<TensorSource>> Module::FindSource(const Parameter& 
 absl::StatusOr<Module::Call> Module::Enter(const Stream& stream) const {
   Call call;
   if (ends_pass_) call.pass_ = binding_->JoinPass();
-  // What a parent has left over is leased when it is asked for, and not while the children run.
+  // A module whose children have their own units is not leased here. Its own parameters are leased
+  // by Parameter::Get(), so that they take no room while the children run.
   if (unit_ && in_whole_unit_) {
     TG_ASSIGN_OR_RETURN(call.lease_, binding_->LeaseOn(*unit_, stream));
   }

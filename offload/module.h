@@ -47,12 +47,12 @@ struct NamedParameter {
 
 class Module {
  public:
-  // The span of one call to a module. It does nothing unless the module is offloaded.
+  // A scope guard for one call to a module. It does nothing unless the module is offloaded.
   class Call {
    private:
     friend class Module;
 
-    // In this order, so that the lease ends before the pass.
+    // Members are destroyed in reverse order, so the lease ends before the pass.
     std::shared_ptr<void> pass_;
     std::shared_ptr<void> lease_;
   };
@@ -84,24 +84,24 @@ class Module {
   // --- Traversal, parents first and otherwise in the order of registration
 
   const std::string& name() const { return name_; }
-  // The names from the root's down, with dots between those that are not empty.
+  // The non-empty names from the root down to this module, joined with dots.
   std::string FullName() const;
   // Null for a root.
   Module* parent() const { return parent_; }
   EntryPoints entry_points() const { return entry_points_; }
 
-  // This module and all below it.
+  // Visits this module and all of its descendants.
   void ForEach(absl::FunctionRef<void(Module&)> visit);
   void ForEach(absl::FunctionRef<void(const Module&)> visit) const;
-  // Those of the subtree, by full name. A tied one comes once for each name.
+  // The subtree's parameters or buffers, by full name. A tied one is listed once for each name.
   std::vector<NamedParameter> Parameters() const { return Collect(&Module::parameters_); }
   std::vector<NamedParameter> Buffers() const { return Collect(&Module::buffers_); }
 
   // --- Loading. A setting holds for the subtree, except where a lower module has its own.
 
-  // Between F16 and BF16. On by default.
+  // Whether loading may cast between F16 and BF16. On by default.
   void SetCastHalves(bool on) { cast_halves_ = on; }
-  // Off by default.
+  // Whether Load() leaves parameters with ParameterOptions::lazy for LoadLazy(). Off by default.
   void SetLazyLoading(bool on) { lazy_loading_ = on; }
 
   // Where one of this module's own parameters or buffers gets its value; by default the provider's
@@ -119,8 +119,8 @@ class Module {
   // Starts to load the subtree's units, for an order that depends on the data.
   absl::Status Prefetch() const;
 
-  // Gives a tensor to each DebugContext over this module, and waits for its value. With none it
-  // copies nothing.
+  // Copies the tensor to the host, waiting for its value, and gives it to each DebugContext on this
+  // module or an ancestor. With no such context it does nothing.
   absl::Status Capture(std::string_view name, const Tensor& tensor, const Stream& stream) const;
 
  private:

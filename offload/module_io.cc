@@ -36,7 +36,8 @@ void Release(ParameterState& state) {
   state.loaded = false;
 }
 
-// Replacing the file would leave a running model with nothing to load from.
+// Refuses a `path` that the parameter is still read from, since replacing that file would leave a
+// running model with nothing to load. `other_files` has the files that were already checked.
 absl::Status CheckNotNeeded(const std::string& path, const ParameterState& state,
                             absl::flat_hash_set<std::string>& other_files) {
   const FileRange* const range = state.source ? state.source->range() : nullptr;
@@ -66,7 +67,7 @@ absl::Status Load(Module& module, const TensorProvider& provider, Runtime& runti
     } else {
       TG_RETURN_IF_ERROR(Upload(*state, *source, runtime, stream));
     }
-    // Lazy loading may be switched on later.
+    // The source is kept even if lazy loading is off, because it may be switched on later.
     if (state->options.lazy) state->source = source;
   }
   return absl::OkStatus();
@@ -74,7 +75,7 @@ absl::Status Load(Module& module, const TensorProvider& provider, Runtime& runti
 
 absl::Status LoadLazy(Module& module, Runtime& runtime, const Stream& stream) {
   TG_ASSIGN_OR_RETURN(std::vector<Match> matches, internal::ListParameters(module));
-  // One that was released is due even if lazy loading has been switched off since.
+  // A parameter that was released is loaded again even if lazy loading has been switched off since.
   std::erase_if(matches, [](const Match& match) {
     const ParameterState& state = *match.state;
     return state.storage || state.tensor.is_set() || !(match.lazy || state.source);
@@ -93,7 +94,8 @@ absl::Status LoadLazy(Module& module, Runtime& runtime, const Stream& stream) {
 }
 
 void ReleaseLazy(Module& module) {
-  // A tree that cannot be listed has never been loaded.
+  // Listing fails only for a duplicate name. Load() refuses such a tree, so there is nothing to
+  // free.
   for (const Match& match : internal::ListParameters(module).value_or(std::vector<Match>())) {
     if (match.lazy && match.state->source) Release(*match.state);
   }

@@ -1,7 +1,8 @@
 // Moves a module tree's values in from a provider, and out to a file.
 //
-// Each call blocks while it reads or writes files, and goes one tensor at a time. They work on any
-// subtree, offloaded or not; an offloaded one may not be in a call, nor have a tensor lent out.
+// Each call blocks while it reads or writes files, and handles one tensor at a time. The calls work
+// on any subtree, offloaded or not. An offloaded subtree must not be inside a Module::Call, and no
+// tensor from its parameters' Get() or GetMutable() may be alive.
 
 #ifndef TIDEGATE_OFFLOAD_MODULE_IO_H_
 #define TIDEGATE_OFFLOAD_MODULE_IO_H_
@@ -17,7 +18,7 @@
 namespace tidegate {
 
 struct LoadOptions {
-  // What the provider lacks is left as it is, even if it is required.
+  // A parameter that the provider lacks is left as it is, even if it is not optional.
   bool partial = false;
   // Allows any cast among F32, F16 and BF16.
   bool convert = false;
@@ -29,9 +30,10 @@ struct LoadOptions {
 absl::Status Load(Module& module, const TensorProvider& provider, Runtime& runtime,
                   const Stream& stream, const LoadOptions& options = {});
 
-// Where lazy loading is on, these bring lazy parameters to the device from their latest sources,
-// and give that memory back, with any changes. It is an error if a required one has no source; one
-// with no source is never released. Offloaded ones come and go by themselves, and are left alone.
+// In modules where lazy loading is on, LoadLazy() uploads the lazy parameters from their latest
+// sources, and fails if a required one has no source. ReleaseLazy() frees their device memory and
+// discards any changes, but never releases a parameter that has no source. Both skip offloaded
+// parameters, which the offloader moves.
 absl::Status LoadLazy(Module& module, Runtime& runtime, const Stream& stream);
 void ReleaseLazy(Module& module);
 

@@ -21,7 +21,8 @@ using internal::ParameterState;
 
 using Storages = absl::flat_hash_map<const ParameterState*, StorageId>;
 
-// The newest value that a parameter has, or can have.
+// If the provider had no source for the parameter, falls back on its value on the device, and then
+// on the source that it was last loaded from.
 absl::Status ChooseSource(Match& match, const Stream& stream) {
   const ParameterState& state = *match.state;
   if (state.binding != nullptr) {

@@ -4,9 +4,10 @@
 //   TG_RETURN_IF_ERROR(Offload(model, CheckpointProvider(checkpoint), *runtime, stream).status());
 //   TG_RETURN_IF_ERROR(model.Forward(x, stream));
 //
-// Each value stays where the provider has it, which is never written, and is read when it is
-// needed. One that has to be cast is converted once, into a tier. The order of use is learned from
-// the calls to the root. The tree stays offloaded for the rest of its life.
+// Each value stays where the provider has it, is read from there when needed, and is never written
+// there. A value that has to be cast is converted once, into host memory or the spill file. The
+// order of use is learned from the calls to the root. The tree stays offloaded for the rest of its
+// life.
 
 #ifndef TIDEGATE_OFFLOAD_OFFLOAD_MODULE_H_
 #define TIDEGATE_OFFLOAD_OFFLOAD_MODULE_H_
@@ -20,15 +21,16 @@
 namespace tidegate {
 
 struct OffloadModuleOptions {
-  // See FindUnits().
+  // The largest subtree that becomes one unit. If unset, each leaf is a unit. See FindUnits().
   std::optional<Bytes> unit_threshold;
   LoadOptions load;
   OffloadOptions offload;
 };
 
-// It checks the provider as Load() does, and the budget, and changes nothing after an error. What
-// the provider may lack keeps its present value, which is fetched on `stream`. The result need not
-// be kept: it is for Hold(), Park(), stats() and the like. A unit has its module's full name.
+// Checks the provider as Load() does, and the budget, and changes nothing after an error. A
+// parameter that the provider is allowed to lack keeps its current value, which is downloaded on
+// `stream`. The result need not be kept: it is for Hold(), Park(), stats() and the like. Each unit
+// is named with its module's full name.
 absl::StatusOr<Offloader> Offload(Module& root, const TensorProvider& provider, Runtime& runtime,
                                   const Stream& stream, const OffloadModuleOptions& options = {});
 

@@ -43,8 +43,8 @@ struct OffloadOptions {
   std::optional<Bytes> budget;
   PoolOptions pool;
 
-  // Shares the store of these homes. The offloader's pinned and pageable memory then also count
-  // against their `memory_limit`, and it uses their spill file in place of `spill_dir`.
+  // Shares one memory limit and one spill file with these homes. The offloader's pinned and
+  // pageable memory then also count against their `memory_limit`, and `spill_dir` is not used.
   std::optional<MappedHomes> homes;
 
   // How long a lease waits for other threads to close theirs, if those leave it no room.

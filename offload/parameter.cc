@@ -49,7 +49,8 @@ const ParameterOptions& Parameter::options() const { return state_->options; }
 void Parameter::SetTrainable(bool trainable) const { state_->options.trainable = trainable; }
 
 absl::StatusOr<Tensor> Parameter::Get(const Stream& stream) const {
-  // Read-only even while resident, so that code which works there loses no write once offloaded.
+  // The tensor is read-only even if the module is not offloaded. Otherwise code that wrote to it
+  // would work at first, and lose its writes once the module was offloaded.
   TG_ASSIGN_OR_RETURN(const Tensor value, TensorOf(state_.get(), stream, LeaseAccess::kRead));
   return value.ReadOnly();
 }

@@ -28,6 +28,7 @@ struct Group {
   std::pair<uint32_t, bool> priority() const { return {trips, incumbent}; }
 };
 
+// Chooses which groups stay resident within `capacity`.
 class Planner {
  public:
   Planner(const Pass& pass, Bytes capacity) : pass_(pass), capacity_(capacity) {
@@ -45,6 +46,7 @@ class Planner {
     std::ranges::stable_sort(groups_, std::greater(), &Group::priority);
   }
 
+  // The plan in which only held storages are resident.
   Plan OnlyHeld() const {
     Plan plan;
     for (const Pass::Storage& storage : pass_.storages) {
@@ -58,8 +60,9 @@ class Planner {
     return plan;
   }
 
-  // An outlier such as an embedding can cost less resident than its room in the streaming area
-  // would, so the largest sizes are tried as resident, one after another.
+  // Returns the plan that moves the least. An outlier, such as an embedding, can take less memory
+  // if it is resident than it would add to the streaming area. So each of the largest sizes is
+  // tried as a threshold, from which groups are always resident.
   Plan Best() const {
     constexpr size_t kMostOutliers = 8;
     std::vector<Bytes> sizes;
@@ -96,6 +99,7 @@ class Planner {
     plan.moved_per_pass -= group.bytes * group.trips;
   }
 
+  // Spends `room` on more resident groups, those of the highest priority first.
   void Fill(Bytes room, Plan& plan) const {
     for (auto first = groups_.begin(); first != groups_.end();) {
       const auto last = std::find_if(first, groups_.end(), [&](const Group& next) {
@@ -106,8 +110,8 @@ class Planner {
     }
   }
 
-  // Keeps the same share of every stretch of the pass, as Bresenham's algorithm draws a line. So
-  // each load has resident units' compute to hide behind.
+  // Spreads the resident groups evenly over the pass, as Bresenham's algorithm spreads the steps of
+  // a line. So each load can overlap the compute of resident units.
   static void Spread(std::span<const Group> groups, Bytes& room, Plan& plan) {
     Bytes total;
     for (const Group& group : groups) total += Kept(group, plan) ? Bytes() : group.bytes;
@@ -153,7 +157,7 @@ absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
 
   const Plan bare = planner.OnlyHeld();
   const auto whole = [&](Bytes bytes) {
-    // What is held never moves, so the rest cannot count on sharing a granule with it.
+    // Held storages never move, so the others cannot count on sharing a granule with them.
     return RoundUp(bare.resident_bytes, request.granule) + RoundUp(bytes, request.granule);
   };
   plan.resident_budget = whole(pass.used);

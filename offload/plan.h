@@ -27,10 +27,9 @@ enum class UnitId : uint32_t {};
 struct Unit {
   std::string name;
   std::vector<StorageId> reads;
-  // Those that its work may also change, such as buffers and gradients.
+  // The storages that the unit's work may also change, such as buffers and gradients.
   std::vector<StorageId> writes;
-  // False for one that only loads or saves the weights, whose leases are then left out of the
-  // verdict.
+  // False for a unit that only loads or saves the weights. Its leases are left out of the verdict.
   bool computes = true;
 };
 
@@ -42,7 +41,8 @@ struct UnitUse {
   friend bool operator==(const UnitUse&, const UnitUse&) = default;
 
   UnitId unit;
-  // For how many steps its lease stays open, this one included: more for a module around others.
+  // For how many steps the unit's lease stays open, including this one. It is above 1 for a module
+  // whose lease encloses those of other modules.
   size_t steps;
 };
 
@@ -53,7 +53,7 @@ struct PlanRequest {
   std::vector<Unit> units;
   // One pass, which repeats. Empty means each unit in turn.
   std::vector<UnitUse> order;
-  // Resident whatever the order.
+  // Units that stay resident whatever the order.
   std::vector<UnitId> held;
   Bytes budget = Bytes::Unlimited();
   // The device's unit of mapping, a power of two.
@@ -61,7 +61,8 @@ struct PlanRequest {
   // Units that are in use now and then, outside the order. None is kept resident, but they count in
   // `resident_budget`, and in `moved_per_pass` if the budget is less than that.
   std::vector<UnitId> occasional;
-  // By StorageId: what is resident now. Of equally good plans, the planner picks one that keeps it.
+  // By StorageId: whether each storage is resident now. Among equally good plans, the planner
+  // prefers one that keeps these resident.
   std::vector<bool> incumbent;
   // Other models use the same memory between passes, so only what is held can be resident.
   bool time_shared = false;
@@ -70,20 +71,20 @@ struct PlanRequest {
 struct Plan {
   // By StorageId.
   std::vector<bool> resident;
-  // This and the sizes below count each storage's Footprint().
+  // The size of the resident storages. This and the sizes below count each storage's Footprint().
   Bytes resident_bytes;
   // The rest of the budget, through which the other storages pass. Zero if all are resident.
   Bytes streaming_area;
-  // How many streamed steps at least are loaded ahead of the one in use. With 0, compute waits.
+  // At least this many streamed steps are loaded ahead of the one in use. With 0, compute waits.
   size_t prefetch_depth = 0;
-  // At most, in a repeated pass: loads and write-backs.
+  // An upper bound on the bytes that are loaded and written back in each pass after the first.
   Bytes moved_per_pass;
 
-  // With less, no plan works; nothing is then resident but what is held.
+  // The least budget that works. With less, the plan keeps only held storages resident.
   Bytes smallest_budget;
-  // The unit that sets it.
+  // The unit whose step determines `smallest_budget`.
   UnitId largest_unit{};
-  // The least at which loads always overlap compute, and the least at which nothing moves.
+  // The least budget at which loads always overlap compute, and the least at which nothing moves.
   Bytes overlap_budget;
   Bytes resident_budget;
 };
@@ -91,11 +92,12 @@ struct Plan {
 // The device memory that a storage takes: whole pages, so that a disk can reach it directly.
 Bytes Footprint(Bytes size, Bytes granule);
 
-// Refuses only numbers that name nothing. Compare `smallest_budget` with the budget.
+// Fails only for an unknown id, a granule that is not a power of two, or storages of more than 1
+// PiB in all. A budget that is too small is not an error: compare it with `smallest_budget`.
 absl::StatusOr<Plan> MakePlan(const PlanRequest& request);
 
-// The one wording of "too small", as kResourceExhausted: "budget 64 MiB is too small: CAUSE. The
-// smallest budget that works is 72 MiB (75497472 bytes)." and then `advice`, if there is any.
+// Makes the kResourceExhausted error for a budget that is too small: "budget 64 MiB is too small:
+// CAUSE. The smallest budget that works is 72 MiB (75497472 bytes)." and then `advice`, if any.
 absl::Status BudgetTooSmall(Bytes budget, Bytes smallest, std::string_view cause,
                             std::string_view advice = {});
 

@@ -21,7 +21,7 @@ absl::StatusOr<std::string> JsonString(const std::string& text) {
   using Handler = nlohmann::json::error_handler_t;
   const nlohmann::json value = text;
   std::string json = value.dump(-1, ' ', false, Handler::replace);
-  // The two differ exactly when there is a byte to mend.
+  // Replacing invalid UTF-8 and dropping it give the same result only if there is none.
   if (json == value.dump(-1, ' ', false, Handler::ignore)) return json;
   return absl::InvalidArgumentError(absl::StrCat(Quote(text), " is not UTF-8"));
 }
@@ -71,8 +71,8 @@ absl::StatusOr<std::string> MakeHeader(std::span<const Entry> entries,
   const uint64_t length = RoundUp(Bytes(header.size()), 8_B).count();
   header.resize(length, ' ');
 
-  // Whatever the reader would refuse, such as a name that comes twice, must not replace a good
-  // file.
+  // The header goes through the reader's checks, so that a file that cannot be read back, such as
+  // one with a duplicate name, never replaces a good one.
   const std::string prefix(reinterpret_cast<const char*>(&length), sizeof(length));
   const Bytes file_size = reader::kLengthSize + Bytes(length + end);
   TG_RETURN_IF_ERROR(reader::ParseHeaderLength(prefix, file_size).status());
@@ -90,7 +90,7 @@ absl::Status WriteFile(const std::string& path, std::span<const Entry> entries,
   TG_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(header))));
   for (const Placed& placed : layout) {
     Bytes given;
-    // Kept here, in case the producer ignores it.
+    // The first write error is kept here, in case `produce` ignores it.
     absl::Status status;
     const absl::Status produced = produce(placed.entry, [&](std::span<const std::byte> piece) {
       given += Bytes(piece.size());

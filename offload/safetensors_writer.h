@@ -30,10 +30,10 @@ using Metadata = std::map<std::string, std::string>;
 // Takes the next piece of a tensor's bytes, of any size.
 using Append = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
 
-// Calls `produce` once for each entry, with its place in `entries`, to append exactly its bytes.
-// Wider dtypes come first, so that every tensor is aligned; otherwise the order is kept. A symbolic
-// link at `path` is replaced, not followed. Every error begins with the path; kUnavailable means
-// that the system refused, as it does when the disk is full.
+// Calls `produce` once for each entry, with its index in `entries`. That call must append exactly
+// the tensor's bytes. Wider dtypes come first, so that every tensor is aligned; otherwise the order
+// is kept. A symbolic link at `path` is replaced, not followed. Every error begins with the path;
+// kUnavailable means that the system refused, as it does when the disk is full.
 absl::Status Write(const std::string& path, std::span<const Entry> entries,
                    absl::FunctionRef<absl::Status(size_t entry, Append append)> produce,
                    const Metadata& metadata = {});

@@ -1,7 +1,7 @@
 // Where a module's values come from: a checkpoint, a map of host tensors, or a class of your own.
 //
-// A provider hands out sources, which say where a value is without reading it. They stay good after
-// the provider is gone. The providers here are thread-safe.
+// A provider hands out sources, which say where a value is without reading it. Sources stay valid
+// after the provider is gone. The providers here are thread-safe.
 
 #ifndef TIDEGATE_OFFLOAD_TENSOR_PROVIDER_H_
 #define TIDEGATE_OFFLOAD_TENSOR_PROVIDER_H_
@@ -48,7 +48,7 @@ class TensorProvider {
  public:
   virtual ~TensorProvider() = default;
 
-  // Unset if it has no tensor of this full name.
+  // Returns nullopt if the provider has no tensor with this full name.
   virtual absl::StatusOr<std::optional<TensorSource>> Find(std::string_view name) const = 0;
 };
 

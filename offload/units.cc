@@ -19,6 +19,8 @@ struct Subtree {
   absl::flat_hash_set<StorageId> counted;
 };
 
+// Checks the outline, and finds for each module whether it is a leaf and whether its subtree fits
+// the threshold. A tied storage counts once in a subtree.
 absl::StatusOr<std::vector<Subtree>> Measure(std::span<const ModuleOutline> modules,
                                              std::span<const Bytes> storages,
                                              std::optional<Bytes> threshold) {

@@ -19,39 +19,41 @@
 
 namespace tidegate {
 
-// How a module is called. One call has to span a subtree for that to be one unit.
+// How a module is called. A subtree can be one unit only if a single call uses all of it.
 enum class EntryPoints : uint8_t {
   kForward,
-  // A container, whose children are called from above.
+  // The module is a container that is never called: its parent calls its children.
   kNone,
-  // Each of the two uses a part of the subtree, whether or not there is a forward too.
+  // The module has an encode and a decode call, each of which uses only part of the subtree. It may
+  // have a forward too.
   kEncodeAndDecode,
 };
 
 struct ModuleOutline {
-  // Its full name, which becomes its unit's.
+  // The module's full name, which also names its unit.
   std::string name;
-  // The place of an earlier module. Unset for a root.
+  // The index of the parent, which must come earlier in the list. Unset for a root.
   std::optional<size_t> parent;
   EntryPoints entry_points = EntryPoints::kForward;
-  // Its own, not its children's. Tied weights have one number.
+  // The module's own storages, without its children's. Tied weights have the same id.
   std::vector<StorageId> parameters;
   std::vector<StorageId> buffers;
 };
 
 struct FoundUnit {
-  // It reads parameters and writes buffers, and lists each storage once.
+  // The unit reads parameters and writes buffers, and lists each storage once.
   Unit unit;
-  // Whether it has its module's whole subtree, or only what the children's units left over.
+  // True if the unit covers its module's whole subtree. False if it has only that module's own
+  // storages, because the children have their own units.
   bool whole = true;
-  // The places of the modules whose storages it has. The first is the one that it is named after.
+  // The indices of the modules whose storages the unit has. The unit is named after the first.
   std::vector<size_t> modules;
 };
 
 // With no threshold, each leaf is a unit. With one, a subtree is a unit unless its storages exceed
 // the threshold or its entry points are not kForward; then its children are considered. A leaf is
-// never split, what is left over stays with its owner, and no unit is empty. `storages` has the
-// sizes by StorageId. Units come in the order of their modules.
+// never split, a module that is split gets a unit for its own storages, and no unit is empty.
+// `storages` has the sizes by StorageId. Units come in the order of their modules.
 absl::StatusOr<std::vector<FoundUnit>> FindUnits(std::span<const ModuleOutline> modules,
                                                  std::span<const Bytes> storages,
                                                  std::optional<Bytes> threshold = std::nullopt);

@@ -14,26 +14,27 @@ namespace tidegate {
 
 // A pass lasts from its first lease to the end of the work under its last.
 struct PassTimes {
-  // From 0 to 1.
+  // The fraction of the time in which compute waited, from 0 to 1.
   double wait_share() const {
     return time > absl::ZeroDuration() ? absl::FDivDuration(waited, time) : 0;
   }
 
-  // One that was cut short counts in part.
+  // The number of passes measured. A pass that was cut short counts as a fraction.
   double passes = 0;
   absl::Duration time;
-  // The part of it in which compute stood idle for want of a transfer.
+  // The part of `time` in which compute stood idle, waiting for a transfer.
   absl::Duration waited;
 };
 
 struct Verdict {
-  // The last pass that loaded the model afresh, which no budget spares, and the passes since.
+  // `first` is the latest pass that had to load the model from scratch, as it would under any
+  // budget. `steady` is the total of the passes since.
   PassTimes first;
   PassTimes steady;
-  // The one that would remove the wait. Unset if the wait is negligible, if no budget would, or if
-  // there is too little to go on.
+  // The budget that would remove the wait. Unset if the wait is negligible, if no budget would
+  // remove it, or if too few passes were measured.
   std::optional<Bytes> budget;
-  // All of that, for people.
+  // The verdict in words, for display.
   std::string text;
 };
 

@@ -25,9 +25,9 @@ struct LoaderOptions {
   std::string path;
   DataFormat format = DataFormat::kUint16;
   DataOrder order = DataOrder::kSequential;
-  // The most inputs in a row.
+  // The maximum number of input tokens in one row of a batch.
   int sequence_length = 0;
-  // Every token must be below it.
+  // Every token id must be below this.
   int64_t vocab_size = 0;
   // The last token of a document. In text a blank line ends one too.
   std::optional<int64_t> end_token;

@@ -118,7 +118,8 @@ absl::StatusOr<tg_dlpack*> Adopt(const tg_runtime* handle, Managed* managed, tg_
       return absl::UnimplementedError(absl::StrCat(
           "the tensor is from DLPack ", managed->version.major, ", not ", DLPACK_MAJOR_VERSION));
     }
-    // Once it is shared, it is no longer one consumer's own copy.
+    // IS_COPIED says that one consumer owns the memory alone, which is untrue once we share the
+    // tensor.
     flags = managed->flags & ~DLPACK_FLAG_BITMASK_IS_COPIED;
   }
   const DLTensor& view = managed->dl_tensor;

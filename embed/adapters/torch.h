@@ -26,8 +26,8 @@ extern "C" {
 struct CUstream_st;
 
 // Serves PyTorch's allocations on the runtime's device from its pool. Leave the runtime open, also
-// at exit: tensors outlive the interpreter. It can replace one only if that is closed or has no
-// live memory, and not while PyTorch allocates.
+// at exit: tensors outlive the interpreter. A runtime that was attached earlier for the device can
+// be replaced only if it is closed or has no live memory, and not while PyTorch allocates.
 tg_status tg_torch_attach(tg_runtime* runtime);
 
 // The two for CUDAPluggableAllocator's constructor. The second never throws.

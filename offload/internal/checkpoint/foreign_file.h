@@ -1,4 +1,5 @@
-// Recognises what people get in place of a checkpoint, so that the error can say what to do.
+// Recognises files that are often mistaken for a safetensors checkpoint, such as a Git LFS pointer
+// or a pickle, so that the error can say what to do.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_FOREIGN_FILE_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_FOREIGN_FILE_H_
@@ -9,8 +10,9 @@
 
 namespace tidegate::internal {
 
-// kInvalidArgument if `start`, a file's first bytes, is that of a known other format.
-// REQUIRES: the file has already failed to parse. A header's length can look like any signature.
+// Returns kInvalidArgument if `start`, a file's first bytes, is empty or has the signature of
+// another known format. REQUIRES: the file has already failed to parse, because the header length
+// that begins a valid file can look like a signature.
 absl::Status RefuseForeignFile(std::string_view start);
 
 }  // namespace tidegate::internal

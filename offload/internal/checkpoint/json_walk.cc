@@ -13,8 +13,9 @@ namespace {
 
 using Kind = JsonValue::Kind;
 
-// The parser spells each of these out as eight bytes when it describes an error, so they would
-// multiply its memory. An indented index of a million tensors has three million.
+// The limit on line breaks and tabs. The parser escapes each one as eight bytes in an error
+// message, which would multiply its memory use. An indented index of a million tensors has three
+// million.
 constexpr std::ptrdiff_t kMaxLayoutCharacters = 8'000'000;
 
 absl::Status SyntaxError(std::string_view text, size_t offset, std::string_view cause) {
@@ -97,7 +98,7 @@ class Walker final : public nlohmann::json::json_sax_t {
 
 absl::Status WalkJson(std::string_view text,
                       absl::FunctionRef<absl::Status(const JsonValue&)> visit) {
-  // The parser would take one for the end of the text, and ignore what follows.
+  // The parser would take a zero byte for the end of the text, and ignore what follows.
   if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
     return SyntaxError(text, zero, "a zero byte, which UTF-8 text does not hold");
   }

@@ -1,7 +1,8 @@
 // Visits the values of a JSON text in order, without building a tree.
 //
-// A tree of a hostile text takes many times the text's size, and hides repeated keys. Here the
-// visitor keeps only what it wants, and can stop at the first thing that it does not.
+// Parsing hostile input into a tree takes many times the input's size, and hides duplicate keys.
+// With this SAX-style walk, the visitor keeps only what it needs and can stop at the first bad
+// value.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_JSON_WALK_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_JSON_WALK_H_
@@ -31,7 +32,7 @@ struct JsonValue {
 };
 
 // Objects and arrays are visited before their contents. Returns the visitor's first error, or
-// kInvalidArgument with the place of a fault in the syntax.
+// kInvalidArgument with the position of a syntax error.
 absl::Status WalkJson(std::string_view text,
                       absl::FunctionRef<absl::Status(const JsonValue&)> visit);
 

@@ -63,7 +63,7 @@ class HeaderReader {
     return absl::OkStatus();
   }
 
-  // The offsets count from the end of the header.
+  // Returns the tensors, whose offsets still count from the end of the header.
   absl::StatusOr<std::vector<TensorInfo>> Finish() && {
     TG_RETURN_IF_ERROR(EndEntry());
     absl::flat_hash_set<std::string_view> names;
@@ -99,6 +99,7 @@ class HeaderReader {
     return absl::OkStatus();
   }
 
+  // Called for an array itself, and then for each of its elements. It accepts `limit` elements.
   static absl::Status ReadList(const JsonValue& value, size_t limit, List& list) {
     const std::string& name = value.path[0];
     const std::string& field = value.path[1];
@@ -143,7 +144,8 @@ class HeaderReader {
   std::vector<TensorInfo> tensors_;
 };
 
-// REQUIRES: `tensors` are in the order of their bytes.
+// Checks that the tensors fill the file from byte `end`, where the header ends, with no gap or
+// overlap. REQUIRES: `tensors` are sorted by offset.
 absl::Status CheckLayout(const std::vector<TensorInfo>& tensors, uint64_t end, uint64_t file_size) {
   std::string_view previous;
   for (const TensorInfo& tensor : tensors) {

@@ -22,21 +22,22 @@ namespace tidegate::internal::safetensors {
 
 inline constexpr Bytes kLengthSize = 8_B;
 
-// For a header or an index. The format's own reader has the same limit.
+// The largest header or index that is accepted. The reference implementation has the same limit.
 inline constexpr Bytes kMaxHeaderSize = 100'000'000_B;
 inline constexpr size_t kMaxTensors = 1'000'000;
 inline constexpr size_t kMaxRank = 32;
 inline constexpr size_t kMaxNameLength = 4096;
 
-// The length of the header, checked against the limit and the size of the file. `start` is the
-// beginning of the file: give it 64 bytes, if there are as many, to have other formats named.
+// Returns the length of the header, checked against the limit and the size of the file. `start` is
+// the beginning of the file. Pass 64 bytes if the file has that many, so that the error can name a
+// file of another format.
 absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size);
 
-// The tensors, in the order of their bytes, which are checked to fill the rest of the file exactly.
+// Returns the tensors sorted by offset, and checks that they fill the rest of the file exactly.
 // Their `data.file` is left unset.
 absl::StatusOr<std::vector<TensorInfo>> ParseHeader(std::string_view header, Bytes file_size);
 
-// From each tensor's name to its shard, a relative path that stays inside the index's folder.
+// Maps each tensor's name to its shard, a relative path that stays inside the index's folder.
 using Index = std::map<std::string, std::string>;
 absl::StatusOr<Index> ParseIndex(std::string_view text);
 

@@ -8,18 +8,21 @@
 namespace tidegate::internal {
 namespace {
 
+// Ends the offloader's current pass when it is destroyed.
 class Pass {
  public:
   explicit Pass(Offloader offloader) : offloader_(std::move(offloader)) {}
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
-  // It is refused only after a fork or during exit.
+  // EndPass() fails only after a fork or during exit.
   ~Pass() { offloader_.EndPass().IgnoreError(); }
 
  private:
   Offloader offloader_;
 };
 
+// Adds a storage whose home is the source's file range or host memory. A value that needs a cast is
+// converted now, and written to a home that the offloader provides.
 absl::StatusOr<StorageId> AddHome(Offloader& offloader, const ParameterState& state,
                                   const TensorSource& source) {
   const bool as_it_is = source.dtype() == state.dtype;
@@ -82,7 +85,7 @@ absl::Status Binding::Replace(ParameterState& state, const TensorSource& source)
     state.source.reset();
     return absl::OkStatus();
   }
-  // Its module's unit was made without it.
+  // The parameter had no value when its module's unit was made, so it gets a unit of its own.
   TG_ASSIGN_OR_RETURN(const StorageId id, AddStorage(state, source));
   TG_RETURN_IF_ERROR(AddUnit({.name = state.name, .reads = {id}}).status());
   Attach(state, id, source);
@@ -110,12 +113,13 @@ absl::StatusOr<std::shared_ptr<StreamLease>> Binding::LeaseOn(UnitId unit, const
   return held;
 }
 
-// One blob at a time stands for a storage, so that it sees every use and can order them.
+// A storage has at most one blob at a time, so that the blob sees every use and can order them.
 absl::StatusOr<std::shared_ptr<LeasedBlob>> Binding::LoanOf(const ParameterState& state,
                                                             const Stream& stream) {
   StorageEntry& storage = storages_[*state.storage];
   std::shared_ptr<LeasedBlob> loan = storage.loan.lock();
   if (loan != nullptr) return loan;
+  // A tied storage is in several units. Prefer one that is already leased, and then the smallest.
   const UnitId cheapest = std::ranges::min(storage.units, {}, [this](UnitId unit) {
     return std::pair(units_[unit].lease.expired(), units_[unit].size);
   });

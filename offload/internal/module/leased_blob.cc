@@ -16,11 +16,12 @@ absl::StatusOr<std::shared_ptr<LeasedBlob>> LeasedBlob::Open(
   return std::make_shared<LeasedBlob>(std::move(lease), std::move(blob), writable);
 }
 
-// A lease knows only its own stream, and the blob may have been used on others.
+// A lease covers only its own stream's work, and the blob may have been used on other streams. So
+// the lease's stream waits for those uses before the lease closes.
 LeasedBlob::~LeasedBlob() {
   if (Join(stream()).ok()) return;
-  // Its stream has been retired, so the host waits instead. If no stream can be made, the service
-  // has shut down or the device has failed, and the memory will not be used again.
+  // The lease's stream has been retired, so the host waits instead. If no stream can be made, the
+  // SyncManager has shut down or the device has failed, and the memory will not be used again.
   SyncManager& sync = *blob_.sync();
   const absl::StatusOr<Stream> last = sync.NewStream("end of a lease", stream().device());
   if (!last.ok()) return;

@@ -1,7 +1,7 @@
 // Leased memory as a blob, whose handles keep the lease open.
 //
-// The lease ends as soon as the last handle is dropped. A deleter would not do: it runs only once
-// the work is complete, and the next unit's load has to be queued before that.
+// The lease ends as soon as the last handle is dropped. A blob's deleter would be too late: it runs
+// only once the work is complete, and the next unit's load has to be queued before that.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_MODULE_LEASED_BLOB_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_MODULE_LEASED_BLOB_H_
@@ -22,7 +22,7 @@ struct StreamLease {
   Stream stream;
 };
 
-// Thread-compatible; the blobs are thread-safe as any others.
+// Thread-compatible. The blobs that it gives out are thread-safe, like any other blob.
 class LeasedBlob : public std::enable_shared_from_this<LeasedBlob> {
  public:
   static absl::StatusOr<std::shared_ptr<LeasedBlob>> Open(const std::shared_ptr<SyncManager>& sync,
@@ -37,10 +37,11 @@ class LeasedBlob : public std::enable_shared_from_this<LeasedBlob> {
 
   const Stream& stream() const { return blob_.stream(); }
   bool writable() const { return writable_; }
-  // REQUIRES: the lease is on stream(), and may write the storage.
+  // Keeps a second lease open, under which the blob may be written. REQUIRES: `lease` is on
+  // stream(), and may write the storage.
   absl::Status AllowWrites(std::shared_ptr<StreamLease> lease);
 
-  // A handle that shares the ownership of this loan.
+  // Returns a handle to the blob that keeps this object, and so its leases, alive.
   Blob blob();
 
  private:

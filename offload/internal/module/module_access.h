@@ -1,4 +1,4 @@
-// What loading, offloading and debugging need of a Module, and its users do not.
+// Access to a Module's private state, for the code that loads, offloads and debugs modules.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_MODULE_MODULE_ACCESS_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_MODULE_MODULE_ACCESS_H_
@@ -17,6 +17,7 @@
 
 namespace tidegate::internal {
 
+// The tensors that one DebugContext has collected.
 struct Captures {
   std::map<std::string, std::vector<HostTensor>, std::less<>> by_name;
 };
@@ -26,7 +27,8 @@ inline std::string JoinNames(std::string_view first, std::string_view second) {
 }
 
 struct ModuleAccess {
-  // Parameters and then buffers, without its children's, and by their short names.
+  // Returns the module's own parameters and then its own buffers, under their short names. Those of
+  // its children are not included.
   static std::vector<NamedParameter> Own(const Module& module) {
     std::vector<NamedParameter> own = module.parameters_;
     own.insert(own.end(), module.buffers_.begin(), module.buffers_.end());
@@ -50,6 +52,7 @@ struct ModuleAccess {
   }
 
  private:
+  // Returns the setting of the module or, if that is unset, of its nearest ancestor that has one.
   static std::optional<bool> Inherited(const Module* module,
                                        std::optional<bool> Module::* setting) {
     while (module->parent_ != nullptr && !(module->*setting)) module = module->parent_;

@@ -23,21 +23,23 @@ struct ParameterState {
   Shape shape;
   ParameterOptions options;
   bool is_buffer = false;
-  // For messages: its full name when it was last loaded, or else the name that it was given.
+  // For error messages: the parameter's full name when it was last loaded, or else the name under
+  // which it was registered.
   std::string name;
-  // Kept while it may be read again: for a lazy parameter, and as the home of an offloaded one.
+  // The source is kept only while it may be read again: for a lazy parameter, and as the home of an
+  // offloaded one.
   std::optional<TensorSource> source;
 
-  // --- Until it is offloaded
+  // --- Used until the parameter is offloaded
 
   Tensor tensor;
   // Whether `tensor` came from a source.
   bool loaded = false;
 
-  // --- From then on
+  // --- Used once the parameter is offloaded
 
   std::shared_ptr<Binding> binding;
-  // Unset while it has no value.
+  // Unset while the parameter has no value.
   std::optional<StorageId> storage;
 };
 

@@ -62,7 +62,8 @@ absl::StatusOr<std::vector<Match>> ListParameters(const Module& root) {
         state.name = name;
         matches.push_back({.state = &state, .lazy = state.options.lazy});
       }
-      // A module that is not lazy counts on it being there.
+      // A tied parameter is lazy only if all of its modules load lazily, since any other module
+      // expects the value to be on the device.
       if (!ModuleAccess::LoadsLazily(module)) matches[place->second].lazy = false;
     }
   });

@@ -1,4 +1,5 @@
-// Matches a tree's parameters and buffers with a provider's tensors. It reads none of them.
+// Matches a module tree's parameters and buffers with a provider's tensors, and reads their values.
+// Matching itself reads no tensor's bytes.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_MODULE_SOURCES_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_MODULE_SOURCES_H_
@@ -13,26 +14,27 @@
 
 namespace tidegate::internal {
 
-// One for all the names of a tied parameter.
+// A parameter and its source. A tied parameter has one Match for all of its names.
 struct Match {
   ParameterState* state = nullptr;
   bool lazy = false;
-  // Its shape is the parameter's, and its dtype may be cast to the parameter's.
+  // The source has the parameter's shape, and a dtype that may be cast to the parameter's.
   std::optional<TensorSource> source;
 };
 
-// Every parameter of the subtree once, with no sources. It sets each one's `name` to the first of
-// its full names, and refuses a full name that two have.
+// Lists every parameter of the subtree once, with no sources, and sets each one's `name` to the
+// first of its full names. Fails if a full name is registered twice.
 absl::StatusOr<std::vector<Match>> ListParameters(const Module& root);
 
-// The same with their sources.
+// Like ListParameters(), but also finds each parameter's source and checks its shape and dtype.
 absl::StatusOr<std::vector<Match>> MatchSources(Module& root, const TensorProvider& provider,
                                                 const LoadOptions& options);
 
 // The source's value in the parameter's dtype.
 absl::StatusOr<HostTensor> ReadFor(const ParameterState& state, const TensorSource& source);
 
-// The parameter's present value, from wherever it is. REQUIRES: it has one, or a source.
+// Returns the parameter's current value, from the offloader, the device or its source. REQUIRES:
+// the parameter has a value or a source.
 absl::StatusOr<HostTensor> ValueOf(const ParameterState& state, const Stream& stream);
 
 // kInvalidArgument with a line for each problem, if there are any.

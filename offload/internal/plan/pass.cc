@@ -11,7 +11,7 @@ namespace tidegate::internal {
 namespace {
 
 constexpr size_t kNever = std::numeric_limits<size_t>::max();
-// So that no sum or multiple of sizes overflows.
+// The limit on the storages' total size, so that no sum or multiple of sizes overflows.
 constexpr Bytes kLargestTotal = 1024 * 1024_GiB;
 
 absl::Status Check(const PlanRequest& request) {
@@ -39,7 +39,7 @@ void ForEachStorage(const Unit& unit, Visit visit) {
   for (const StorageId storage : unit.reads) visit(Index(storage), false);
 }
 
-// Goes through a pass step by step.
+// Goes through the order step by step, and fills in a Pass.
 class Walker {
  public:
   Walker(const PlanRequest& request, Pass& pass)
@@ -63,12 +63,15 @@ class Walker {
   }
 
  private:
+  // The latest step that used a storage.
   struct Seen {
     size_t step = kNever;
-    // Whether it was written in the unbroken run of steps that ends at `step`.
+    // Whether the storage was written in the unbroken run of steps that ends at `step`.
     bool written = false;
   };
 
+  // Adds the unit's storages to the current step, and calls `count` with the footprint of each that
+  // is new to the step. A run of consecutive steps costs one load, and one write-back if it writes.
   template <typename Count>
   void Add(UnitId unit, Count count) {
     const size_t step = pass_.steps.size() - 1;

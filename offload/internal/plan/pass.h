@@ -1,4 +1,5 @@
-// What a plan request's order means for each storage and each step, whatever the budget.
+// The planner's analysis of one pass: which storages each step needs, and how often each storage
+// would move. None of this depends on the budget.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_PLAN_PASS_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_PLAN_PASS_H_
@@ -17,12 +18,14 @@ struct Pass {
   struct Storage {
     Bytes footprint;
     bool held = false;
+    // Whether the storage is resident under the current plan.
     bool incumbent = false;
-    // How often it moves in a pass if it streams. Zero if no step uses it.
+    // The storage's loads and write-backs in one pass, if it streams. Zero if no step uses it.
     uint32_t trips = 0;
     size_t first_step = 0;
   };
 
+  // The sizes of the largest step and of the second largest.
   struct Steps {
     Bytes total() const { return first + second; }
 
@@ -32,17 +35,19 @@ struct Pass {
 
   static absl::StatusOr<Pass> Of(const PlanRequest& request);
 
-  // By the bytes that they need and that are not resident.
+  // Measures each step by the footprints of its storages that are not `resident`.
   Steps TwoLargestSteps(const std::vector<bool>& resident) const;
 
   std::vector<Storage> storages;
   // The storages that are under a lease in each step, each once.
   std::vector<std::vector<uint32_t>> steps;
-  // The sizes below leave out what is held. `peak` is the most that one step needs, with the
-  // granules that the leases still open around it may waste.
+  // The total footprint of the storages that the order uses. This and the sizes below leave out
+  // held storages.
   Bytes used;
-  // What only the occasional units use.
+  // The total footprint of the storages that only PlanRequest::occasional units use.
   Bytes occasional;
+  // The most that one step needs, including the granules that enclosing leases may waste, and that
+  // step's unit.
   Bytes peak;
   UnitId peak_unit{};
 };

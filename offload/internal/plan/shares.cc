@@ -7,7 +7,7 @@
 namespace tidegate::internal {
 namespace {
 
-// Models whose periods are closer than this count as equally busy.
+// Models whose periods differ by at most this factor count as equally busy.
 constexpr double kSimilarPeriods = 2.5;
 
 Bytes Scale(Bytes size, Bytes numerator, Bytes denominator) {
@@ -27,6 +27,8 @@ std::vector<Share> DivideBudget(Bytes capacity, std::span<const Demand> demands,
     floors += shares.emplace_back(Share{demand.dormant ? demand.held : demand.overlap}).bytes;
     held += demand.held;
   }
+  // The models cannot all overlap their loads at once, so each plans for what the others do not
+  // hold.
   if (floors > capacity) {
     for (const size_t model : active) {
       const Demand& demand = demands[model];
@@ -54,7 +56,7 @@ std::vector<Share> DivideBudget(Bytes capacity, std::span<const Demand> demands,
     }
     first = last;
   }
-  // What nobody needs is open to all, for units outside their orders.
+  // Memory that no model needs is added to every active model's share, for units outside its order.
   for (const size_t model : active) shares[model].bytes += rest;
   return shares;
 }

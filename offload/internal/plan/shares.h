@@ -15,14 +15,16 @@
 
 namespace tidegate::internal {
 
-// What a model could use, from its plan.
+// How much memory a model could use, according to its plan.
 struct Demand {
+  // The memory that its held units take.
   Bytes held;
+  // The least budgets at which its loads overlap its compute, and at which nothing moves.
   Bytes overlap;
   Bytes resident;
-  // How many passes all the models together run for each of this one's.
+  // How many passes all the models together run for each pass of this one. Lower means busier.
   double period = std::numeric_limits<double>::infinity();
-  // A dormant model gets only what it holds.
+  // A dormant model gets memory only for its held units.
   bool dormant = false;
 };
 

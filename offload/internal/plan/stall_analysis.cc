@@ -11,9 +11,11 @@ namespace tidegate::internal {
 namespace {
 
 constexpr double kNegligibleShare = 0.02;
-// Layers differ and rates vary, so transfers that need all of the compute's time do not hide.
+// The share of compute time that transfers may take and still be hidden. It is below 1 because
+// layers differ in size and transfer rates vary.
 constexpr double kHeadroom = 0.8;
 
+// Whether most of the streamed bytes are in storages that some unit writes, as in training.
 bool MostlyWritten(const PlanRequest& request, const Plan& plan) {
   std::vector<bool> written(request.storages.size());
   for (const Unit& unit : request.units) {
@@ -27,13 +29,14 @@ bool MostlyWritten(const PlanRequest& request, const Plan& plan) {
   return changing > constant;
 }
 
-// How much could move during a pass's compute, at the rate that these passes showed.
+// Estimates how many bytes could be transferred during one pass's compute, at the measured rate.
 Bytes Hidden(const PlanRequest& request, const Plan& plan, const PassTimes& times) {
-  // Such state moves in bursts, around updates that compute little. The mean rate says nothing.
+  // Written state moves in bursts, around updates that compute little, so its mean rate predicts
+  // nothing.
   if (MostlyWritten(request, plan)) return {};
   const size_t steps = request.order.empty() ? request.units.size() : request.order.size();
-  // With no room to load ahead, transfers ran only while compute waited. With room they were
-  // behind, and so ran all the time.
+  // With no room to prefetch, transfers ran only while compute waited. With room, they were the
+  // bottleneck, and so ran all the time.
   const bool took_turns =
       plan.prefetch_depth == 0 && plan.streaming_area * steps < plan.moved_per_pass * 2;
   const absl::Duration moving = took_turns ? times.waited : times.time;
@@ -84,7 +87,8 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
   }
   text = Waited(steady, "after the first pass");
   if (steady.waited == absl::ZeroDuration() && plan.moved_per_pass == Bytes()) {
-    // Such passes are timed only as they are submitted, so their length is not worth giving.
+    // Passes with no transfers are timed only as they are submitted, not as they run, so the text
+    // leaves out their length.
     text = "Everything stays on the device, so compute never waited after the first pass.";
   } else if (steady.wait_share() < kNegligibleShare) {
     text += ", which is negligible.";
@@ -95,7 +99,7 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
     // Whole MiB print exactly, so the figure can be typed as it stands.
     const Bytes budget = RoundUp(planned + others, 1_MiB);
     verdict.budget = budget;
-    // Short of that, it is an estimate.
+    // A budget that keeps everything resident is sure to work. A smaller one is an estimate.
     const bool everything = planned >= plan.resident_budget;
     absl::StrAppend(&text, ". A budget of ", everything ? "" : "about ", budget / 1_MiB,
                     everything ? " MiB would remove that wait by keeping everything on the device"

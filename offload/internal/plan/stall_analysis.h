@@ -10,12 +10,12 @@
 
 namespace tidegate::internal {
 
-// The least budget, from the request's on, at which loads overlap compute and a pass moves no more
-// than `hidden`. It is at most the budget at which nothing moves.
+// Returns the least budget, no lower than the request's, at which loads overlap compute and a pass
+// moves at most `hidden` bytes. The result is at most the budget at which nothing moves.
 absl::StatusOr<Bytes> BudgetToHide(PlanRequest request, Bytes hidden);
 
-// The times are of passes under the plan for `request`. `others` is the part of the user's budget
-// that is not the plan's.
+// `first` and `steady` were measured under the plan for `request`. `others` is the part of the
+// user's budget that the plan may not use.
 absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes& first,
                                     const PassTimes& steady, Bytes others, Bytes device_memory);
 
