@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tidegate/io/mapping.h"
+#include "tidegate/io/page_map.h"
 #include "tidegate/offload/internal/scheduler/arbiter.h"
 #include "tidegate/offload/internal/scheduler/model.h"
 
