@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/embed/internal/c_homes.h"
+#include "tidegate/embed/internal/c_plan.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
 #include "tidegate/offload/offloader.h"
 
@@ -95,13 +96,6 @@ absl::StatusOr<StorageId> AdoptForeign(Offloader& offloader, std::string name, D
   absl::StatusOr<StorageId> storage = offloader.Adopt(std::move(name), range, stream);
   *adopted = storage.ok();
   return storage;
-}
-
-absl::StatusOr<std::vector<StorageId>> StoragesOf(const tg_storage* storages, size_t count) {
-  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(storages, count, "an array of storages"));
-  std::vector<StorageId> ids;
-  for (const tg_storage storage : given) ids.push_back(StorageId{storage});
-  return ids;
 }
 
 absl::StatusOr<tg_lease*> OpenLease(const tg_offloader* handle, tg_unit unit,
@@ -204,8 +198,10 @@ tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const
                                 tg_unit* unit) {
   return Guard(unit, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<tg_unit> {
                  Unit added = {std::string(TextOf(name, "unnamed"))};
-                 TG_ASSIGN_OR_RETURN(added.reads, StoragesOf(reads, read_count));
-                 TG_ASSIGN_OR_RETURN(added.writes, StoragesOf(writes, write_count));
+                 TG_ASSIGN_OR_RETURN(added.reads,
+                                     IdsOf<StorageId>(reads, read_count, "an array of storages"));
+                 TG_ASSIGN_OR_RETURN(added.writes,
+                                     IdsOf<StorageId>(writes, write_count, "an array of storages"));
                  TG_ASSIGN_OR_RETURN(const UnitId id, o.AddUnit(std::move(added)));
                  return static_cast<tg_unit>(id);
                }));
@@ -218,10 +214,7 @@ tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit) {
 tg_status tg_offloader_set_order(tg_offloader* offloader, const tg_unit* units, const size_t* steps,
                                  size_t count) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(units, count, "the array of units"));
-    std::vector<UnitUse> order;
-    for (const tg_unit unit : given)
-      order.emplace_back(UnitId{unit}, steps != nullptr ? steps[order.size()] : 1);
+    TG_ASSIGN_OR_RETURN(std::vector<UnitUse> order, OrderOf(units, steps, count));
     return o.SetOrder(std::move(order));
   }));
 }
@@ -245,15 +238,8 @@ tg_status tg_offloader_remove_hold(tg_offloader* offloader, const char* unit_nam
 tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,
                             size_t count) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const auto flags, SpanOf(resident, count, "the array for residency"));
     TG_ASSIGN_OR_RETURN(const Plan made, o.plan());
-    for (size_t i = 0; i < count; ++i)
-      flags[i] = i < made.resident.size() && made.resident[i] ? 1 : 0;
-    return WriteStruct(
-        tg_plan{0, made.resident_bytes.count(), made.streaming_area.count(), made.prefetch_depth,
-                made.moved_per_pass.count(), made.smallest_budget.count(),
-                made.overlap_budget.count(), made.resident_budget.count()},
-        plan, "tg_plan");
+    return WritePlan(made, plan, resident, count);
   }));
 }
 
@@ -298,7 +284,8 @@ tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* st
                                    size_t count, size_t* written) {
   return Guard(written, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<size_t> {
                  if (storages == nullptr) return o.TakeWrites();
-                 TG_ASSIGN_OR_RETURN(const std::vector<StorageId> ids, StoragesOf(storages, count));
+                 TG_ASSIGN_OR_RETURN(const std::vector<StorageId> ids,
+                                     IdsOf<StorageId>(storages, count, "an array of storages"));
                  return o.TakeWrites(ids);
                }));
 }

@@ -1,26 +1,41 @@
 // The C interface's planner, which needs no runtime.
 
-#include <algorithm>
+#include "tidegate/embed/internal/c_plan.h"
+
 #include <bit>
 #include <span>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "tidegate/embed/internal/boundary.h"
-#include "tidegate/offload/plan.h"
 
 using namespace tidegate;            // NOLINT(google-build-using-namespace)
 using namespace tidegate::internal;  // NOLINT(google-build-using-namespace)
 
-namespace {
+namespace tidegate::internal {
 
-template <typename Id>
-absl::StatusOr<std::vector<Id>> IdsOf(const uint32_t* numbers, size_t count, const char* name) {
-  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(numbers, count, name));
-  std::vector<Id> ids(count);
-  std::ranges::transform(given, ids.begin(), [](uint32_t number) { return Id{number}; });
-  return ids;
+absl::StatusOr<std::vector<UnitUse>> OrderOf(const tg_unit* units, const size_t* steps,
+                                             size_t count) {
+  TG_ASSIGN_OR_RETURN(const auto given, SpanOf(units, count, "the array of units in the order"));
+  std::vector<UnitUse> order;
+  for (const tg_unit unit : given)
+    order.emplace_back(UnitId{unit}, steps != nullptr ? steps[order.size()] : 1);
+  return order;
 }
+
+absl::Status WritePlan(const Plan& made, tg_plan* plan, uint8_t* resident, size_t count) {
+  TG_ASSIGN_OR_RETURN(const auto flags, SpanOf(resident, count, "the array for residency"));
+  for (size_t i = 0; i < count; ++i)
+    flags[i] = i < made.resident.size() && made.resident[i] ? 1 : 0;
+  return WriteStruct(
+      tg_plan{0, made.resident_bytes.count(), made.streaming_area.count(), made.prefetch_depth,
+              made.moved_per_pass.count(), made.smallest_budget.count(),
+              made.overlap_budget.count(), made.resident_budget.count()},
+      plan, "tg_plan");
+}
+
+}  // namespace tidegate::internal
+
+namespace {
 
 absl::StatusOr<PlanRequest> RequestOf(const tg_plan_request& given) {
   PlanRequest request = {.budget = LimitOf(given.budget)};
@@ -39,9 +54,7 @@ absl::StatusOr<PlanRequest> RequestOf(const tg_plan_request& given) {
     TG_ASSIGN_OR_RETURN(added.writes,
                         IdsOf<StorageId>(unit.writes, unit.write_count, "an array of storages"));
   }
-  TG_ASSIGN_OR_RETURN(const auto order, IdsOf<UnitId>(given.order, given.order_count, "the order"));
-  for (size_t i = 0; i < order.size(); ++i)
-    request.order.emplace_back(order[i], given.steps != nullptr ? given.steps[i] : 1);
+  TG_ASSIGN_OR_RETURN(request.order, OrderOf(given.order, given.steps, given.order_count));
   TG_ASSIGN_OR_RETURN(request.held,
                       IdsOf<UnitId>(given.held, given.held_count, "the array of held units"));
   return request;
@@ -54,15 +67,8 @@ tg_status tg_make_plan(const tg_plan_request* request, tg_plan* plan, uint8_t* r
   return Guard([=]() -> absl::Status {
     TG_RETURN_IF_ERROR(NotNull(request, "tg_plan_request"));
     TG_ASSIGN_OR_RETURN(const tg_plan_request given, ReadStruct(request, "tg_plan_request"));
-    TG_ASSIGN_OR_RETURN(const auto flags, SpanOf(resident, count, "the array for residency"));
     TG_ASSIGN_OR_RETURN(const PlanRequest wanted, RequestOf(given));
     TG_ASSIGN_OR_RETURN(const Plan made, MakePlan(wanted));
-    for (size_t i = 0; i < count; ++i)
-      flags[i] = i < made.resident.size() && made.resident[i] ? 1 : 0;
-    return WriteStruct(
-        tg_plan{0, made.resident_bytes.count(), made.streaming_area.count(), made.prefetch_depth,
-                made.moved_per_pass.count(), made.smallest_budget.count(),
-                made.overlap_budget.count(), made.resident_budget.count()},
-        plan, "tg_plan");
+    return WritePlan(made, plan, resident, count);
   });
 }
