@@ -172,17 +172,6 @@ TEST_P(SharingTest, UnusedHintsAreForgotten) {
   EXPECT_EQ(misses_in_two_passes(), 0);
 }
 
-TEST_P(SharingTest, HintsTakeTheRoomOfTheOrdersPrefetchesAndNotEachOthers) {
-  Model model(GetParam(), 2 * kLayer);
-  model.AddLayers(6, HomeKind::kConstMemory);
-  ASSERT_OK(model->SetOrder({UnitId{0}, UnitId{1}, UnitId{2}, UnitId{3}}));
-  model.Run({0, 1, 2, 3});
-  const uint64_t misses = model->stats().misses;
-  for (const uint32_t expert : {4, 5}) ASSERT_OK(model->Prefetch(UnitId{expert}));
-  model.Run({4, 5});
-  EXPECT_EQ(model->stats().misses, misses);
-}
-
 TEST_P(SharingTest, WhatOneModelHoldsIsNotInAnothersPlan) {
   Model holder(GetParam(), 3 * kLayer);
   Model other(holder.runtime);
@@ -200,6 +189,18 @@ TEST_P(SharingTest, WhatOneModelHoldsIsNotInAnothersPlan) {
 
 INSTANTIATE_TEST_SUITE_P(On, SharingTest, testing::Values("host", "sim", "segments", "stand_in"),
                          [](const auto& test) { return test.param; });
+
+// On the host, loads are on a stream, so the memory of an evicted prefetch is free at once.
+TEST(SharingOnHostTest, HintsTakeTheRoomOfTheOrdersPrefetchesAndNotEachOthers) {
+  Model model("host", 2 * kLayer);
+  model.AddLayers(6, HomeKind::kConstMemory);
+  ASSERT_OK(model->SetOrder({UnitId{0}, UnitId{1}, UnitId{2}, UnitId{3}}));
+  model.Run({0, 1, 2, 3});
+  const uint64_t misses = model->stats().misses;
+  for (const uint32_t expert : {4, 5}) ASSERT_OK(model->Prefetch(UnitId{expert}));
+  model.Run({4, 5});
+  EXPECT_EQ(model->stats().misses, misses);
+}
 
 // Tells a test when another thread has begun to wait.
 class WatchedClock final : public Clock {

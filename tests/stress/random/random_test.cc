@@ -98,8 +98,8 @@ TEST_P(FailureTest, AnyBackendCallMayFail) {
       failed.insert(*outcome.failed_call);
     }
   }
-  // Only a graph capture links streams.
-  failed.insert(Call::kLink);
+  // Only a graph capture links streams, and only an offloader's stall timer has timed events.
+  failed.insert({Call::kLink, Call::kCreateTimedEvent, Call::kElapsedTime});
   EXPECT_EQ(failed.size(), ForwardingBackend::kCallKinds);
 }
 
