@@ -43,13 +43,16 @@ class LayerFile {
   LayerFile& operator=(const LayerFile&) = delete;
   ~LayerFile() { unlink(path_.c_str()); }
 
+  FileRange Layer(uint32_t layer) const {
+    return Must(FileRange::Open(path_, header_ + (layer * layer_size_.count()), layer_size_));
+  }
+
   // An offloader with a unit for each layer.
-  Offloader Offload(Runtime& runtime) const {
+  Offloader Offload(Runtime& runtime, FilePlacement placement = FilePlacement::kAligned) const {
     Offloader offloader = Must(Offloader::Create(runtime));
     for (uint32_t layer = 0; layer < layers_; ++layer) {
-      const FileRange range =
-          Must(FileRange::Open(path_, header_ + (layer * layer_size_.count()), layer_size_));
-      Must(offloader.AddUnit({.reads = {Must(offloader.AddStorage("layer", range))}}));
+      Must(offloader.AddUnit(
+          {.reads = {Must(offloader.AddStorage("layer", Layer(layer), placement))}}));
     }
     return offloader;
   }
@@ -72,10 +75,11 @@ void Compute(std::span<const std::byte> weights, double seconds) {
 }
 
 // The time of a second pass. A compute time of zero launches nothing.
-double SecondPass(const LayerFile& file, Bytes budget, double compute_seconds) {
+double SecondPass(const LayerFile& file, FilePlacement placement, Bytes budget,
+                  double compute_seconds) {
   const auto runtime = Must(Runtime::Open("host", {.budget = budget}));
   const Stream stream = Must(runtime->NewStream("compute"));
-  Offloader offloader = file.Offload(*runtime);
+  Offloader offloader = file.Offload(*runtime, placement);
   // Taken on the stream, so that the pass starts and ends in the steady state.
   std::array<double, 2> ends{};
   for (double& end : ends) {
@@ -95,27 +99,36 @@ double SecondPass(const LayerFile& file, Bytes budget, double compute_seconds) {
 
 // Arguments: the budget in layers, and compute's time as a percentage of the transfers'. `ratio` is
 // the pass over the larger of the two alone. A disk drifts, so each turn measures all three.
-void BM_OffloadOverlap(benchmark::State& state) {
+void Overlap(benchmark::State& state, FilePlacement placement) {
   // The header has an odd size, as in a real checkpoint.
   const LayerFile file(kLayers, kLayer, 1000);
-  const Bytes budget = kLayer * state.range(0);
+  const Bytes budget =
+      RoundUp(Footprint(SkewOf(file.Layer(0), placement) + kLayer, 2_MiB) * state.range(0), 2_MiB);
   std::vector<double> ratios;
   std::vector<double> transfers;
   for ([[maybe_unused]] auto _ : state) {
-    const double transfer = transfers.emplace_back(SecondPass(file, budget, 0));
+    const double transfer = transfers.emplace_back(SecondPass(file, placement, budget, 0));
     const double per_layer = transfer * static_cast<double>(state.range(1)) / 100 / kLayers;
-    const double compute = SecondPass(file, Bytes::Unlimited(), per_layer);
-    const double both = SecondPass(file, budget, per_layer);
+    const double compute = SecondPass(file, placement, Bytes::Unlimited(), per_layer);
+    const double both = SecondPass(file, placement, budget, per_layer);
     ratios.push_back(both / std::max(transfer, compute));
     state.SetIterationTime(both);
   }
   state.counters = {{"ratio", Median(ratios)}, {"transfer_ms", Median(transfers) * 1e3}};
 }
-BENCHMARK(BM_OffloadOverlap)
-    ->ArgsProduct({{2, 6}, {50, 100, 200}})
-    ->Iterations(5)
-    ->UseManualTime()
-    ->Unit(benchmark::kMillisecond);
+
+void BM_OffloadOverlap(benchmark::State& state) { Overlap(state, FilePlacement::kAligned); }
+// The same with no copy out of staging. Each layer then takes one more page.
+void BM_OverlapInPlace(benchmark::State& state) { Overlap(state, FilePlacement::kInPlace); }
+
+void OverlapCells(benchmark::Benchmark* cells) {
+  cells->ArgsProduct({{2, 6}, {50, 100, 200}})
+      ->Iterations(5)
+      ->UseManualTime()
+      ->Unit(benchmark::kMillisecond);
+}
+BENCHMARK(BM_OffloadOverlap)->Apply(OverlapCells);
+BENCHMARK(BM_OverlapInPlace)->Apply(OverlapCells);
 
 // Leases a second, over all of that many offloaders in 24 MiB. Each has a thread, a stream and a
 // model of 16 layers of 4 MiB, whose kernels take 1 ms without using a core.

@@ -20,7 +20,8 @@
 namespace tidegate {
 
 // A storage is bytes that move as one; tied weights share one. A unit is the storages that some
-// work needs at once. Both are numbered from 0, in the order in which they were added.
+// work needs at once. Both are numbered from 0, in the order in which they were added. After a
+// removal, numbers may be skipped.
 enum class StorageId : uint32_t {};
 enum class UnitId : uint32_t {};
 

@@ -23,6 +23,7 @@ using internal::Activity;
 using internal::Demand;
 using internal::DivideBudget;
 using internal::EvictionQueue;
+using internal::Fetched;
 using internal::LeaseQueue;
 using internal::OrderLearner;
 using internal::PassOrder;
@@ -78,10 +79,10 @@ class PrefetcherTest : public testing::Test, public Prefetcher::Target {
   void Unprotect(UnitId unit, internal::Priority /*why*/) override {
     protected_.erase(protected_.find(unit));
   }
-  bool Prefetch(UnitId unit) override {
-    if (protected_.size() > room_) return false;
+  Fetched Prefetch(UnitId unit) override {
+    if (protected_.size() > room_) return Fetched::kNo;
     fetched_.push_back(static_cast<int>(unit));
-    return true;
+    return result_;
   }
 
   // What is fetched after a lease on the unit.
@@ -92,6 +93,7 @@ class PrefetcherTest : public testing::Test, public Prefetcher::Target {
   }
 
   size_t room_ = 2;
+  Fetched result_ = Fetched::kForNow;
   std::multiset<UnitId> protected_;
   std::vector<int> fetched_;
   Prefetcher prefetcher_{*this};
@@ -115,6 +117,16 @@ TEST_F(PrefetcherTest, AWrongGuessClosesTheWindowAndRightOnesReopenIt) {
   EXPECT_THAT(Lease(3), ElementsAre(4));
   EXPECT_THAT(Lease(4), ElementsAre(5, 6));
   EXPECT_THAT(Lease(5), ElementsAre(7, 8, 9));
+}
+
+TEST_F(PrefetcherTest, RestsWhileEverythingIsResident) {
+  room_ = 100;
+  result_ = Fetched::kForGood;
+  prefetcher_.SetOrder(AccessOrder({Units({0, 1, 2})}), true);
+  EXPECT_THAT(Lease(0), ElementsAre(1, 2, 0));
+  for (const uint32_t unit : {1, 2, 0, 1}) EXPECT_THAT(Lease(unit), IsEmpty());
+  prefetcher_.Rewind();
+  EXPECT_THAT(Lease(2), ElementsAre(0, 1, 2));
 }
 
 TEST_F(PrefetcherTest, HintsGoFirstAndAreForgottenAfterAPass) {

@@ -1,19 +1,19 @@
 #include "tidegate/offload/internal/scheduler/io_worker.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/thread.h"
 #include "tidegate/base/status.h"
+#include "tidegate/io/streaming_copy.h"
 
 namespace tidegate::internal {
 namespace {
 
 constexpr Bytes kPage = File::kDirectAlignment;
 constexpr Bytes kLargestPiece = 4_MiB;
-constexpr size_t kQueueDepth = 4;
+constexpr size_t kQueueDepth = 8;
 // A unit spans a few shards at most, and a process may have as few as 256 descriptors.
 constexpr size_t kMostOpenFiles = 16;
 
@@ -22,7 +22,7 @@ constexpr size_t kMostOpenFiles = 16;
 // A transfer that has begun. Its pieces share it, and the last to end completes the point.
 class IoWorker::Job {
  public:
-  Job(const IoWorker& worker, std::shared_ptr<Transfer> transfer)
+  Job(IoWorker& worker, std::shared_ptr<Transfer> transfer)
       : worker_(worker), transfer_(std::move(transfer)) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -36,12 +36,19 @@ class IoWorker::Job {
       if (touched_) Annotate();
       worker_.sync_.Complete(transfer_->done).IgnoreError();
     }
+    if (!touched_) return;
+    const MutexLock lock(worker_.mu_);
+    if (--worker_.in_flight_ == 0) worker_.changed_.notify_one();
   }
 
   const Transfer& transfer() const { return *transfer_; }
 
   void Begin() {
     touched_ = true;
+    {
+      const MutexLock lock(worker_.mu_);
+      ++worker_.in_flight_;
+    }
     Notify(Notice::What::kBegin);
     Annotate();
   }
@@ -69,7 +76,7 @@ class IoWorker::Job {
          std::source_location::current()});
   }
 
-  const IoWorker& worker_;
+  IoWorker& worker_;
   const std::shared_ptr<Transfer> transfer_;
   bool touched_ = false;
   // Pieces can end on several threads at once.
@@ -122,15 +129,24 @@ void IoWorker::Work() {
   }
 }
 
+absl::Status IoWorker::AwaitTurn(const Fence& after) {
+  // Giving up here reuses no memory early: the device copy's fence has the points of `after` too.
+  while (!stopping_) {
+    // A host wait polls eagerly. While the disk has work that would only take a core from compute.
+    const bool complete = sync_.Query(after).value_or(true);
+    if (const MutexLock lock(mu_); !complete && in_flight_ > 0) {
+      mu_.WaitFor(changed_, Clock::Monotonic(), absl::Milliseconds(1));
+      continue;
+    }
+    absl::Status waited = sync_.HostWait(after, absl::Milliseconds(100));
+    if (!absl::IsDeadlineExceeded(waited)) return waited;
+  }
+  return absl::CancelledError("the offloader was destroyed first");
+}
+
 absl::Status IoWorker::Dispatch(const std::shared_ptr<Job>& job) {
   const Transfer& transfer = job->transfer();
-  // Giving up here reuses no memory early: the device copy's fence has the points of `after` too.
-  absl::Status waited;
-  do {
-    if (stopping_) return absl::CancelledError("the offloader was destroyed first");
-    waited = sync_.HostWait(transfer.after, absl::Milliseconds(100));
-  } while (absl::IsDeadlineExceeded(waited));
-  TG_RETURN_IF_ERROR(waited);
+  TG_RETURN_IF_ERROR(AwaitTurn(transfer.after));
   for (const auto& source : transfer.sources) TG_RETURN_IF_ERROR(source->status);
   job->Begin();
 
@@ -222,7 +238,7 @@ absl::StatusOr<Bytes> IoWorker::SubmitStaged(const std::shared_ptr<Job>& job,
 
 absl::Status IoWorker::CopyNow(void* to, const void* from, Bytes size, bool accessible) {
   if (accessible) {
-    std::memcpy(to, from, size.count());
+    StreamingCopy(static_cast<std::byte*>(to), {static_cast<const std::byte*>(from), size.count()});
     return absl::OkStatus();
   }
   TG_RETURN_IF_ERROR(sync_.Check(stream_));

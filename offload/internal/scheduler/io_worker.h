@@ -71,6 +71,8 @@ class IoWorker {
 
   absl::Status SetUp(bool needs_stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Work() ABSL_LOCKS_EXCLUDED(mu_);
+  // Blocks until the work that the transfer must follow is complete.
+  absl::Status AwaitTurn(const Fence& after) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status Dispatch(const std::shared_ptr<Job>& job);
   // Each submits one request for the transfer's bytes from `at` on, and returns how many of them it
   // covers. The first returns zero if those bytes cannot be transferred in place.
@@ -98,6 +100,8 @@ class IoWorker {
   Mutex mu_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<Transfer>> waiting_ ABSL_GUARDED_BY(mu_);
+  // Jobs that have begun and not ended.
+  size_t in_flight_ ABSL_GUARDED_BY(mu_) = 0;
   std::atomic<bool> stopping_ = false;
 };
 

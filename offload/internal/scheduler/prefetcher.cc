@@ -11,7 +11,8 @@ void Prefetcher::SetOrder(AccessOrder order, bool declared) {
   order_ = std::move(order);
   declared_ = declared;
   window_ = kWidestWindow;
-  protected_from_ = fetched_to_ = protected_to_ = order_.next();
+  protected_from_ = protected_to_ = order_.next();
+  Rewind();
 }
 
 void Prefetcher::Visit(UnitId unit) {
@@ -47,16 +48,18 @@ void Prefetcher::EndPass() {
 
 void Prefetcher::RunAhead() {
   for (const HintRecord& hint : hints_) {
-    if (!target_.Prefetch(hint.unit)) return;
+    if (target_.Prefetch(hint.unit) == Fetched::kNo) return;
   }
   const uint64_t end = std::min(order_.horizon(), order_.next() + window_);
-  for (; fetched_to_ < end; ++fetched_to_) {
+  for (; fetched_to_ < end && resident_run_ < order_.size(); ++fetched_to_) {
     const UnitId unit = order_.UnitAt(fetched_to_);
     if (fetched_to_ == protected_to_) {
       target_.Protect(unit, Priority::kExpected);
       ++protected_to_;
     }
-    if (!target_.Prefetch(unit)) return;
+    const Fetched fetched = target_.Prefetch(unit);
+    if (fetched == Fetched::kNo) return;
+    resident_run_ = fetched == Fetched::kForGood ? resident_run_ + 1 : 0;
   }
 }
 
@@ -88,6 +91,8 @@ void Prefetcher::UnprotectPastSteps() {
   for (; protected_from_ < std::min(next, protected_to_); ++protected_from_)
     target_.Unprotect(order_.UnitAt(protected_from_), Priority::kExpected);
   protected_from_ = next;
+  // Steps that were skipped before they were fetched break the run.
+  if (fetched_to_ < next && resident_run_ < order_.size()) resident_run_ = 0;
   fetched_to_ = std::max(fetched_to_, next);
   protected_to_ = std::max(protected_to_, next);
 }

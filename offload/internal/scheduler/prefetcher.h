@@ -19,6 +19,15 @@ namespace tidegate::internal {
 // Why a unit is fetched. The more urgent the reason, the more may be evicted for it.
 enum class Priority : uint8_t { kExpected, kHinted, kLeased };
 
+enum class Fetched : uint8_t {
+  // Not all of the unit's loads could start.
+  kNo,
+  // It is loaded or loading, and will be evicted again.
+  kForNow,
+  // It is loaded or loading, and resident.
+  kForGood,
+};
+
 class Prefetcher {
  public:
   // Carries out the decisions. It ignores units that have been removed.
@@ -27,8 +36,8 @@ class Prefetcher {
     // Protections count: a unit stays protected until each Protect() has had its Unprotect().
     virtual void Protect(UnitId unit, Priority why) = 0;
     virtual void Unprotect(UnitId unit, Priority why) = 0;
-    // Starts the unit's loads without waiting. Returns false if not all of them could start.
-    virtual bool Prefetch(UnitId unit) = 0;
+    // Starts the unit's loads without waiting.
+    virtual Fetched Prefetch(UnitId unit) = 0;
 
    protected:
     ~Target() = default;
@@ -52,7 +61,10 @@ class Prefetcher {
   // Fetches as far ahead as there is room.
   void RunAhead();
   // Makes RunAhead() look again at the steps that it has fetched, since one has lost its copy.
-  void Rewind() { fetched_to_ = protected_from_; }
+  void Rewind() {
+    fetched_to_ = protected_from_;
+    resident_run_ = 0;
+  }
   // Gives up all protections and hints.
   void Clear();
 
@@ -77,6 +89,8 @@ class Prefetcher {
   uint64_t protected_from_ = 0;
   uint64_t fetched_to_ = 0;
   uint64_t protected_to_ = 0;
+  // How many steps in a row were fetched for good. After a whole repetition, none is left to fetch.
+  size_t resident_run_ = 0;
   std::vector<HintRecord> hints_;
   uint64_t leases_ = 0;
 };

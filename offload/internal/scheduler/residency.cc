@@ -219,16 +219,20 @@ void Residency::ChangeProtection(UnitRecord& unit, int protections, int hints) {
   }
 }
 
-bool Residency::Prefetch(UnitId unit) {
+Fetched Residency::Prefetch(UnitId unit) {
   awaits_pool_ = false;
+  Fetched fetched = Fetched::kForGood;
   const UnitRecord* const record = table_.FindOrNull(unit);
-  if (record == nullptr) return true;
-  // An error waits until a lease needs the storage, and meets it again.
-  const bool fetched =
-      std::ranges::all_of(record->members, [this](const UnitRecord::Member& member) {
-        return Fetch(*member.storage, Priority::kExpected).ok();
-      });
-  return transfers_.SealLoads().ok() && fetched;
+  if (record == nullptr) return fetched;
+  for (const UnitRecord::Member& member : record->members) {
+    // An error waits until a lease needs the storage, and meets it again.
+    if (!Fetch(*member.storage, Priority::kExpected).ok()) {
+      fetched = Fetched::kNo;
+      break;
+    }
+    if (!member.storage->resident) fetched = Fetched::kForNow;
+  }
+  return transfers_.SealLoads().ok() ? fetched : Fetched::kNo;
 }
 
 void Residency::ForgiveWastedPrefetches() {
@@ -290,7 +294,7 @@ absl::Status Residency::Drop(StorageRecord& storage) {
   TG_RETURN_IF_ERROR(transfers_.Drop(storage));
   in_area_ -= taken;
   storage.awaiting_use = false;
-  lost_prefetch_ = lost_prefetch_ || storage.protections > 0;
+  lost_prefetch_ = lost_prefetch_ || storage.protections > 0 || storage.resident;
   EvictionQueue::Remove(storage);
   return absl::OkStatus();
 }

@@ -85,12 +85,13 @@ class Residency final : public Prefetcher::Target {
 
   void Protect(UnitId unit, Priority why) override;
   void Unprotect(UnitId unit, Priority why) override;
-  bool Prefetch(UnitId unit) override;
+  Fetched Prefetch(UnitId unit) override;
   // For a unit that is about to be removed.
   void UnprotectAll(UnitRecord& unit);
   // Whether the last prefetch failed for want of memory that may free itself.
   bool awaits_pool() const { return awaits_pool_; }
-  // Whether a protected storage has lost its contents on the device since the last call.
+  // Whether a protected or resident storage has lost its contents on the device since the last
+  // call.
   bool TakeLostPrefetch() { return std::exchange(lost_prefetch_, false); }
   // For when the storage's device copy, or an alias's, has become stale.
   void NoteStale() { lost_prefetch_ = true; }

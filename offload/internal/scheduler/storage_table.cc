@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
@@ -11,36 +12,17 @@
 namespace tidegate::internal {
 namespace {
 
-// Gives the record the next free id, and puts it in the map.
-template <typename Id, typename Pointer>
-auto* Insert(absl::flat_hash_map<Id, Pointer>& records, uint64_t& added, Pointer record) {
-  while (records.contains(static_cast<Id>(added))) ++added;
-  record->serial = added++;
-  record->id = static_cast<Id>(record->serial);
-  const Id id = record->id;
-  return records.emplace(id, std::move(record)).first->second.get();
-}
-
-template <typename Record, typename Map>
-std::vector<Record*> InOrder(const Map& records) {
-  std::vector<Record*> all;
-  all.reserve(records.size());
-  for (const auto& [id, record] : records) all.push_back(record.get());
-  std::ranges::sort(all, {}, &Record::serial);
-  return all;
-}
-
-absl::Status NoSuch(std::string_view kind, uint32_t id, uint64_t added) {
+absl::Status NoSuch(std::string_view kind, uint32_t id, bool issued) {
   return absl::InvalidArgumentError(
-      absl::StrCat("there is no ", kind, " ", id, id < added ? ": it was removed" : ""));
+      absl::StrCat("there is no ", kind, " ", id, issued ? ": it was removed" : ""));
 }
 
 }  // namespace
 
 const UnitRecord::Member* UnitRecord::Find(StorageId storage) const {
-  const auto member =
+  const auto* const member =
       std::ranges::lower_bound(members, storage, {}, [](const Member& m) { return m.storage->id; });
-  return member != members.end() && member->storage->id == storage ? &*member : nullptr;
+  return member != members.end() && member->storage->id == storage ? member : nullptr;
 }
 
 Bytes UnitRecord::footprint() const {
@@ -59,7 +41,7 @@ absl::StatusOr<StorageRecord*> StorageTable::AddStorage(std::string name, Bytes 
   storage->size = size;
   storage->skew = skew;
   storage->footprint = Footprint(storage->skew + size, granule_);
-  return Insert(storages_, storages_added_, std::move(storage));
+  return storages_.Add(std::move(storage));
 }
 
 absl::StatusOr<StorageRecord*> StorageTable::AddPart(std::string name, StorageId whole_id,
@@ -96,7 +78,7 @@ absl::StatusOr<UnitRecord*> StorageTable::AddUnit(Unit unit) {
   for (const UnitRecord::Member& member : record->members) ++member.storage->units;
   record->name = std::move(unit.name);
   record->computes = unit.computes;
-  return Insert(units_, units_added_, std::move(record));
+  return units_.Add(std::move(record));
 }
 
 absl::Status StorageTable::CheckRemovable(const StorageRecord& storage) {
@@ -111,12 +93,12 @@ absl::Status StorageTable::CheckRemovable(const StorageRecord& storage) {
 
 std::shared_ptr<StorageRecord> StorageTable::Remove(StorageRecord& storage) {
   for (StorageRecord* alias : storage.aliases) std::erase(alias->aliases, &storage);
-  return std::move(storages_.extract(storage.id).mapped());
+  return storages_.Remove(storage.id);
 }
 
 void StorageTable::Remove(UnitRecord& unit) {
   for (const UnitRecord::Member& member : unit.members) --member.storage->units;
-  units_.erase(UnitId{unit.id});
+  units_.Remove(unit.id);
 }
 
 void StorageTable::SetHeld(UnitRecord& unit, bool held) {
@@ -124,36 +106,24 @@ void StorageTable::SetHeld(UnitRecord& unit, bool held) {
   for (const UnitRecord::Member& member : unit.members) member.storage->holds += held ? 1 : -1;
 }
 
-UnitRecord* StorageTable::FindOrNull(UnitId id) const {
-  const auto found = units_.find(id);
-  return found != units_.end() ? found->second.get() : nullptr;
-}
-
 absl::StatusOr<StorageRecord*> StorageTable::Find(StorageId id) const {
-  const auto found = storages_.find(id);
-  if (found != storages_.end()) return found->second.get();
-  return NoSuch("storage", static_cast<uint32_t>(id), storages_added_);
+  if (StorageRecord* const storage = storages_.Find(id)) return storage;
+  return NoSuch("storage", static_cast<uint32_t>(id), storages_.WasIssued(id));
 }
 
 absl::StatusOr<UnitRecord*> StorageTable::Find(UnitId id) const {
   if (UnitRecord* const unit = FindOrNull(id)) return unit;
-  return NoSuch("unit", static_cast<uint32_t>(id), units_added_);
+  return NoSuch("unit", static_cast<uint32_t>(id), units_.WasIssued(id));
 }
 
 absl::StatusOr<std::vector<UnitRecord*>> StorageTable::Find(std::string_view unit_name) const {
   std::vector<UnitRecord*> named;
-  for (const auto& [id, unit] : units_) {
-    if (unit->name == unit_name) named.push_back(unit.get());
+  for (UnitRecord* unit : Units()) {
+    if (unit->name == unit_name) named.push_back(unit);
   }
   if (!named.empty()) return named;
   return absl::NotFoundError(absl::StrCat("there is no unit named ", Quote(unit_name)));
 }
-
-std::vector<StorageRecord*> StorageTable::Storages() const {
-  return InOrder<StorageRecord>(storages_);
-}
-
-std::vector<UnitRecord*> StorageTable::Units() const { return InOrder<UnitRecord>(units_); }
 
 absl::Status StorageTable::CheckInvariants() const {
   struct Counts {
@@ -163,7 +133,7 @@ absl::Status StorageTable::CheckInvariants() const {
     uint32_t leases = 0;
   };
   absl::flat_hash_map<const StorageRecord*, Counts> expected;
-  for (const auto& [id, unit] : units_) {
+  for (const UnitRecord* unit : Units()) {
     for (const UnitRecord::Member& member : unit->members) {
       Counts& counts = expected[member.storage];
       ++counts.units;
@@ -172,8 +142,8 @@ absl::Status StorageTable::CheckInvariants() const {
       counts.leases += unit->leases;
     }
   }
-  for (const auto& [id, storage] : storages_) {
-    const Counts& counts = expected[storage.get()];
+  for (const StorageRecord* storage : Storages()) {
+    const Counts& counts = expected[storage];
     // A lease that waits its turn counts on its unit only.
     if (storage->units != counts.units || storage->holds != counts.holds ||
         storage->protections != counts.protections || storage->leases.size() > counts.leases)

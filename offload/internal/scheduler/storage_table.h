@@ -1,7 +1,4 @@
-// One model's storages and units, by id.
-//
-// Ids count up from 0, so one that was removed is refused and not mistaken for a newer one. After
-// 2^32 they start again, and skip those in use. Thread-compatible.
+// One model's storages and units, by id. Thread-compatible.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_STORAGE_TABLE_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_STORAGE_TABLE_H_
@@ -13,9 +10,10 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "tidegate/offload/internal/scheduler/id_table.h"
 #include "tidegate/offload/internal/scheduler/storage.h"
 #include "tidegate/offload/plan.h"
 
@@ -36,7 +34,7 @@ struct UnitRecord {
   std::string name;
   bool computes = true;
   // Its storages that are not empty, each once, by id.
-  std::vector<Member> members;
+  absl::InlinedVector<Member, 2> members;
   bool held = false;
 
   // Leases on it that are open, or on their way to that.
@@ -68,25 +66,23 @@ class StorageTable {
   static void SetHeld(UnitRecord& unit, bool held);
 
   // Null if there is none with that id.
-  UnitRecord* FindOrNull(UnitId id) const;
+  UnitRecord* FindOrNull(UnitId id) const { return units_.Find(id); }
   absl::StatusOr<StorageRecord*> Find(StorageId id) const;
   absl::StatusOr<UnitRecord*> Find(UnitId id) const;
   // Every unit with that name. kNotFound if there is none.
   absl::StatusOr<std::vector<UnitRecord*>> Find(std::string_view unit_name) const;
 
   // In the order in which they were added.
-  std::vector<StorageRecord*> Storages() const;
-  std::vector<UnitRecord*> Units() const;
+  std::vector<StorageRecord*> Storages() const { return storages_.All(); }
+  std::vector<UnitRecord*> Units() const { return units_.All(); }
 
   // Whether each storage's counts agree with the units that list it.
   absl::Status CheckInvariants() const;
 
  private:
   const Bytes granule_;
-  absl::flat_hash_map<StorageId, std::shared_ptr<StorageRecord>> storages_;
-  absl::flat_hash_map<UnitId, std::unique_ptr<UnitRecord>> units_;
-  uint64_t storages_added_ = 0;
-  uint64_t units_added_ = 0;
+  IdTable<StorageId, std::shared_ptr<StorageRecord>> storages_;
+  IdTable<UnitId, std::unique_ptr<UnitRecord>> units_;
 };
 
 }  // namespace tidegate::internal
