@@ -55,17 +55,29 @@ void Evict(const std::set<std::string>& paths) {
   }
 }
 
-// As `dd iflag=direct bs=8M` reads: front to back, into one buffer.
-absl::StatusOr<double> SecondsToRead(const std::set<std::string>& paths, const HostBuffer& buffer) {
-  TG_ASSIGN_OR_RETURN(const WriteView view, buffer.WriteOnHost());
+// As `dd iflag=direct bs=8M` reads: front to back, a piece at a time, going round `memory`.
+absl::StatusOr<double> SecondsToRead(const std::set<std::string>& paths,
+                                     std::span<std::byte> memory, Bytes piece) {
   const double start = Now();
   for (const std::string& path : paths) {
     TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
-    for (Bytes at; at < file->info().size; at += view.size()) {
-      TG_RETURN_IF_ERROR(file->Read(at.count(), view.bytes()));
+    for (Bytes at; at < file->info().size; at += piece) {
+      TG_RETURN_IF_ERROR(
+          file->Read(at.count(), memory.subspan(at.count() % memory.size(), piece.count())));
     }
   }
   return Now() - start;
+}
+
+// The same reads, but through that much memory that is touched for the first time, as `stream`'s
+// is. One buffer stays in the processor's cache, which a virtual disk that copies gains much from.
+absl::StatusOr<double> SecondsToReadThrough(const std::set<std::string>& paths, Bytes memory) {
+  constexpr Bytes kPiece = 8_MiB;
+  TG_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime, Runtime::Open("host"));
+  TG_ASSIGN_OR_RETURN(const Stream stream, runtime->NewStream("reads"));
+  TG_ASSIGN_OR_RETURN(const Blob blob, runtime->NewBlob(RoundUp(memory, kPiece), stream));
+  TG_ASSIGN_OR_RETURN(const WriteView view, blob.WriteOnHost());
+  return SecondsToRead(paths, view.bytes(), kPiece);
 }
 
 // The same launches as `stream` makes, over memory that is already on the device.
@@ -117,14 +129,21 @@ absl::Status Compare(benchmark::State& state, const std::string& model) {
       const HostBuffer buffer,
       HostBuffer::Allocate(runtime->arena(), 8_MiB, "reads", File::kDirectAlignment));
 
-  // A disk's speed drifts, so the three are timed in turns and each turn gives a ratio.
+  TG_ASSIGN_OR_RETURN(const WriteView one_buffer, buffer.WriteOnHost());
+
+  // A disk's speed drifts, so all of them are timed in turns and each turn gives a ratio.
   std::vector<double> reads;
+  std::vector<double> wide_reads;
   std::vector<double> checksums;
   std::vector<double> streams;
   std::vector<double> ratios;
   while (state.KeepRunning()) {
     Evict(paths);
-    TG_ASSIGN_OR_RETURN(reads.emplace_back(), SecondsToRead(paths, buffer));
+    TG_ASSIGN_OR_RETURN(reads.emplace_back(),
+                        SecondsToRead(paths, one_buffer.bytes(), buffer.size()));
+    Evict(paths);
+    TG_ASSIGN_OR_RETURN(wide_reads.emplace_back(),
+                        SecondsToReadThrough(paths, first.overlap_budget));
     TG_ASSIGN_OR_RETURN(checksums.emplace_back(), SecondsToChecksum(*runtime, checkpoint, memory));
     Evict(paths);
     TG_ASSIGN_OR_RETURN(const tools::StreamResult result, StreamOnce(device, checkpoint, budget));
@@ -134,6 +153,7 @@ absl::Status Compare(benchmark::State& state, const std::string& model) {
   }
   const double gigabytes = static_cast<double>(checkpoint.size().count()) / 1e9;
   state.counters["read_GBps"] = gigabytes / Median(reads);
+  state.counters["wide_read_GBps"] = gigabytes / Median(wide_reads);
   state.counters["checksum_GBps"] = gigabytes / Median(checksums);
   state.counters["stream_GBps"] = gigabytes / Median(streams);
   state.counters["ratio"] = Median(ratios);

@@ -30,6 +30,14 @@ Fence EarlierWork(const LeaseTerms& terms) {
   return earlier;
 }
 
+bool NothingToFollow(const LeaseTerms& terms) {
+  return std::ranges::all_of(terms.unit->members, [&](const Member& member) {
+    const StorageRecord& storage = *member.storage;
+    return storage.state == StorageState::kClean && storage.device.last_write.empty() &&
+           !Writes(terms, member);
+  });
+}
+
 bool IsStreamed(const UnitRecord& unit) {
   return !std::ranges::all_of(unit.members,
                               [](const Member& member) { return member.storage->resident; });
@@ -108,6 +116,11 @@ absl::Status LeaseBroker::Prepare(const LeaseTerms& terms, bool capturing) {
   arbiter_.sharing.CountLease(*model_);
   terms.unit->last_pass = model_->activity.passes();
   Pin(*model_, terms);
+  // For weights that are only read, this leaves the steps that follow nothing to look at.
+  for (const Member& member : terms.unit->members) {
+    Fence& last_write = member.storage->device.last_write;
+    if (!last_write.empty() && sync_.IsComplete(last_write)) last_write.Clear();
+  }
   model_->prefetcher.Visit(terms.unit->id);
   return absl::OkStatus();
 }
@@ -133,7 +146,7 @@ StallTimer::Wait LeaseBroker::TimeStall(const LeaseTerms& terms) {
       return timer.BeginWait(terms.stream);
     model_->transfers.AddTransfers(storage, Writes(terms, member), transfers);
   }
-  const bool ready = sync_.IsComplete(transfers) ||
+  const bool ready = transfers.empty() || sync_.IsComplete(transfers) ||
                      (terms.stream && sync_.IsOrdered(transfers, *terms.stream)) ||
                      sync_.Query(transfers).value_or(false);
   return ready ? StallTimer::Wait() : timer.BeginWait(terms.stream);
@@ -169,6 +182,7 @@ absl::Status LeaseBroker::FollowEarlierWork(const LeaseTerms& terms, bool captur
     TG_RETURN_IF_ERROR(Unlocked(
         arbiter_.mu, [this, last = model_->last_work] { return wddm_.AwaitCompute(last); }));
   }
+  if (!capturing && NothingToFollow(terms)) return absl::OkStatus();
   TG_RETURN_IF_ERROR(AwaitOnHost(terms));
   if (!terms.stream) return absl::OkStatus();
   if (!capturing) return sync_.Wait(*terms.stream, EarlierWork(terms));
@@ -266,8 +280,11 @@ void LeaseBroker::Close(const LeaseTerms& terms) {
     for (const Member& member : unit.members)
       model.transfers.Annotate(*member.storage, Writes(terms, member), terms.stream, terms.where);
   }
-  const bool ends_pass = model.prefetcher.order().between_passes();
-  model.timer.Extend(ends_pass && model.residency.streams() ? terms.stream : std::nullopt);
+  // Where nothing moves, the clock and the pool's figures are read only at the end of the order.
+  const bool streams = model.residency.streams();
+  const bool ends_order = model.prefetcher.order().between_passes();
+  if (streams || ends_order)
+    model.timer.Extend(streams && ends_order ? terms.stream : std::nullopt);
 
   Point done;
   if (terms.stream && IsStreamed(unit)) {
@@ -285,7 +302,7 @@ void LeaseBroker::Close(const LeaseTerms& terms) {
   --terms.unit->leases;
   model.replanner.NoteClose(terms.serial);
 
-  arbiter_.sharing.ObserveExternal();
+  if (streams || ends_order) arbiter_.sharing.ObserveExternal();
   if (model.activity.PassIsOver(model.prefetcher.order().pass_length()))
     arbiter_.sharing.EndPass(model, /*explicitly=*/false);
   for (const Member& member : unit.members) model.residency.WriteBehind(*member.storage);

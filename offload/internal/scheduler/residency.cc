@@ -164,8 +164,9 @@ bool Residency::BlockedOnHome(StorageRecord& storage, bool to_write) {
 absl::Status Residency::GiveMemory(StorageRecord& storage, Priority priority) {
   absl::Status first_error;
   if (!storage.resident) {
-    shared_.Evict({Excess(in_area_ + storage.footprint, area_), HighestVictimOf(priority), &owner_},
-                  first_error);
+    const Rank highest = HighestVictimOf(priority);
+    if (shared_.queue.Next(highest, &owner_) != nullptr)
+      shared_.Evict({Excess(in_area_ + storage.footprint, area_), highest, &owner_}, first_error);
     if (priority != Priority::kLeased && in_area_ + storage.footprint > area_) return WouldWait();
   }
   // The limit keeps one request from emptying the device when the trouble is not a lack of room.
