@@ -79,7 +79,11 @@ void IoQueue::Submit(Request request) {
 
 void IoQueue::DriveRing() {
   BlockFileSizeSignal();
+  // This much keeps a fast disk busy. More only delays the oldest request, on a disk that completes
+  // its requests in batches, as virtual ones do.
+  constexpr Bytes kMostInFlight = 8_MiB;
   std::list<Request> started;
+  Bytes in_flight;
   while (true) {
     const std::vector<IoRing::Result> results = ring_->Wait();
     MutexLock lock(mutex_);
@@ -88,6 +92,7 @@ void IoQueue::DriveRing() {
     for (const auto& [tag, moved] : results) {
       Request rest = std::move(*static_cast<Request*>(tag));
       started.remove_if([ended = tag](const Request& request) { return &request == ended; });
+      in_flight -= Bytes(rest.buffer.size());
       rest.offset += moved;
       rest.buffer = rest.buffer.subspan(moved);
       if (rest.buffer.empty()) {
@@ -97,8 +102,10 @@ void IoQueue::DriveRing() {
         work_changed_.notify_one();
       }
     }
-    for (; started.size() < depth_ && !for_ring_.empty(); for_ring_.pop_front()) {
+    for (; started.size() < depth_ && in_flight < kMostInFlight && !for_ring_.empty();
+         for_ring_.pop_front()) {
       Request& next = started.emplace_back(std::move(for_ring_.front()));
+      in_flight += Bytes(next.buffer.size());
       ring_->Add(next.file->DescriptorFor(next.offset, next.buffer), next.offset, next.buffer,
                  next.write, &next);
     }
