@@ -76,6 +76,9 @@ absl::StatusOr<StorageId> Offloader::AddStorage(std::string name,
     return Refuse(name, "needs a home whose writes are tracked");
   TG_ASSIGN_OR_RETURN(Home for_transfers, scheduler_->homes().HomeOf(home));
   const Bytes size(home->bytes().size());
+  home = internal::HomeAccess::Claim(home);
+  if (home == nullptr)
+    return Refuse(name, "cannot have a mapped home that is already another storage's");
   return scheduler_->catalog().AddStorage({.name = std::move(name),
                                            .size = size,
                                            .home = std::move(for_transfers),

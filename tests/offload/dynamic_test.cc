@@ -241,6 +241,27 @@ TEST(DynamicOnHostTest, OnlyAsManyAdoptedStoragesGoHomeAsAreInTheWay) {
   EXPECT_EQ(model->stats().stored, kLayer);
 }
 
+TEST(DynamicOnHostTest, AMappedHomeServesOneStorageAtATime) {
+  Model model("host", kLayer);
+  Model other(model.runtime);
+  const auto home = Must(MappedHomes({.spill_dir = model.folder.path()}).New(kLayer));
+  const StorageId first = Must(model->AddStorage("first", home));
+  EXPECT_ERROR(other->AddStorage("second", home), kInvalidArgument, "another storage's");
+  ASSERT_OK(model->RemoveStorage(first));
+  EXPECT_OK(other->AddStorage("second", home));
+}
+
+TEST(DynamicOnHostTest, ClosedOffloadersLeaveNoStagingInTheArena) {
+  const Model keeper("host", kLayer);
+  for (int round = 0; round < 2; ++round) {
+    Model model(keeper.runtime);
+    model.AddLayers(1, HomeKind::kFile);
+    model.VerifyContents();
+    EXPECT_GT(keeper.runtime->arena().stats().reserved, 0_B);
+  }
+  EXPECT_EQ(keeper.runtime->arena().stats().reserved, 0_B);
+}
+
 TEST(DynamicOnHostTest, ReadingInPlaceTakesNoStaging) {
   Model model("host", 2 * kLayer);
   const std::string path = model.folder.Write("weights", RandomBytes(30'000, 1));

@@ -1,8 +1,8 @@
 // Several offloaders and plain allocations in one budget, and plans that change.
 
-#include <atomic>
 #include <functional>
 #include <future>
+#include <semaphore>
 #include <string>
 #include <thread>
 #include <vector>
@@ -127,6 +127,44 @@ TEST_P(SharingTest, ResidentsThatANewPlanLeftScatteredDoNotSpoilItForGood) {
   }
 }
 
+TEST_P(SharingTest, AModelThatComesToFitExactlyStopsMoving) {
+  Model model(GetParam(), Bytes::Unlimited());
+  for (int layer = 0; layer < 30; ++layer)
+    model.AddUnit({.reads = {model.AddStorage(Bytes(9000 + (layer * 7919 % 30'000)),
+                                              HomeKind::kConstMemory)}});
+  const Plan plan = Must(model->plan());
+  for (const Bytes budget :
+       {plan.smallest_budget, plan.overlap_budget + (3 * kGranule), plan.resident_budget}) {
+    ASSERT_OK(model.runtime->pool().budget().SetLimit(budget));
+    model.RunAll(budget == plan.resident_budget ? 40 : 2);
+  }
+  EXPECT_EQ(model.LoadedBy([&] { model.RunAll(); }), 0_B);
+}
+
+TEST_P(SharingTest, ThePlanLeavesRoomForWhatIsAllocatedBetweenPasses) {
+  Model model(GetParam(), 12 * kLayer);
+  model.AddLayers(10, HomeKind::kConstMemory);
+  for (int pass = 0; pass < 36; ++pass) {
+    model.RunAll();
+    ASSERT_OK(
+        model.runtime->pool().Free(Must(model.runtime->pool().Allocate(6 * kLayer, model.stream))));
+    if (pass < 26) continue;
+    EXPECT_LE(Must(model->plan()).resident_bytes, 4 * kLayer) << pass;
+  }
+}
+
+TEST_P(SharingTest, WhatIsLoadedAgainShowsInThePlanAndTheVerdictOfAModelThatFits) {
+  Model model(GetParam(), 4 * kLayer);
+  model.AddLayers(2, HomeKind::kConstMemory);
+  for (int pass = 0; pass < 4; ++pass) {
+    model.RunAll();
+    ASSERT_OK(model->SendHome(StorageId{1}));
+  }
+  model.Verify();
+  EXPECT_EQ(Must(model->plan()).moved_per_pass, kLayer);
+  EXPECT_THAT(Must(model->verdict()).text, HasSubstr("had to be loaded again"));
+}
+
 TEST_P(SharingTest, AWrongOrderLoadsLittleMoreThanIsUsed) {
   // As in a transformer, each block's norms are added after the layers that they precede.
   Model model(GetParam(), 4 * kLayer);
@@ -136,6 +174,16 @@ TEST_P(SharingTest, AWrongOrderLoadsLittleMoreThanIsUsed) {
     order.insert(order.end(), {block + 2, block, block + 3, block + 1});
   EXPECT_LE(model.LoadedBy([&] { model.Run(order); }), 52 * kLayer);
   EXPECT_LE(model.LoadedBy([&] { model.Run(order); }), 52 * kLayer);
+}
+
+TEST_P(SharingTest, AUnitThatFillsTheBudgetIsLoadedOnceForEachUse) {
+  // The small unit before it leaves its first storage across a granule's edge.
+  Model model(GetParam(), 3 * kLayer);
+  model.AddUnit({.reads = {model.AddStorage(4_KiB, HomeKind::kConstMemory)}});
+  model.AddUnit({.reads = {model.AddStorage(2 * kLayer, HomeKind::kConstMemory),
+                           model.AddStorage(kLayer, HomeKind::kConstMemory)}});
+  model.RunAll(40);
+  EXPECT_LE(model.LoadedBy([&] { model.RunAll(20); }), 21 * (3 * kLayer + 4_KiB));
 }
 
 TEST_P(SharingTest, PrefetchesThatAreAlwaysEvictedUnusedStop) {
@@ -208,28 +256,30 @@ class WatchedClock final : public Clock {
   absl::Duration Now() override { return Monotonic().Now(); }
   void WaitFor(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
                absl::Duration duration) override {
-    if (watched_) {
-      waited_ = true;
-      waited_.notify_all();
-    }
+    if (std::this_thread::get_id() == owner_ && at_next_wait)
+      std::exchange(at_next_wait, nullptr)();
+    if (std::exchange(watched_, false)) waited_.release();
     Monotonic().WaitFor(signal, lock, duration);
   }
 
   // Runs the function on another thread, and returns once that is waiting.
   template <typename Function>
   auto StartUntilItWaits(Function function) {
-    waited_ = false;
     auto result = std::async(std::launch::async, [function] {
       watched_ = true;
       return function();
     });
-    waited_.wait(false);
+    waited_.acquire();
     return result;
   }
 
+  // It stands in for what another thread does while the test's own waits.
+  std::function<void()> at_next_wait;
+
  private:
+  const std::thread::id owner_ = std::this_thread::get_id();
   static inline thread_local bool watched_ = false;
-  std::atomic<bool> waited_ = false;
+  std::binary_semaphore waited_{0};
 };
 
 class WaitingTest : public testing::Test {
@@ -275,6 +325,15 @@ TEST_F(WaitingTest, ALeaseWaitsForAnotherThreadsToClose) {
       clock_.StartUntilItWaits([&] { return second->Acquire(UnitId{0}, second.stream); });
   lease.Close();
   second.Work(Must(waiting.get()), UnitId{0}, second.stream);
+}
+
+TEST_F(WaitingTest, ALeaseWaitsAWhileForPlainAllocations) {
+  Model model(Open(kLayer));
+  model.AddLayers(1, HomeKind::kConstMemory);
+  const Allocation block = Must(model.runtime->pool().AllocateSync(kLayer, {.label = "plain"}));
+  EXPECT_ERROR(model->Acquire(UnitId{0}, model.stream), kResourceExhausted, "\"plain\"");
+  clock_.at_next_wait = [&] { EXPECT_OK(model.runtime->pool().Free(block)); };
+  EXPECT_OK(model->Acquire(UnitId{0}, model.stream));
 }
 
 TEST_F(WaitingTest, LeasesThatWouldWaitForEachOtherGetAnErrorAtOnce) {

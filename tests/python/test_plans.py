@@ -5,7 +5,7 @@ import torch
 import zoo
 from devices import DEVICE
 from torch import nn
-from transformers import AutoModelForCausalLM, MixtralConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
 TOKENS = torch.arange(3, 19)[None]
 
@@ -19,9 +19,9 @@ def loaded_by(handle, work):
 
 def test_the_first_pass_loads_little_more_than_it_uses(offload):
     """Its order is a wrong guess: a block's norms are registered after the layers they precede."""
-    model = zoo.llama(
-        vocab_size=8192, hidden_size=256, num_hidden_layers=12, tie_word_embeddings=True
-    ).requires_grad_(False)
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 12}
+    config = LlamaConfig(vocab_size=8192, num_attention_heads=4, tie_word_embeddings=True, **shape)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     used = zoo.size(model) + model.lm_head.weight.nbytes
     handle = offload(model, budget="8MiB")
     assert loaded_by(handle, lambda: model(TOKENS)) <= 1.1 * used
@@ -37,9 +37,9 @@ def test_a_token_of_a_mixture_of_experts_loads_no_more_than_the_model(offload):
     def generate(tokens):
         model.generate(TOKENS[:, :4], max_new_tokens=tokens, min_new_tokens=tokens)
 
-    generate(5)
-    each = loaded_by(handle, lambda: generate(20)) / 20
-    assert each <= 1.02 * min(zoo.size(model), handle.plan()["moved_bytes_per_pass"])
+    generate(16)
+    each = loaded_by(handle, lambda: generate(40)) / 40
+    assert each <= 1.05 * min(zoo.size(model), handle.plan()["moved_bytes_per_pass"])
 
 
 @pytest.mark.parametrize("loops", [1, 4, 12])

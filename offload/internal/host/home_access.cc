@@ -1,8 +1,17 @@
 #include "tidegate/offload/internal/host/home_access.h"
 
+#include <utility>
+
 #include "tidegate/offload/internal/host/home_pages.h"
 
 namespace tidegate::internal {
+
+std::shared_ptr<MappedHome> HomeAccess::Claim(const std::shared_ptr<MappedHome>& home) {
+  if (home->pages_->claimed().exchange(true)) return nullptr;
+  return {home.get(), [kept = home](MappedHome* /*same*/) mutable {
+            std::exchange(kept, nullptr)->pages_->claimed() = false;
+          }};
+}
 
 bool HomeAccess::Tracked(const MappedHome& home) { return home.pages_->tracked(); }
 

@@ -14,10 +14,14 @@ namespace tidegate::internal {
 
 class HostStore;
 
-// Only one scheduler may have a home. A call that can move the home's contents says so; take the
+// A call that can move the home's contents says so; take the
 // home again from HomeAllocator::HomeOf() after it.
 class HomeAccess {
  public:
+  // Returns a pointer to the same home, whose copies keep it from being claimed again. Null if it
+  // is claimed already: a write is found only once, so a second storage would miss it.
+  static std::shared_ptr<MappedHome> Claim(const std::shared_ptr<MappedHome>& home);
+
   static bool Tracked(const MappedHome& home);
   // A home from a file need not start on a page, so transfers cannot write to it.
   static bool FromFile(const MappedHome& home);

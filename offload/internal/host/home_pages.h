@@ -11,6 +11,7 @@
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_PAGES_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_HOST_HOME_PAGES_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -70,6 +71,9 @@ class HomePages {
   bool NeedsPreparing() const;
   absl::Status PrepareForWrite();
 
+  // Set while the home is a storage's.
+  std::atomic<bool>& claimed() { return claimed_; }
+
  private:
   bool SeenByChild() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(fork_mutex);
 
@@ -98,6 +102,7 @@ class HomePages {
   std::shared_ptr<Extent> extent_ ABSL_GUARDED_BY(fork_mutex);
   // The first fork whose child can see extent_.
   uint64_t first_fork_ ABSL_GUARDED_BY(fork_mutex) = 0;
+  std::atomic<bool> claimed_ = false;
   // Set from ExpectWrites() to the next Commit(). All pages then count as written.
   bool expects_writes_ ABSL_GUARDED_BY(fork_mutex) = false;
   // ExpectWrites() may have moved the contents, and the scheduler has not looked them up since.

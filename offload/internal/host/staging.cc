@@ -22,7 +22,12 @@ Staging::Staging(PinnedArena arena, Bytes limit, std::shared_ptr<Quota> quota)
       buffer_size_(std::clamp(RoundDown(limit / 8, kPage), kPage, kHugePage)),
       quota_(std::move(quota)) {}
 
-Staging::~Staging() { arena_.Free(all_, {}).IgnoreError(); }
+Staging::~Staging() {
+  if (all_.data() == nullptr) return;
+  arena_.Free(all_, {}).IgnoreError();
+  // The next staging would reserve a chunk of its own, and not reuse this one.
+  arena_.Trim().IgnoreError();
+}
 
 Bytes Staging::allocated() const {
   const MutexLock lock(mu_);

@@ -74,7 +74,8 @@ absl::StatusOr<Bytes> BudgetToHide(PlanRequest request, Bytes hidden) {
 }
 
 absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes& first,
-                                    const PassTimes& steady, Bytes others, Bytes device_memory) {
+                                    const PassTimes& steady, Bytes others, Bytes device_memory,
+                                    Bytes reloaded) {
   TG_ASSIGN_OR_RETURN(const Plan plan, MakePlan(request));
   Verdict verdict = {.first = first, .steady = steady};
   std::string& text = verdict.text;
@@ -86,7 +87,11 @@ absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes&
     return verdict;
   }
   text = Waited(steady, "after the first pass");
-  if (steady.waited == absl::ZeroDuration() && plan.moved_per_pass == Bytes()) {
+  if (plan.moved_per_pass == Bytes() && reloaded > Bytes()) {
+    absl::StrAppend(&text, ". The model fits, but ", reloaded,
+                    " had to be loaded again after being sent home, or after giving way to other "
+                    "models or allocations.");
+  } else if (steady.waited == absl::ZeroDuration() && plan.moved_per_pass == Bytes()) {
     // Passes with no transfers are timed only as they are submitted, not as they run, so the text
     // leaves out their length.
     text = "Everything stays on the device, so compute never waited after the first pass.";

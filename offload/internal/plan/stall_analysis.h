@@ -15,9 +15,10 @@ namespace tidegate::internal {
 absl::StatusOr<Bytes> BudgetToHide(PlanRequest request, Bytes hidden);
 
 // `first` and `steady` were measured under the plan for `request`. `others` is the part of the
-// user's budget that the plan may not use.
+// user's budget that the plan may not use. `reloaded` is what was loaded more than once meanwhile.
 absl::StatusOr<Verdict> MakeVerdict(const PlanRequest& request, const PassTimes& first,
-                                    const PassTimes& steady, Bytes others, Bytes device_memory);
+                                    const PassTimes& steady, Bytes others, Bytes device_memory,
+                                    Bytes reloaded = {});
 
 }  // namespace tidegate::internal
 

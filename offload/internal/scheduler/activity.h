@@ -17,6 +17,7 @@ class Activity {
  public:
   // `models` is how many share the budget.
   void NoteLease(uint64_t now, size_t models);
+  void NoteHint(uint64_t now) { last_used_ = now; }
   // For a program that does not say where its passes end: whether it has taken a pass's leases.
   bool PassIsOver(size_t steps_in_order) const;
   // `explicitly` if the program said so. REQUIRES: mid_pass().

@@ -14,12 +14,16 @@ namespace {
 // Nothing tells the queue that a plain allocation was freed or the budget raised.
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(20);
 
+// Whose plain allocations are, nobody knows. Another thread's may be about to be freed, but the
+// caller's own never will be, so they are waited for only this long.
+constexpr absl::Duration kGraceForAllocations = absl::Milliseconds(250);
+
 absl::Status GiveMemoryBlocking(Arbiter& arbiter, Model& model, StorageRecord& storage)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter.mu) {
   // Idle storages that lacked homes should go before anything of a higher rank.
   HouseTheHomeless(arbiter.mu, arbiter.residency).IgnoreError();
-  model.residency.Fetch(storage, Priority::kLeased).IgnoreError();
-  if (storage.device.exists()) return absl::OkStatus();
+  if (storage.device.exists() || model.residency.GiveMemory(storage, Priority::kLeased).ok())
+    return absl::OkStatus();
 
   TransferEngine& transfers = model.transfers;
   const absl::StatusOr<Allocation> block = Unlocked(arbiter.mu, [&] {
@@ -32,8 +36,7 @@ absl::Status GiveMemoryBlocking(Arbiter& arbiter, Model& model, StorageRecord& s
   }
   TG_RETURN_IF_ERROR(block.status());
   model.residency.Attach(storage, *block);
-  // Its load can run while the next storage waits for memory. StartLoads() meets any error again.
-  model.residency.Fetch(storage, Priority::kLeased).IgnoreError();
+
   return absl::OkStatus();
 }
 
@@ -76,6 +79,7 @@ absl::Status WaitAndTry(Arbiter& arbiter, Model& model, const LeaseTerms& terms,
                         absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter.mu) {
   Clock& clock = *model.transfers.sync().options().clock;
   const absl::Duration deadline = clock.Now() + timeout;
+  const absl::Duration end_of_grace = clock.Now() + kGraceForAllocations;
   LeaseQueue::Ticket ticket(arbiter.queue, terms.opener);
   while (true) {
     for (absl::Duration now; !ticket.MayTry() && (now = clock.Now()) < deadline;)
@@ -88,7 +92,10 @@ absl::Status WaitAndTry(Arbiter& arbiter, Model& model, const LeaseTerms& terms,
     Attempt attempt = Try(arbiter, model, terms);
     const bool may_fit_later = attempt.no_room && arbiter.sharing.CanEverFit(*terms.unit);
     if (may_fit_later) ticket.NoteFailure();
-    const bool last_try = !may_fit_later || !ticket.CanWait() || clock.Now() >= deadline;
+    const bool in_grace =
+        may_fit_later && clock.Now() < end_of_grace && arbiter.sharing.ExternalLive() > Bytes();
+    const bool last_try =
+        !may_fit_later || !(ticket.CanWait() || in_grace) || clock.Now() >= deadline;
     if (may_fit_later && last_try && arbiter.eviction_error.ok()) {
       attempt = {MakeContiguousRoom(arbiter, model, *terms.unit)};
       if (attempt.status.ok()) attempt = Try(arbiter, model, terms);
@@ -100,7 +107,9 @@ absl::Status WaitAndTry(Arbiter& arbiter, Model& model, const LeaseTerms& terms,
     if (last_try) {
       TG_RETURN_IF_ERROR(arbiter.eviction_error);
       TG_RETURN_IF_ERROR(arbiter.sharing.CheckFits(model, terms.unit));
-      if (!ticket.CanWait() || timeout <= absl::ZeroDuration()) return attempt.status;
+      if (!arbiter.queue.has_holders()) return attempt.status;
+      if (!ticket.CanWait() || timeout <= absl::ZeroDuration())
+        return WithContext(attempt.status, "open leases keep their storages on the device");
       return WithContext(attempt.status, absl::StrCat("other threads' leases are still open after ",
                                                       absl::FormatDuration(timeout)));
     }

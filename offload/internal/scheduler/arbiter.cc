@@ -1,13 +1,16 @@
 #include "tidegate/offload/internal/scheduler/arbiter.h"
 
 #include <thread>
+#include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "tidegate/offload/internal/scheduler/home_provision.h"
 
 namespace tidegate::internal {
 
 Arbiter::Arbiter(const Pool& pool, const DeviceInfo& device)
     : sharing(pool, device),
+      warn_(pool.sync().options().warn),
       budget_(pool.budget()),
       evictor_(budget_.AddEvictor([this](Bytes wanted) { return EvictForRequest(wanted); })) {}
 
@@ -29,12 +32,17 @@ Bytes Arbiter::Evict(Bytes wanted, absl::Status& first_error) {
 }
 
 Bytes Arbiter::EvictForRequest(Bytes wanted) {
-  const MutexLock lock(mu);
+  MutexLock lock(mu);
   absl::Status error;
   const bool for_lease = queue.IsTrying(std::this_thread::get_id());
-  if (!for_lease) sharing.ObserveExternal(wanted);
+  if (!for_lease) sharing.NoteShortfall(wanted);
   const Bytes freed = Evict(wanted, error);
   if (for_lease) eviction_error.Update(error);
+  // An evictor cannot return an error, and the allocation's own would not name the cause.
+  if (!for_lease && freed == Bytes() && !error.ok() && !std::exchange(warned_, true)) {
+    lock.Unlock();
+    warn_(absl::StrCat("a storage could not make room for an allocation: ", error.message()));
+  }
   return freed;
 }
 

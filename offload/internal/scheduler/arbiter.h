@@ -42,6 +42,8 @@ class Arbiter {
   // The budget's evictor.
   Bytes EvictForRequest(Bytes wanted) ABSL_LOCKS_EXCLUDED(mu);
 
+  const WarningSink warn_;
+  bool warned_ ABSL_GUARDED_BY(mu) = false;
   Budget budget_;
   const Budget::EvictorId evictor_;
 };

@@ -34,10 +34,18 @@ Bytes BudgetSharing::ExternalLive() const {
   return live;
 }
 
-void BudgetSharing::ObserveExternal(Bytes pending) {
-  const Bytes live = ExternalLive() + pending;
-  if (live == Bytes()) return;
-  const Bytes usage = RoundUp(live, granule_);
+void BudgetSharing::ObserveExternal() { Observe(ExternalLive()); }
+
+void BudgetSharing::NoteShortfall(Bytes shortfall) {
+  // The request needs all that the models do not have, and the shortfall too.
+  Bytes needed = limit() + shortfall;
+  for (const Model* model : models_) needed = Excess(needed, model->transfers.pool_bytes());
+  Observe(std::min(needed, limit()));
+}
+
+void BudgetSharing::Observe(Bytes usage) {
+  if (usage == Bytes()) return;
+  usage = RoundUp(usage, granule_);
   for (Model* model : models_) {
     if (!model->residency.dormant()) model->external.Observe(usage);
   }
@@ -59,8 +67,7 @@ absl::Status BudgetSharing::Rebalance(Model& model) {
       each->replanner.NoteNewConditions();
     }
   }
-  model.external.Observe(external);
-  model.external.Raise();
+  model.external.Raise(external);
   TG_ASSIGN_OR_RETURN(const Division division, Divide(model));
   for (size_t index = 0; index < models_.size(); ++index) {
     if (!division.demands[index].dormant)
@@ -143,6 +150,8 @@ absl::StatusOr<Plan> BudgetSharing::PlanOf(Model& model) {
     by_id[id] = plan.resident[index];
   }
   plan.resident = std::move(by_id);
+  // The planner knows nothing of storages that are sent home, or that give way to others.
+  if (plan.moved_per_pass == Bytes()) plan.moved_per_pass = model.residency.reloaded_in_last_pass();
   if (!input.units.empty()) plan.largest_unit = input.units[Index(plan.largest_unit)]->id;
   return plan;
 }
@@ -158,7 +167,8 @@ absl::StatusOr<Verdict> BudgetSharing::VerdictOn(Model& model, std::optional<Byt
   }
   const StallTimer::Totals totals = model.timer.totals();
   return MakeVerdict(model.replanner.Describe(division.shares[division.own]).request, totals.first,
-                     totals.steady, others.value_or(rest), device_.memory);
+                     totals.steady, others.value_or(rest), device_.memory,
+                     model.residency.reloaded());
 }
 
 absl::Status BudgetSharing::CheckFits(Model& model, const UnitRecord* unit) {

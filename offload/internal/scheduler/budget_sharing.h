@@ -35,8 +35,11 @@ class BudgetSharing {
   void EndPass(Model& model, bool explicitly);
   // The model's needs have changed in a way that the others should see.
   void NoteChange() { rebalance_due_ = true; }
-  // Samples what plain allocations take. `pending` is one that is waiting for room.
-  void ObserveExternal(Bytes pending = {});
+  // Samples what plain allocations take.
+  void ObserveExternal();
+  // A plain allocation lacks this much room.
+  void NoteShortfall(Bytes shortfall);
+  Bytes ExternalLive() const;
 
   // The plan that the model has or, if it is dormant, would get. Storages and units go by their
   // ids.
@@ -45,6 +48,9 @@ class BudgetSharing {
   // An error if the budget is too small for the model, or for that unit of it.
   absl::Status CheckFits(Model& model, const UnitRecord* unit = nullptr);
   bool CanEverFit(const UnitRecord& unit) const { return unit.footprint() <= limit(); }
+
+  // Counts a hint as a sign of life.
+  void CountHint(Model& model) const { model.activity.NoteHint(passes_); }
 
   const std::vector<Model*>& models() const { return models_; }
 
@@ -65,7 +71,7 @@ class BudgetSharing {
   Bytes limit() const;
   // The most that the model's plan may ever use.
   Bytes MostFor(const Model& model, const std::vector<Demand>& demands) const;
-  Bytes ExternalLive() const;
+  void Observe(Bytes usage);
 
   const Pool pool_;
   const Budget budget_;

@@ -18,7 +18,7 @@ absl::StatusOr<StorageId> Catalog::AddStorage(NewStorage added) {
   storage->residency = &model_->residency;
   storage->read_only = added.mapped != nullptr && HomeAccess::FromFile(*added.mapped);
   storage->mapped = std::move(added.mapped);
-  storage->borrows_memory = added.home.callers;
+  storage->borrows_memory = added.home.callers || storage->mapped != nullptr;
   if (added.home.exists()) {
     model_->transfers.SetHome(*storage, std::move(added.home));
     TransferEngine::NoteHomeWritten(*storage);

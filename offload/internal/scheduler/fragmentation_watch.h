@@ -24,9 +24,10 @@ class FragmentationWatch {
   void Stop() { *this = FragmentationWatch(); }
 
   void NoteEvictedResident(Bytes size) { wasted_ += size; }
-  // `mapped` is all that the pool has ever mapped. A plan's first pass may map for good reasons.
-  void EndPass(Bytes mapped) {
-    if (mapped_) wasted_ += mapped - *mapped_;
+  // `mapped` is all that the pool has ever mapped. A plan's first pass may map for good reasons,
+  // and so may others: it is unset if that cannot be told apart.
+  void EndPass(std::optional<Bytes> mapped) {
+    if (mapped && mapped_) wasted_ += *mapped - *mapped_;
     mapped_ = mapped;
   }
 

@@ -77,6 +77,7 @@ absl::Status LeaseBroker::Open(UnitId unit, LeaseTerms& terms) {
   terms.opener = std::this_thread::get_id();
 
   const MutexLock lock(arbiter_.mu);
+  if (model_->residency.should_compact() && !capturing) Compact();
   TG_ASSIGN_OR_RETURN(terms.unit, model_->table.Find(unit));
   TG_RETURN_IF_ERROR(Prepare(terms, capturing));
   // From here on the mutex may be released, and this keeps the unit from being removed.
@@ -107,6 +108,14 @@ absl::Status LeaseBroker::CheckStream(const std::optional<Stream>& stream) const
   TG_RETURN_IF_ERROR(sync_.Check(*stream));
   if (stream->device() == device_index_) return absl::OkStatus();
   return sync_.backend().EnablePeerAccess(stream->device(), device_index_);
+}
+
+void LeaseBroker::Compact() {
+  if (model_->activity.mid_pass() || CallbackScope::active()) return;
+  const Bytes size = model_->residency.EvictForCompaction();
+  model_->replanner.RestartVerdict();
+  TransferEngine& transfers = model_->transfers;
+  Unlocked(arbiter_.mu, [&] { transfers.Consolidate(size, /*opportunistic=*/false); });
 }
 
 absl::Status LeaseBroker::Prepare(const LeaseTerms& terms, bool capturing) {
@@ -155,6 +164,11 @@ StallTimer::Wait LeaseBroker::TimeStall(const LeaseTerms& terms) {
 absl::Status LeaseBroker::Admit(const LeaseTerms& terms) {
   absl::Status status;
   bool must_wait = !arbiter_.queue.MayPass(terms.opener);
+  // Nothing is loaded until all have memory, since making room for the last may move the first.
+  for (const Member& member : terms.unit->members) {
+    if (!must_wait && !member.storage->device.exists())
+      must_wait = !model_->residency.GiveMemory(*member.storage, Priority::kLeased).ok();
+  }
   for (const Member& member : terms.unit->members) {
     if (must_wait || !status.ok()) break;
     status = model_->residency.Fetch(*member.storage, Priority::kLeased, Writes(terms, member));
@@ -313,6 +327,7 @@ absl::Status LeaseBroker::Hint(UnitId unit) {
   const MutexLock lock(arbiter_.mu);
   TG_ASSIGN_OR_RETURN(const UnitRecord* const record, model_->table.Find(unit));
   TG_RETURN_IF_ERROR(arbiter_.sharing.Refresh(*model_));
+  arbiter_.sharing.CountHint(*model_);
   model_->prefetcher.Hint(unit);
   absl::Status status;
   for (const Member& member : record->members) {

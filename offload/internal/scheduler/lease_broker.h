@@ -34,6 +34,9 @@ class LeaseBroker {
  private:
   absl::Status CheckStream(const std::optional<Stream>& stream) const;
 
+  // Between passes, empties the device of this model so that it is laid out afresh.
+  void Compact() ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);
+
   // The steps of Open(), in order. After an error in any, the lease is not pinned.
   absl::Status Prepare(const LeaseTerms& terms, bool capturing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);

@@ -58,6 +58,7 @@ class LeaseQueue {
   void NoteOpen(std::thread::id opener);
   void NoteClose(std::thread::id opener);
 
+  bool has_holders() const { return !holders_.empty(); }
   bool empty() const { return tickets_.empty(); }
   // Whether a waiter has found that there is not enough memory while others' leases are open.
   bool starved() const;

@@ -57,6 +57,11 @@ void Replanner::EndPass() {
   demand_.reset();
 }
 
+void Replanner::RestartVerdict() {
+  timer_.Restart();
+  residency_.NewEpoch();
+}
+
 std::vector<PassOrder> Replanner::CurrentOrder() const {
   std::vector<PassOrder> order =
       order_declared() ? std::vector<PassOrder>{declared_} : learner_.order();
@@ -124,9 +129,12 @@ absl::Status Replanner::Adopt(Share share) {
       timer_.EndPass();
     }
   }
+  // A share that has grown under a running model is a new condition too, once nothing streams.
+  const bool now_fits = !residency_.dormant() && share.bytes > share_.bytes &&
+                        residency_.streams() && plan.moved_per_pass == Bytes();
   const bool changed = residency_.Apply(plan, input.storages, share.bytes);
   prefetcher_.Rewind();
-  if (reloads_ || (changed && new_conditions_)) timer_.Restart();
+  if (reloads_ || now_fits || (changed && new_conditions_)) RestartVerdict();
 
   share_ = share;
   stale_ = order_restarts_ = new_conditions_ = reloads_ = false;

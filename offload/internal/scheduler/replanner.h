@@ -76,6 +76,8 @@ class Replanner {
   PlanInput Describe(Share share) const;
   // Plans for the share and puts the plan into effect, unless that has been done already.
   absl::Status Adopt(Share share);
+  // The next pass loads the model afresh, so those before it no longer say anything.
+  void RestartVerdict();
 
  private:
   std::vector<PassOrder> CurrentOrder() const;

@@ -78,19 +78,28 @@ bool Residency::Apply(const Plan& plan, std::span<StorageRecord* const> storages
   }
   if (changed || was_dormant) {
     needs_layout_ = budget >= plan.smallest_budget;
-    fragmentation_.Start(streams_ ? plan.resident_bytes : Bytes());
+    fragmentation_.Start(plan.resident_bytes);
   }
   return changed;
 }
 
+Bytes Residency::EvictForCompaction() {
+  absl::Status ignored;
+  shared_.Evict({Bytes::Unlimited(), Rank::kResident, &owner_}, ignored);
+  fragmentation_.Stop();
+  needs_layout_ = true;
+  Bytes missing;
+  for (const StorageRecord* storage : table_.Storages()) {
+    if (storage->resident && !storage->device.exists()) missing += storage->footprint;
+  }
+  return missing;
+}
+
 // Side by side, the residents leave the streaming area in one piece. All of this is only for speed.
 void Residency::LayOut() {
-  if (!std::exchange(needs_layout_, false)) return;
+  needs_layout_ = false;
+  if (transfers_.pool_bytes() == Bytes()) fragmentation_.Stop();
   absl::Status ignored;
-  if (fragmentation_.ShouldCompact())
-    shared_.Evict({Bytes::Unlimited(), Rank::kResident, &owner_}, ignored);
-  if (fragmentation_.ShouldCompact() || transfers_.pool_bytes() == Bytes()) fragmentation_.Stop();
-
   const std::vector<StorageRecord*> storages = table_.Storages();
   // Held storages are allocated apart from the rest: a device that cannot map frees only whole
   // segments, and a held storage would keep its segment alive.
@@ -115,9 +124,14 @@ void Residency::LayOut() {
 }
 
 void Residency::EndPass(std::optional<Bytes> mapped) {
-  if (!mapped) fragmentation_.Stop();
-  fragmentation_.EndPass(mapped.value_or(Bytes()));
-  needs_layout_ = needs_layout_ || fragmentation_.ShouldCompact();
+  reloaded_in_last_pass_ = reloaded_ - std::exchange(reloaded_before_pass_, reloaded_);
+  // Where nothing streams, whatever is mapped again is not this model's.
+  fragmentation_.EndPass(streams_ ? mapped : std::nullopt);
+}
+
+void Residency::NewEpoch() {
+  ++epoch_;
+  reloaded_ = reloaded_before_pass_ = reloaded_in_last_pass_ = {};
 }
 
 void Residency::Sleep() {
@@ -125,7 +139,6 @@ void Residency::Sleep() {
   held_while_dormant_ = {};
   for (StorageRecord* storage : table_.Storages()) {
     if (storage->holds > 0) held_while_dormant_ += storage->device.block.size();
-    storage->awaiting_use = false;
     Requeue(*storage);
     if (storage->queued()) QueueFirst(*storage, Rank::kIdle);
   }
@@ -146,6 +159,7 @@ absl::Status Residency::Fetch(StorageRecord& storage, Priority priority, bool to
   }
   if (!needs_load()) return absl::OkStatus();
   TG_RETURN_IF_ERROR(transfers_.Load(storage));
+  if (!streams_ && storage.dropped_in_epoch == epoch_) reloaded_ += storage.size;
   storage.awaiting_use = priority != Priority::kLeased;
   if (priority == Priority::kLeased) ++misses_;
   return absl::OkStatus();
@@ -293,6 +307,7 @@ bool Residency::IsCacheable(const StorageRecord& storage) const {
 absl::Status Residency::Drop(StorageRecord& storage) {
   const Bytes taken = AreaTakenBy(storage);
   TG_RETURN_IF_ERROR(transfers_.Drop(storage));
+  storage.dropped_in_epoch = epoch_;
   in_area_ -= taken;
   storage.awaiting_use = false;
   lost_prefetch_ = lost_prefetch_ || storage.protections > 0 || storage.resident;

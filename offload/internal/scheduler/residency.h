@@ -59,8 +59,12 @@ class Residency final : public Prefetcher::Target {
   // `storages` are those of plan.resident. Only ranks change here: what is no longer resident is
   // evicted when its memory is needed. Returns whether the set of residents has changed.
   bool Apply(const Plan& plan, std::span<StorageRecord* const> storages, Bytes budget);
-  // Gives new residents their memory, if Apply() or EndPass() has asked for that.
+  // Gives the residents that have none their memory, side by side.
   void LayOut();
+  // Whether the residents lie so scattered that it pays to load them afresh.
+  bool should_compact() const { return fragmentation_.ShouldCompact(); }
+  // Evicts all that it can. Returns how much LayOut() will then want in one piece.
+  Bytes EvictForCompaction();
   bool needs_layout() const { return needs_layout_; }
   // `mapped` is all that the pool has ever mapped. It is unset while other models are active.
   void EndPass(std::optional<Bytes> mapped);
@@ -78,6 +82,8 @@ class Residency final : public Prefetcher::Target {
   // Gives the storage device memory and starts its load. kResourceExhausted, with no message, means
   // that this would take waiting: for memory or, if it has some, for a home.
   absl::Status Fetch(StorageRecord& storage, Priority priority, bool to_write = false);
+  // The first half of Fetch(). REQUIRES: it has no device memory.
+  absl::Status GiveMemory(StorageRecord& storage, Priority priority);
   // Whether using the storage involves a home that it does not have yet.
   bool BlockedOnHome(StorageRecord& storage, bool to_write);
   void Attach(StorageRecord& storage, const Allocation& block);
@@ -117,6 +123,12 @@ class Residency final : public Prefetcher::Target {
   // Makes it the next of that rank to be evicted.
   void QueueFirst(StorageRecord& storage, EvictionQueue::Rank rank);
 
+  // What has been loaded for a second time under a plan that moves nothing: since the last
+  // NewEpoch(), and in the last whole pass.
+  Bytes reloaded() const { return reloaded_; }
+  Bytes reloaded_in_last_pass() const { return reloaded_in_last_pass_; }
+  void NewEpoch();
+
   uint64_t misses() const { return misses_; }
   absl::Status CheckInvariants() const;
 
@@ -128,7 +140,7 @@ class Residency final : public Prefetcher::Target {
   static Bytes AreaTakenBy(const StorageRecord& storage) {
     return storage.resident ? Bytes() : storage.device.block.size();
   }
-  absl::Status GiveMemory(StorageRecord& storage, Priority priority);
+
   void ChangeProtection(UnitRecord& unit, int protections, int hints);
 
   SharedResidency& shared_;
@@ -151,6 +163,11 @@ class Residency final : public Prefetcher::Target {
   bool awaits_pool_ = false;
   bool lost_prefetch_ = false;
   uint64_t misses_ = 0;
+
+  uint64_t epoch_ = 1;
+  Bytes reloaded_;
+  Bytes reloaded_before_pass_;
+  Bytes reloaded_in_last_pass_;
 };
 
 }  // namespace tidegate::internal

@@ -109,6 +109,10 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   Bytes offset;
   // The storages that have bytes in common with it: its whole, its parts, overlapping parts.
   std::vector<StorageRecord*> aliases;
+  // For a part, its index in its whole's `aliases`. For a whole, the size of its longest part so
+  // far.
+  size_t index_in_whole = 0;
+  Bytes longest_part;
   // How many units list it, and how many of those are held.
   uint32_t units = 0;
   uint32_t holds = 0;
@@ -121,8 +125,8 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   Home home;
   // Its mapped home may be moving, so `home` must be looked up again before it is written.
   bool home_stale = false;
-  // It was added with the caller's memory as its home, which loads may be reading even after it has
-  // been given another.
+  // It was added with the caller's memory or a mapped home, which loads may be reading even after
+  // it has been given another home.
   bool borrows_memory = false;
   HomeUses home_uses;
 
@@ -144,6 +148,8 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   // How many coming steps and hints need it, and how many of those are hints.
   uint32_t protections = 0;
   uint32_t hints = 0;
+  // The value of its residency's epoch when its contents last left the device.
+  uint64_t dropped_in_epoch = 0;
   // It was loaded ahead, and has not been leased since.
   bool awaiting_use = false;
   // How many of its prefetches in a row were evicted unused, and for how many more leases it is

@@ -55,11 +55,17 @@ absl::StatusOr<StorageRecord*> StorageTable::AddPart(std::string name, StorageId
   TG_ASSIGN_OR_RETURN(StorageRecord* const part, AddStorage(std::move(name), size));
   StorageRecord* const whole = part->whole = parent->whole;
   part->offset = parent->offset + offset;
-  for (StorageRecord* other : whole->aliases) {
+  const auto last = parts_.lower_bound({whole->serial, part->offset + size});
+  for (auto near = parts_.lower_bound({whole->serial, Excess(part->offset, whole->longest_part)});
+       near != last; ++near) {
+    StorageRecord* const other = near->second;
     if (std::max(other->offset, part->offset) <
         std::min(other->offset + other->size, part->offset + size))
       part->aliases.push_back(other);
   }
+  parts_.emplace(std::pair(whole->serial, part->offset), part);
+  whole->longest_part = std::max(whole->longest_part, size);
+  part->index_in_whole = whole->aliases.size();
   part->aliases.push_back(whole);
   for (StorageRecord* alias : part->aliases) alias->aliases.push_back(part);
   return part;
@@ -92,7 +98,18 @@ absl::Status StorageTable::CheckRemovable(const StorageRecord& storage) {
 }
 
 std::shared_ptr<StorageRecord> StorageTable::Remove(StorageRecord& storage) {
-  for (StorageRecord* alias : storage.aliases) std::erase(alias->aliases, &storage);
+  if (storage.is_part()) {
+    for (StorageRecord* alias : storage.aliases) {
+      if (alias->is_part()) std::erase(alias->aliases, &storage);
+    }
+    std::vector<StorageRecord*>& parts = storage.whole->aliases;
+    parts.back()->index_in_whole = storage.index_in_whole;
+    parts[storage.index_in_whole] = parts.back();
+    parts.pop_back();
+    auto entry = parts_.lower_bound({storage.whole->serial, storage.offset});
+    while (entry->second != &storage) ++entry;
+    parts_.erase(entry);
+  }
   return storages_.Remove(storage.id);
 }
 

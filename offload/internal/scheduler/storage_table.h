@@ -4,10 +4,12 @@
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_STORAGE_TABLE_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -82,6 +84,8 @@ class StorageTable {
  private:
   const Bytes granule_;
   IdTable<StorageId, std::shared_ptr<StorageRecord>> storages_;
+  // All parts, by their whole's serial and their offset, so that overlaps are found quickly.
+  std::multimap<std::pair<uint64_t, Bytes>, StorageRecord*> parts_;
   IdTable<UnitId, std::unique_ptr<UnitRecord>> units_;
 };
 
