@@ -74,7 +74,7 @@ TEST_F(EvictionQueueTest, AModelCanTakeOnlyItsOwnAndAnEntryCanJumpTheQueue) {
 
 // Has room for a number of protected units, and logs what is fetched.
 class PrefetcherTest : public testing::Test, public Prefetcher::Target {
- protected:
+ public:
   void Protect(UnitId unit, internal::Priority /*why*/) override { protected_.insert(unit); }
   void Unprotect(UnitId unit, internal::Priority /*why*/) override {
     protected_.erase(protected_.find(unit));
@@ -85,6 +85,7 @@ class PrefetcherTest : public testing::Test, public Prefetcher::Target {
     return result_;
   }
 
+ protected:
   // What is fetched after a lease on the unit.
   std::vector<int> Lease(uint32_t unit) {
     prefetcher_.Visit(UnitId{unit});

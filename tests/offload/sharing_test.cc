@@ -206,6 +206,7 @@ TEST_P(SharingTest, UnusedHintsAreForgotten) {
   Model model(GetParam(), 6 * kLayer);
   model.AddLayers(24, HomeKind::kConstMemory);
   std::vector<UnitUse> order;
+  order.reserve(20);
   for (uint32_t unit = 0; unit < 20; ++unit) order.emplace_back(UnitId{unit});
   ASSERT_OK(model->SetOrder(order));
   const auto misses_in_two_passes = [&] {
@@ -264,7 +265,7 @@ class WatchedClock final : public Clock {
 
   // Runs the function on another thread, and returns once that is waiting.
   template <typename Function>
-  auto StartUntilItWaits(Function function) {
+  auto StartUntilItWaits(const Function& function) {
     auto result = std::async(std::launch::async, [function] {
       watched_ = true;
       return function();
@@ -306,6 +307,7 @@ TEST_F(WaitingTest, ACallThatWaitsForAStreamHoldsUpNeitherEvictionNorOtherCalls)
       [&] { return model->Read(StorageId{0}, BytesOf(bytes)); },
       [&] { return model->AcquireOnHost(UnitId{0}).status(); }};
   std::vector<std::future<absl::Status>> waiting;
+  waiting.reserve(calls.size());
   for (const auto& call : calls) waiting.push_back(clock_.StartUntilItWaits(call));
 
   const Stream other = Must(model.runtime->NewStream("other"));

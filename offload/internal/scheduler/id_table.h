@@ -19,7 +19,7 @@ namespace tidegate::internal {
 template <typename Id, typename Pointer>
 class IdTable {
  public:
-  using Record = typename Pointer::element_type;
+  using Record = Pointer::element_type;
 
   // Gives the record its id, and a serial number that goes on counting when ids wrap around.
   Record* Add(Pointer record) {

@@ -60,13 +60,12 @@ absl::Status CheckCapturable(const UnitRecord& unit) {
 
 }  // namespace
 
-LeaseBroker::LeaseBroker(Arbiter& arbiter, Model& model, const DeviceInfo& device,
-                         absl::Duration timeout)
+LeaseBroker::LeaseBroker(Arbiter& arbiter, Model& model, DeviceInfo device, absl::Duration timeout)
     : arbiter_(arbiter),
       model_(&model),
       sync_(model.transfers.sync()),
       wddm_(model.transfers.wddm()),
-      device_(device),
+      device_(std::move(device)),
       device_index_(model.transfers.load_stream().device()),
       timeout_(timeout),
       annotating_(sync_.backend().wants_annotations()) {}

@@ -16,7 +16,7 @@ namespace tidegate::internal {
 
 class LeaseBroker {
  public:
-  LeaseBroker(Arbiter& arbiter, Model& model, const DeviceInfo& device, absl::Duration timeout);
+  LeaseBroker(Arbiter& arbiter, Model& model, DeviceInfo device, absl::Duration timeout);
 
   // Fills in the rest of `terms`, whose stream, access and source location are set.
   absl::Status Open(UnitId unit, LeaseTerms& terms) ABSL_LOCKS_EXCLUDED(arbiter_.mu);

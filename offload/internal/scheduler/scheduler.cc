@@ -95,7 +95,7 @@ absl::Status Scheduler::Close() {
     const Home& home = storage->home;
     if (!storage->is_part() && !(home.callers && home.writable)) TransferEngine::Discard(*storage);
   }
-  const absl::Status written = WriteBack(arbiter_->mu, transfers_, closed_storages_, timeout);
+  absl::Status written = WriteBack(arbiter_->mu, transfers_, closed_storages_, timeout);
 
   absl::Status status;
   Fence uses;

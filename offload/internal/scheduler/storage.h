@@ -82,6 +82,7 @@ struct LeaseUse {
   bool writes = false;
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): both bases only add fields, and share none.
 struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<StorageRecord> {
   bool is_part() const { return whole != this; }
   bool removed() const { return residency == nullptr; }

@@ -38,6 +38,7 @@ void RunOnSimulator(uint32_t seed) {
   const auto backend = Must(SimBackend::Open({.seed = seed, .granule = granule}));
   const auto runtime = Must(Runtime::Open(DeviceChoice{backend}, {.budget = least, .check = true}));
   std::vector<std::unique_ptr<Client>> clients;
+  clients.reserve(4);
   for (int i = 0; i < 3; ++i) {
     clients.push_back(std::make_unique<OffloadingClient>(
         *runtime, random(), OffloadingClient::Habits{true, true, holds}));
@@ -79,6 +80,7 @@ void RunOnThreads(uint32_t seed, Bytes budget, OffloadingClient::Habits habits, 
   };
   {
     std::vector<std::jthread> threads;
+    threads.reserve(3 + allocators);
     for (uint32_t i = 0; i < 3; ++i) {
       threads.emplace_back([&, i] {
         OffloadingClient client(*runtime, (8 * seed) + i, habits);

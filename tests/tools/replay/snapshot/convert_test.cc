@@ -50,6 +50,7 @@ std::string Snapshot(const Pickles& histories, const Pickles& segments = {}) {
 std::string Operations(const std::string& pickle) {
   std::vector<std::string> words;
   const AllocationList list = Must(FromSnapshot(pickle, std::nullopt));
+  words.reserve(list.operations.size());
   for (const auto& [kind, stream, block, size] : list.operations) {
     words.push_back(kind == AllocationList::Operation::Kind::kFree
                         ? absl::StrCat("-", block)
