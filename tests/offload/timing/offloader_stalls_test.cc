@@ -140,7 +140,11 @@ TEST(OffloaderStallsTest, NoHostFunctionIsQueuedOnTheUsersStream) {
       ASSERT_OK(offloader.AddUnit({.reads = {id}}));
     }
     for (int pass = 0; pass < 3; ++pass) {
-      for (const uint32_t layer : {0, 1}) ASSERT_OK(offloader.Acquire(UnitId{layer}, stream));
+      for (const uint32_t layer : {0, 1}) {
+        // Or its prefetch might be done in time, and leave no stall to measure.
+        ASSERT_OK(offloader.SendHome(StorageId{layer}));
+        ASSERT_OK(offloader.Acquire(UnitId{layer}, stream));
+      }
       ASSERT_OK(offloader.EndPass());
     }
     ASSERT_OK(runtime->sync().HostWait(stream));
