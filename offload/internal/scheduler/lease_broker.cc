@@ -113,8 +113,8 @@ void LeaseBroker::Compact() {
   if (model_->activity.mid_pass() || CallbackScope::active()) return;
   const Bytes size = model_->residency.EvictForCompaction();
   model_->replanner.RestartVerdict();
-  TransferEngine& transfers = model_->transfers;
-  Unlocked(arbiter_.mu, [&] { transfers.Consolidate(size, /*opportunistic=*/false); });
+  TransferEngine* const transfers = &model_->transfers;
+  Unlocked(arbiter_.mu, [&] { transfers->Consolidate(size, /*opportunistic=*/false); });
 }
 
 absl::Status LeaseBroker::Prepare(const LeaseTerms& terms, bool capturing) {
