@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/backend.h"
+#include "tidegate/device/internal/event_checks.h"
 
 namespace tidegate::internal {
 namespace {
@@ -74,10 +75,7 @@ absl::StatusOr<EventHandle> CudaBackend::CreateTimedEvent(int device) {
 }
 
 absl::StatusOr<absl::Duration> CudaBackend::ElapsedTime(EventHandle from, EventHandle to) {
-  if (from.device != to.device) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "cannot time from an event of device %d to one of device %d", from.device, to.device));
-  }
+  TG_RETURN_IF_ERROR(CheckSameClock(from, to));
   float milliseconds = 0;
   // The call asks whether the events are complete, so like a query it could break a graph capture.
   TG_RETURN_IF_ERROR(

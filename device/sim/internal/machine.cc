@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tidegate/base/status.h"
+#include "tidegate/device/internal/event_checks.h"
 
 namespace tidegate::internal {
 namespace {
@@ -109,10 +110,7 @@ absl::StatusOr<EventHandle> SimMachine::CreateTimedEvent(int device) {
 }
 
 absl::StatusOr<absl::Duration> SimMachine::ElapsedTime(EventHandle from, EventHandle to) {
-  if (from.device != to.device) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "cannot time from an event of device %d to one of device %d", from.device, to.device));
-  }
+  TG_RETURN_IF_ERROR(CheckSameClock(from, to));
   TG_ASSIGN_OR_RETURN(const absl::Duration start, TimeOf(from));
   TG_ASSIGN_OR_RETURN(const absl::Duration end, TimeOf(to));
   return end - start;
