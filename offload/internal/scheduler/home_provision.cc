@@ -47,8 +47,7 @@ absl::Status HouseDirty(Mutex& mutex, const std::weak_ptr<StorageRecord>& weak)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
   absl::StatusOr<Home> home = MakeHome(mutex, *IfPresent(weak)->whole);
   StorageRecord* const storage = IfPresent(weak);
-  const bool still_needed = storage != nullptr && storage->state == StorageState::kDirty &&
-                            TransferEngine::NeedsHome(*storage);
+  const bool still_needed = storage != nullptr && TransferEngine::IsHomeless(*storage);
   if (!still_needed) {
     if (home.ok()) FreeUnused(mutex, *std::move(home));
     return absl::OkStatus();
@@ -138,7 +137,7 @@ absl::Status HouseTheHomeless(Mutex& mutex, SharedResidency& shared) {
       AwaitOtherMakers(mutex, listed->whole->shared_from_this());
     const StorageRecord* const storage = IfPresent(weak);
     if (storage == nullptr) continue;
-    if (storage->state == StorageState::kDirty && TransferEngine::NeedsHome(*storage)) {
+    if (TransferEngine::IsHomeless(*storage)) {
       first_error.Update(HouseDirty(mutex, weak));
     } else if (storage->residency->IsCacheable(*storage)) {
       first_error.Update(CacheInMemory(mutex, weak));

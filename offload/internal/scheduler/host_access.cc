@@ -124,8 +124,7 @@ absl::Status HostAccess::SendHome(StorageId id) {
           absl::StrCat(Quote(storage->name), " is held on the device. Remove the hold first."));
     }
     model_->transfers.Reap(*storage);
-    if (storage->state != StorageState::kDirty || !TransferEngine::NeedsHome(*storage))
-      return model_->residency.Drop(*storage);
+    if (!TransferEngine::IsHomeless(*storage)) return model_->residency.Drop(*storage);
     TG_RETURN_IF_ERROR(ProvideHome(arbiter_.mu, *storage));
   }
 }
@@ -175,8 +174,7 @@ absl::Status HostAccess::Park() {
     bool homeless = false;
     for (const StorageRecord* storage : model_->table.Storages()) {
       if (!storage->leases.empty()) return CheckUnleased(*storage);
-      homeless = homeless ||
-                 (storage->state == StorageState::kDirty && TransferEngine::NeedsHome(*storage));
+      homeless = homeless || TransferEngine::IsHomeless(*storage);
     }
     if (flushed && !homeless) break;
     storages = RefsTo(model_->table.Storages());

@@ -32,7 +32,7 @@ Bytes SharedResidency::Evict(const Eviction& eviction, absl::Status& first_error
     const Bytes size = victim->device.block.size();
     const Rank rank = victim->rank();
     victim->residency->transfers().Reap(*victim);
-    if (victim->state == StorageState::kDirty && TransferEngine::NeedsHome(*victim)) {
+    if (TransferEngine::IsHomeless(*victim)) {
       homeless.push_back(victim->weak_from_this());
       if (!eviction.skip_homeless) deferred += size;
     } else if (const absl::Status status = victim->residency->Evict(*victim); !status.ok()) {

@@ -65,6 +65,10 @@ class TransferEngine {
   // Whether the storage's home cannot be written yet. Making one may wait for a disk, so that is
   // left to the caller. See home_provision.h.
   static bool NeedsHome(const StorageRecord& storage);
+  // Whether the storage has changes to write back, and no home that can take them yet.
+  static bool IsHomeless(const StorageRecord& storage) {
+    return storage.state == StorageState::kDirty && NeedsHome(storage);
+  }
   // For a whole. The caller sees to it that no contents are lost.
   void SetHome(StorageRecord& storage, Home home);
   // The transfers that write the storage's bytes at home, through any alias; and all that use them.
