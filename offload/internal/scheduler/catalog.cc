@@ -53,7 +53,7 @@ absl::Status Catalog::RemoveStorage(StorageId id) {
     TG_RETURN_IF_ERROR(StorageTable::CheckRemovable(*found));
     storage = found->shared_from_this();
     const Home& home = storage->whole->home;
-    if (!storage->is_part() && !(home.callers && home.writable)) TransferEngine::Discard(*storage);
+    TransferEngine::DiscardUnlessVisible(*storage);
     model_->transfers.Reap(*storage);
     settled =
         !(storage->is_part() || home.callers || storage->borrows_memory) ||

@@ -90,10 +90,8 @@ absl::Status Scheduler::Close() {
   MutexLock lock(arbiter_->mu);
   model_->prefetcher.Clear();
   closed_storages_ = RefsTo(model_->table.Storages());
-  // Only what the caller can see afterwards is worth writing home.
   for (const std::shared_ptr<StorageRecord>& storage : closed_storages_) {
-    const Home& home = storage->home;
-    if (!storage->is_part() && !(home.callers && home.writable)) TransferEngine::Discard(*storage);
+    TransferEngine::DiscardUnlessVisible(*storage);
   }
   absl::Status written = WriteBack(arbiter_->mu, transfers_, closed_storages_, timeout);
 

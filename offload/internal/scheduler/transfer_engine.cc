@@ -332,6 +332,10 @@ void TransferEngine::Discard(StorageRecord& storage) {
   for (StorageRecord* part : storage.aliases) SetState(*part, StorageState::kEmpty);
 }
 
+void TransferEngine::DiscardUnlessVisible(StorageRecord& storage) {
+  if (!storage.is_part() && !(storage.home.callers && storage.home.writable)) Discard(storage);
+}
+
 void TransferEngine::AddTransfers(const StorageRecord& storage, bool to_write, Fence& fence) const {
   for (const Point point : storage.device.last_write) {
     if (point.stream() == load_stream().id() || sync().StateOf(point) == PointState::kOnHost)

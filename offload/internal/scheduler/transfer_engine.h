@@ -104,6 +104,9 @@ class TransferEngine {
   // The same for this storage's device copy alone.
   static void Invalidate(StorageRecord& storage);
   static void Discard(StorageRecord& storage);
+  // For a storage that is about to go. Its changes are worth writing home only if they can be seen
+  // afterwards: through its whole, or in the caller's memory.
+  static void DiscardUnlessVisible(StorageRecord& storage);
   // No graph can write it any more, so its next write-back leaves it clean.
   void NoteGraphsGone(StorageRecord& storage);
 
