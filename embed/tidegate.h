@@ -674,6 +674,9 @@ tg_status tg_offloader_end_pass(tg_offloader* offloader);
 tg_status tg_offloader_hold(tg_offloader* offloader, const char* unit_name);
 // Lets those units move again. The call is refused while a graph has their addresses.
 tg_status tg_offloader_remove_hold(tg_offloader* offloader, const char* unit_name);
+// Changes the budget of the offloader's pool: its own, or else the runtime's. Lowering it evicts,
+// and if that is not enough the old budget stays.
+tg_status tg_offloader_set_budget(tg_offloader* offloader, uint64_t budget);
 // Gives the current plan, and sets `resident[i]` for the first `count` storages. If the budget is
 // too small, the message of TG_OUT_OF_MEMORY names the smallest that works.
 tg_status tg_offloader_plan(tg_offloader* offloader, tg_plan* plan, uint8_t* resident,

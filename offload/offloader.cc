@@ -205,6 +205,8 @@ absl::Status Offloader::Flush() {
   return scheduler_->host().FlushAll();
 }
 
+Budget Offloader::budget() const { return scheduler_->pool().budget(); }
+
 absl::Status Offloader::Park() {
   TG_RETURN_IF_ERROR(scheduler_->CheckProcess());
   return scheduler_->host().Park();

@@ -114,6 +114,9 @@ class Offloader {
   // Lets them move again. It is refused while a graph has their addresses.
   absl::Status RemoveHold(std::string_view unit_name);
 
+  // The budget of the pool that it uses: its own, or else the runtime's.
+  Budget budget() const;
+
   // The plan for the present order and share of the budget. kResourceExhausted gives the smallest
   // that works.
   absl::StatusOr<Plan> plan() const;

@@ -53,6 +53,10 @@ absl::StatusOr<StorageId> AddStorage(Offloader& offloader, const tg_storage_info
   const std::array homes = {info.path != nullptr, info.memory != nullptr, info.home != nullptr};
   if (std::ranges::count(homes, true) > 1)
     return absl::InvalidArgumentError("give a storage only one of a path, memory and a home");
+  if (info.path == nullptr && (info.offset != 0 || info.in_place != 0))
+    return absl::InvalidArgumentError("`offset` and `in_place` need a `path`");
+  if (info.memory == nullptr && (info.writable != 0 || info.pinned != 0))
+    return absl::InvalidArgumentError("`writable` and `pinned` need `memory`");
   if (info.home != nullptr) {
     TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(info.home));
     return offloader.AddStorage(std::move(name), handle->home);
@@ -292,6 +296,11 @@ tg_status tg_offloader_take_writes(tg_offloader* offloader, const tg_storage* st
 
 tg_status tg_offloader_flush(tg_offloader* offloader) {
   return Guard(OnOffloader(offloader, [](Offloader& o) { return o.Flush(); }));
+}
+
+tg_status tg_offloader_set_budget(tg_offloader* offloader, uint64_t budget) {
+  return Guard(
+      OnOffloader(offloader, [=](Offloader& o) { return o.budget().SetLimit(LimitOf(budget)); }));
 }
 
 tg_status tg_offloader_park(tg_offloader* offloader) {

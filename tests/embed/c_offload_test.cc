@@ -60,6 +60,32 @@ TEST_F(COffloadTest, ABlockIsAdoptedSentHomeChangedInPartAndRemoved) {
   EXPECT_TG_ERROR(tg_offloader_send_home(offloader_, whole), TG_INVALID_ARGUMENT, "was removed");
 }
 
+TEST_F(COffloadTest, AFieldThatTheHomeWouldIgnoreIsRefused) {
+  const std::string memory = "memory";
+  tg_storage storage = 0;
+  tg_storage_info info = {sizeof(info), "s", 2};
+  info.memory = memory.data();
+  info.offset = 4;
+  EXPECT_TG_ERROR(tg_offloader_add_storage(offloader_, &info, &storage), TG_INVALID_ARGUMENT,
+                  "need a `path`");
+  info.memory = nullptr;
+  info.path = "weights.bin";
+  info.writable = 1;
+  EXPECT_TG_ERROR(tg_offloader_add_storage(offloader_, &info, &storage), TG_INVALID_ARGUMENT,
+                  "need `memory`");
+}
+
+TEST_F(COffloadTest, LoweringTheBudgetEvictsAndLosesNothing) {
+  constexpr size_t kSize = size_t{4} << 20;
+  void* const block = Allocate(kSize, a_);
+  tg_storage storage = 0;
+  EXPECT_TG_OK(tg_fill(runtime_, a_, block, 'a', kSize));
+  EXPECT_TG_OK(tg_offloader_adopt(offloader_, "a", block, kSize, a_, nullptr, nullptr, &storage));
+  EXPECT_TG_OK(tg_offloader_set_budget(offloader_, kSize / 2));
+  EXPECT_EQ(PoolStats().live, 0);
+  EXPECT_TRUE(Contents(storage, kSize) == std::string(kSize, 'a'));
+}
+
 TEST_F(COffloadTest, ForeignMemoryIsReleasedOnceItHasGoneHomeAndNotAfterAnError) {
   std::string memory = "foreign";
   int releases = 0;

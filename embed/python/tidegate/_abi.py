@@ -842,6 +842,9 @@ class Functions:
         self.tg_offloader_remove_hold = bind(
             "tg_offloader_remove_hold", check, ctypes.c_void_p, ctypes.c_char_p
         )
+        self.tg_offloader_set_budget = bind(
+            "tg_offloader_set_budget", check, ctypes.c_void_p, ctypes.c_uint64
+        )
         self.tg_offloader_plan = bind(
             "tg_offloader_plan",
             check,
