@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -31,7 +32,9 @@ class Budget {
   // An evictor frees about `wanted` bytes that its owner can do without, and returns how many it
   // freed. It is called again until that is enough or it returns zero. It runs on the thread that
   // is short of memory, outside every lock; a call that would block it returns kFailedPrecondition.
-  using Evictor = std::function<Bytes(Bytes wanted)>;
+  // If it can free something only after work that is under way, it returns nullopt. The request
+  // then waits, up to its timeout, and asks again.
+  using Evictor = std::function<std::optional<Bytes>(Bytes wanted)>;
   enum class EvictorId : uint64_t {};
 
   // A budget is a handle: its copies share one limit. `clock` must outlive them.

@@ -48,6 +48,18 @@ TEST_P(DynamicTest, RemovedStoragesGiveBackTheirMemoryAndHomes) {
   }
 }
 
+TEST_P(DynamicTest, ANewHomeWaitsForOneThatIsStillBeingWritten) {
+  Model model(GetParam(), 4 * kLayer, {.pinned_limit = 16_KiB, .spill_limit = kLayer});
+  for (char round = 1; round < 50; ++round) {
+    const StorageId storage = Must(model->AddStorage("activation", kLayer));
+    const UnitId unit = Must(model->AddUnit({.name = "step", .writes = {storage}}));
+    FillUnder(model, unit, storage, round);
+    ASSERT_OK(model->SendHome(storage));
+    ASSERT_OK(model->RemoveUnit(unit));
+    ASSERT_OK(model->RemoveStorage(storage));
+  }
+}
+
 TEST_P(DynamicTest, RemovingWhatIsInUseIsRefused) {
   Model model(GetParam(), 4 * kLayer);
   model.AddLayers(1, HomeKind::kMemory, /*written=*/true);

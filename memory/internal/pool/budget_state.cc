@@ -15,7 +15,7 @@ class BudgetState::EvictorSlot {
  public:
   explicit EvictorSlot(Budget::Evictor evict) : evict_(std::move(evict)) {}
 
-  Bytes Evict(Bytes wanted) {
+  std::optional<Bytes> Evict(Bytes wanted) {
     const Lock lock(running_);
     return removed_ ? Bytes() : evict_(wanted);
   }
@@ -153,15 +153,19 @@ absl::Status BudgetState::MakeRoom(const Request& request, Backoff& backoff) {
     if (used() < used_before) continue;
 
     if (coming < shortfall->eventually) {
-      const Bytes evicted = evictable > Bytes() ? Evict(shortfall->eventually - coming) : Bytes();
+      const std::optional<Bytes> evicted =
+          evictable > Bytes() ? Evict(shortfall->eventually - coming) : Bytes();
       if (evicted == Bytes()) return absl::ResourceExhaustedError(Explain(request.describe()));
-      evictable -= std::min(evictable, evicted);
-    } else if (CallbackScope::active()) {
+      if (evicted) {
+        evictable -= std::min(evictable, *evicted);
+        continue;
+      }
+    }
+    if (CallbackScope::active()) {
       return absl::FailedPreconditionError(
           Explain(request.describe() + " without waiting, which a callback or evictor may not do"));
-    } else if (!backoff.Pause()) {
-      return TimedOut(request);
     }
+    if (!backoff.Pause()) return TimedOut(request);
   }
 }
 
@@ -223,15 +227,20 @@ void BudgetState::RemoveEvictor(Budget::EvictorId id) {
   if (entry) entry.mapped()->Remove();
 }
 
-Bytes BudgetState::Evict(Bytes wanted) {
+std::optional<Bytes> BudgetState::Evict(Bytes wanted) {
   MutexLock lock(mu_);
   const auto evictors = evictors_;
   lock.Unlock();
   const CallbackScope scope;
   Bytes evicted;
+  bool ask_again = false;
   for (const auto& [id, slot] : evictors) {
-    if (evicted < wanted) evicted += slot->Evict(wanted - evicted);
+    if (evicted >= wanted) break;
+    const std::optional<Bytes> freed = slot->Evict(wanted - evicted);
+    evicted += freed.value_or(Bytes());
+    ask_again = ask_again || !freed;
   }
+  if (ask_again && evicted == Bytes()) return std::nullopt;
   return evicted;
 }
 

@@ -100,7 +100,8 @@ class BudgetState {
   absl::Status MakeRoom(const Request& request, Backoff& backoff);
   absl::Status TimedOut(const Request& request);
   std::vector<std::shared_ptr<BudgetClient>> Clients(const BudgetClient* except);
-  Bytes Evict(Bytes wanted);
+  // Unset if nothing was freed, but an evictor wants to be asked again.
+  std::optional<Bytes> Evict(Bytes wanted);
 
   const ProcessStamp process_;
   Clock& clock_;

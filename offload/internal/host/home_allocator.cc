@@ -1,9 +1,11 @@
 #include "tidegate/offload/internal/host/home_allocator.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/status.h"
 #include "tidegate/device/host/host_backend.h"
 #include "tidegate/offload/internal/host/home_access.h"
@@ -41,6 +43,25 @@ absl::StatusOr<std::shared_ptr<HostStore>> ChooseStore(Runtime& runtime,
 
 }  // namespace
 
+// A home that only transfers still use. Its callback frees it, unless a caller that needs the room
+// gets there first.
+class HomeAllocator::Retired {
+ public:
+  Retired(std::shared_ptr<const void> owner, Fence uses)
+      : owner_(std::move(owner)), uses_(std::move(uses)) {}
+
+  const Fence& uses() const { return uses_; }
+  // REQUIRES: uses() is complete.
+  void Free() {
+    std::call_once(freed_, [this] { owner_ = nullptr; });
+  }
+
+ private:
+  std::shared_ptr<const void> owner_;
+  const Fence uses_;
+  std::once_flag freed_;
+};
+
 absl::StatusOr<std::shared_ptr<HomeAllocator>> HomeAllocator::Create(
     Runtime& runtime, const OffloadOptions& options) {
   const bool on_host = runtime.device_info().host_accessible;
@@ -62,7 +83,8 @@ absl::StatusOr<std::shared_ptr<HomeAllocator>> HomeAllocator::Create(
 HomeAllocator::HomeAllocator(Runtime& runtime, const OffloadOptions& options,
                              std::shared_ptr<HostStore> store, const PinnedArena& arena,
                              PinnedLimits limits)
-    : store_(std::move(store)),
+    : sync_(runtime.shared_sync()),
+      store_(std::move(store)),
       staging_(arena, limits.staging, store_->memory()),
       pinned_(std::make_shared<SlabPool>(arena,
                                          std::make_shared<Quota>(limits.homes, store_->memory()))),
@@ -87,6 +109,49 @@ std::optional<Home> HomeAllocator::NewHomeInMemory(Bytes size) {
 }
 
 absl::StatusOr<Home> HomeAllocator::NewHome(Bytes size) {
+  absl::StatusOr<Home> home = TryNewHome(size);
+  if (!absl::IsResourceExhausted(home.status())) return home;
+
+  MutexLock lock(mu_);
+  const std::deque<std::weak_ptr<Retired>> retired = retired_;
+  lock.Unlock();
+  for (const std::weak_ptr<Retired>& weak : retired) {
+    const std::shared_ptr<Retired> old = weak.lock();
+    if (old == nullptr) continue;
+    TG_RETURN_IF_ERROR(Await(old->uses()));
+    old->Free();
+  }
+  return TryNewHome(size);
+}
+
+void HomeAllocator::Retire(std::shared_ptr<const void> owner, const Fence& uses) {
+  if (owner == nullptr) return;
+  const auto old = std::make_shared<Retired>(std::move(owner), uses);
+  {
+    const MutexLock lock(mu_);
+    while (!retired_.empty() && retired_.front().expired()) retired_.pop_front();
+    retired_.push_back(old);
+  }
+  // If the service refuses the callback it leaks the home, which is safer than freeing it early.
+  sync_->ReleaseWhenComplete(uses, [old] { old->Free(); }).IgnoreError();
+}
+
+absl::Status HomeAllocator::Await(const Fence& transfers) const {
+  if (!CallbackScope::active()) return sync_->HostWait(transfers);
+  TG_ASSIGN_OR_RETURN(const bool ended, sync_->Query(transfers));
+  return ended ? absl::OkStatus() : absl::CancelledError("its home is in use by a transfer");
+}
+
+bool IsHomeNotReady(const absl::Status& status) { return absl::IsCancelled(status); }
+
+absl::StatusOr<Home> HomeAllocator::WritableHomeOf(const std::shared_ptr<MappedHome>& mapped,
+                                                   const Fence& writes) {
+  TG_RETURN_IF_ERROR(Await(writes));
+  TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*mapped));
+  return HomeOf(mapped);
+}
+
+absl::StatusOr<Home> HomeAllocator::TryNewHome(Bytes size) {
   if (std::optional<Home> home = NewHomeInMemory(size)) return *std::move(home);
   const Bytes pages = PagesFor(size);
   std::optional<Quota::Charge> charge = spilled_->TryCharge(pages);

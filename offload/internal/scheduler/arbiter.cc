@@ -31,12 +31,13 @@ Bytes Arbiter::Evict(Bytes wanted, absl::Status& first_error) {
   }
 }
 
-Bytes Arbiter::EvictForRequest(Bytes wanted) {
+std::optional<Bytes> Arbiter::EvictForRequest(Bytes wanted) {
   MutexLock lock(mu);
   absl::Status error;
   const bool for_lease = queue.IsTrying(std::this_thread::get_id());
   if (!for_lease) sharing.NoteShortfall(wanted);
   const Bytes freed = Evict(wanted, error);
+  if (IsHomeNotReady(error)) return freed > Bytes() ? std::optional(freed) : std::nullopt;
   if (for_lease) eviction_error.Update(error);
   // An evictor cannot return an error, and the allocation's own would not name the cause.
   if (!for_lease && freed == Bytes() && !error.ok() && !std::exchange(warned_, true)) {

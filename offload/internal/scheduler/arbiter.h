@@ -8,6 +8,7 @@
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_ARBITER_H_
 
 #include <condition_variable>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "tidegate/base/internal/mutex.h"
@@ -40,7 +41,7 @@ class Arbiter {
 
  private:
   // The budget's evictor.
-  Bytes EvictForRequest(Bytes wanted) ABSL_LOCKS_EXCLUDED(mu);
+  std::optional<Bytes> EvictForRequest(Bytes wanted) ABSL_LOCKS_EXCLUDED(mu);
 
   const WarningSink warn_;
   bool warned_ ABSL_GUARDED_BY(mu) = false;

@@ -66,6 +66,7 @@ absl::Status Catalog::RemoveStorage(StorageId id) {
   storage->residency = nullptr;
   model_->table.Remove(*storage);
   if (sync_.IsComplete(uses)) return absl::OkStatus();
+  model_->transfers.homes()->Retire(std::move(storage->home.owner), uses);
   return sync_.ReleaseWhenComplete(uses, [storage] {});
 }
 

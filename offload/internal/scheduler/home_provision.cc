@@ -88,12 +88,9 @@ absl::StatusOr<Home> MakeHome(Mutex& mutex, StorageRecord& whole) {
   absl::StatusOr<Home> home =
       Unlocked(mutex,
                [homes = transfers.homes(), size = whole.size, mapped = whole.mapped,
-                sync = transfers.shared_sync(),
                 writes = TransferEngine::HomeWritesOf(whole)]() -> absl::StatusOr<Home> {
                  if (mapped == nullptr) return homes->NewHome(size);
-                 TG_RETURN_IF_ERROR(sync->HostWait(writes));
-                 TG_RETURN_IF_ERROR(HomeAccess::PrepareForWrite(*mapped));
-                 return homes->HomeOf(mapped);
+                 return homes->WritableHomeOf(mapped, writes);
                });
   if (const std::shared_ptr<StorageRecord> record = weak.lock()) {
     --record->makers;

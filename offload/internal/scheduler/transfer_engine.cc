@@ -126,7 +126,7 @@ bool TransferEngine::NeedsHome(const StorageRecord& storage) {
 }
 
 void TransferEngine::SetHome(StorageRecord& storage, Home home) {
-  Release(std::exchange(storage.home, std::move(home)).owner, HomeUsesOf(storage));
+  homes()->Retire(std::exchange(storage.home, std::move(home)).owner, HomeUsesOf(storage));
   storage.home_stale = false;
 }
 

@@ -13,6 +13,7 @@
 #include "tests/offload/host/helpers.h"
 #include "tidegate/offload/offloader.h"
 #include "tidegate/tests/offload/files.h"
+#include "tidegate/tests/support/gate.h"
 
 namespace tidegate::test {
 namespace {
@@ -199,6 +200,37 @@ TEST(ForkTransferTest, WhatTheDeviceWritesLaterStaysOutOfTheChild) {
     EXPECT_TRUE(IsAll(bytes, 'c'));
     for (Child* child : {&first, &second, &third}) EXPECT_TRUE(child->Finish()) << limit;
   }
+}
+
+TEST(ForkTransferTest, AnAllocationWaitsForAHomeThatHasToMove) {
+  constexpr Bytes kBudget = 2_MiB;
+  const auto runtime = Must(Runtime::Open("host", {.budget = kBudget}));
+  const Stream stream = Must(runtime->NewStream("compute"));
+  const auto home = Must(MappedHomes({64_MiB}).New(kBudget));
+  Offloader offloader = Must(Offloader::Create(*runtime));
+  const StorageId id = Must(offloader.AddStorage("s", home));
+  const UnitId unit = Must(offloader.AddUnit({.name = "u", .writes = {id}}));
+  const auto fill = [&](char value) {
+    const Lease lease = Must(offloader.Acquire(unit, stream));
+    EXPECT_OK(runtime->backend().Fill(stream.handle(), lease.mutable_bytes(id).data(),
+                                      static_cast<std::byte>(value), kBudget));
+  };
+
+  // The storage is dirty again while its first write-back stands behind the gate.
+  Gate gate(runtime->backend(), stream.handle());
+  fill('a');
+  ASSERT_OK(offloader.SendHome(id));
+  fill('b');
+  Child child([] { return true; });
+  const auto opener = runtime->pool().budget().AddEvictor([&](Bytes /*wanted*/) {
+    gate.Open();
+    return 0_B;
+  });
+  EXPECT_OK(runtime->pool().Free(Must(runtime->pool().Allocate(kBudget, stream))));
+  runtime->pool().budget().RemoveEvictor(opener);
+  EXPECT_OK(offloader.Flush());
+  EXPECT_TRUE(IsAll(home->bytes(), 'b'));
+  EXPECT_TRUE(child.Finish());
 }
 
 }  // namespace
