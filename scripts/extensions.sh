@@ -35,7 +35,7 @@ bundle_extensions() {
   mapfile -t releases < <(torch_releases)
   ensure_torch_headers "${releases[@]}"
   echo "dev: building the extension for ${#releases[@]} versions of PyTorch" >&2
-  for kind in cuda cpu; do
+  for kind in pager cuda cpu; do
     for release in "${releases[@]}"; do
       if ((${#builds[@]} >= $(nproc))); then
         wait "${builds[0]}" || failed=1

@@ -31,6 +31,7 @@ bundle_peers() {
 # The package as the wheel has it, with the scripts that use it.
 bundle_python() {
   install -D --mode=644 --target-directory="$1" "$ROOT"/bench/pytorch/*.py \
+    "$ROOT/bench/offload_vs_accelerate.py" \
     "$ROOT"/tests/{embed/adapters/torch_{check,scenarios}.py,cuda/offload_check.py}
   (cd "$ROOT/embed/python" && find tidegate -name '*.py' -exec cp --parents -t "$1" {} +)
   bundle_core "$1/tidegate"

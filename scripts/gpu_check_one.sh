@@ -165,7 +165,18 @@ check_model() {
 
 check_offload() {
   need_modules torch transformers || return
-  in_python offload_check.py "$($stand_in && echo cpu || echo cuda:0)" --json="$figures"
+  in_python offload_check.py "$($stand_in && echo cpu || echo cuda:0)"
+}
+
+check_speed() {
+  local options=(--device=cuda:0 --rounds=3)
+  need_modules torch transformers accelerate peft || return
+  if $stand_in; then
+    options=(--device=cpu --rounds=1 --layers=8 --heads=2 --vocabulary=512)
+  else
+    need_cuda_pytorch || return
+  fi
+  in_python offload_vs_accelerate.py "${options[@]}" --json | tee "$figures"
 }
 
 check_thrust() {

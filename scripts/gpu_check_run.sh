@@ -19,8 +19,10 @@ stream       30  Streams a generated checkpoint, and compares every CRC with the
 thrust       15  Runs a Thrust scan with its memory in the pool
 train        60  Trains ten linear layers, resident and offloaded, and compares their bits. Needs
                  libcublas.so.13, which may be pip's, 3 GiB on the device and 6 GiB on the host
-offload     150  Compares offloaded transformers models with resident ones, and times one beside
-                 Accelerate. With --stand-in, PyTorch computes on the CPU
+offload     150  Compares offloaded transformers models with resident ones. With --stand-in,
+                 PyTorch computes on the CPU, here and in the next
+speed       400  Times decoding, forward passes, LoRA and QLoRA beside the resident model,
+                 Accelerate and diffusers' group offloading. A run of all checks has no time for it
 bench        45  The benchmarks that reach the driver; BENCHMARK_FILTER chooses others"
 # With the time to stop a check and write the report, a plain run stays under eight minutes.
 DEADLINE=460

@@ -33,11 +33,12 @@ tidy_extension() (
 )
 
 lint_extension() {
-  local release cpu failed=0
+  local release pager failed=0
   release=$(torch_releases | tail -n 1)
   ensure_torch_headers "$release" || return
-  tidy_extension cpu "$release" &
-  cpu=$!
+  tidy_extension pager "$release" &
+  pager=$!
+  tidy_extension cpu "$release" || failed=1
   tidy_extension cuda "$release" || failed=1
-  wait "$cpu" && return "$failed"
+  wait "$pager" && return "$failed"
 }

@@ -6,6 +6,8 @@
 source "$ROOT/scripts/wheel.sh"
 # shellcheck source=scripts/emulated_gpu.sh
 source "$ROOT/scripts/emulated_gpu.sh"
+# shellcheck source=scripts/model_libraries.sh
+source "$ROOT/scripts/model_libraries.sh"
 
 # pytest's exit statuses.
 PYTEST_INTERRUPTED=2
@@ -57,6 +59,7 @@ run_pytest() {
     shift
   done
   for device in "${devices[@]}"; do prepare_device "$device"; done
+  [[ -n ${PYTHON:-} ]] || use_model_libraries
   scratch=$(mktemp -d "$CACHE/pytest.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   if [[ -n $installed ]]; then

@@ -3,6 +3,8 @@
 
 # shellcheck source=scripts/mistakes.sh
 source "$ROOT/scripts/mistakes.sh"
+# shellcheck source=scripts/pytest.sh
+source "$ROOT/scripts/pytest.sh"
 # shellcheck source=scripts/sanitize.sh
 source "$ROOT/scripts/sanitize.sh"
 # shellcheck source=scripts/stress_pytorch.sh
@@ -55,16 +57,31 @@ stress_fuzz() {
   return "$failed"
 }
 
+stress_models() {
+  (TIDEGATE_STRESS_MODEL_PROGRAMS=${TIDEGATE_STRESS_MODEL_PROGRAMS:-500} \
+    run_pytest tests/python/test_random_programs.py --quiet)
+  (run_pytest --device cpu --pretrained tests/python/test_quantised.py -k qlora --quiet)
+}
+
+stress_architectures() {
+  ensure_environment pytorch
+  use_model_libraries
+  scratch=$(mktemp -d "$CACHE/architectures.XXXXXX")
+  trap 'rm -rf "$scratch"' EXIT
+  use_checkout_package "$scratch"
+  CXX=$TOOLCHAIN/bin/g++ cpu_python -B "$ROOT/tests/stress/architectures/sweep.py"
+}
+
 stress_pytorch() {
   check_pytorch_releases
 }
 
 stress() {
   local part name failed=0
-  (($# > 0)) || set -- random offload threads mistakes fuzz pytorch
+  (($# > 0)) || set -- random offload threads mistakes fuzz models architectures pytorch
   for part; do
     [[ $(type -t "stress_$part") == function ]] ||
-      die "there is no part \"$part\". Use random, offload, threads, mistakes, fuzz or pytorch."
+      die "there is no part \"$part\". docs/development.md lists them."
   done
   for name in "${!TIDEGATE_STRESS_@}"; do
     [[ ${!name} =~ ^[1-9][0-9]{0,8}$ ]] || die "$name must be a count above 0, not \"${!name}\""

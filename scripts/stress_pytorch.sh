@@ -24,7 +24,8 @@ test_without_compiler() (
   cd "$ROOT" || exit
   unset TIDEGATE_LIBRARY PYTHONPATH
   CXX=/nonexistent/c++ TIDEGATE_CACHE=$scratch/no-cache PYTHONDONTWRITEBYTECODE=1 \
-    "$1" -m pytest tests/python/test_allocator*.py tests/python/test_extension.py "${@:2}"
+    "$1" -m pytest tests/python/test_allocator*.py tests/python/test_{extension,operators,exports,handle}.py \
+    "${@:2}"
 )
 
 # Runs them on an emulated GPU that is built for the virtual environment $1.

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Keeps the c10 headers of each release in third_party/pytorch-headers.txt in the cache.
+# Keeps the c10 and ATen headers of each release in third_party/pytorch-headers.txt in the cache.
 
 TORCH_HEADERS=$CACHE/pytorch-headers
 # shellcheck disable=SC2034 # The parts that compile against these headers use it.
@@ -23,11 +23,12 @@ download_torch_headers() {
   "$python" -I - "$draft"/*.whl "$draft" <<'END' || die "cannot unpack PyTorch $1 in $draft."
 import sys, zipfile
 wheel = zipfile.ZipFile(sys.argv[1])
-wanted = "torch/include/c10/", "torch/include/torch/headeronly/"
+wanted = tuple(f"torch/include/{folder}/" for folder in ("ATen", "c10", "torch/headeronly"))
 wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if name.startswith(wanted)])
 END
   # This generated header is the only one that the wheels for Linux add, and this is all it says.
   echo '#define C10_CUDA_BUILD_SHARED_LIBS' >"$draft/torch/include/c10/cuda/impl/cuda_cmake_macros.h"
+  rm -rf "${TORCH_HEADERS:?}/$1"
   mv "$draft/torch/include" "$TORCH_HEADERS/$1"
   rm -rf "$draft"
 }
@@ -40,7 +41,7 @@ ensure_torch_headers() {
   (
     flock 9
     for release; do
-      [[ -d $TORCH_HEADERS/$release ]] || download_torch_headers "$release"
+      [[ -d $TORCH_HEADERS/$release/ATen ]] || download_torch_headers "$release"
     done
   ) 9>"$TORCH_HEADERS.lock" >&2
 }

@@ -13,13 +13,21 @@
 
 namespace tidegate::pytorch {
 
-inline void Check(tg_status status) { TORCH_CHECK(status == TG_OK, "Tidegate: ", tg_last_error()); }
+// The status behind the calling thread's last MessageOfFailure(), or TG_OK if it was no call's.
+inline thread_local tg_status failed_status = TG_OK;
+
+inline void Check(tg_status status) {
+  if (status == TG_OK) return;
+  failed_status = status;
+  TORCH_CHECK(false, "Tidegate: ", tg_last_error());
+}
 
 // Runs the body of an exported function. Returns null, or the message of the exception that it
 // threw.
 template <typename Body>
 const char* MessageOfFailure(Body body) {
   thread_local std::string message;
+  failed_status = TG_OK;
   try {
     body();
     return nullptr;

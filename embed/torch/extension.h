@@ -1,8 +1,9 @@
-// Tidegate's native extension for PyTorch: the pool as its CPU and CUDA allocator.
+// Tidegate's native extension for PyTorch: the pool as its CPU and CUDA allocator, and the pager.
 //
-// It is C++ over the C interface, and is built for one minor version of PyTorch at a time, as two
-// libraries: one from cpu/ and one from cuda/. Python's tidegate.torch loads them. Each function
-// returns null, or a message that is valid until the calling thread's next call.
+// It is C++ over the C interface, and is built for one minor version of PyTorch at a time, as three
+// libraries: from cpu/, cuda/ and pager/. Python's tidegate.torch loads them. Each function returns
+// null, or a message that is valid until the calling thread's next call. The pager's functions are
+// in pager/exports.h.
 //
 // An allocator cannot be removed, and its runtimes must stay open: tensors outlive the interpreter.
 

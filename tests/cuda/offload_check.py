@@ -1,27 +1,21 @@
 """Checks tidegate.torch against the resident model on a device: offload_check.py cuda:0|cpu
 
-It needs the tidegate package on the module path. --json=FILE writes its figures there, and further
-arguments go to unittest. The exit status is 77 if nothing failed but this machine's Python cannot
-run all of it.
+It needs the tidegate package on the module path. Further arguments go to unittest. The exit status
+is 77 if nothing failed but this machine's Python cannot run all of it.
 """
 
 import argparse
 import copy
 import importlib.util
-import json
 import os
-import statistics
 import sys
 import tempfile
-import time
 import unittest
-from pathlib import Path
 
 MIB = 1 << 20
 CANNOT_RUN = 77
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("device")
-parser.add_argument("--json", type=Path)
 OPTIONS, sys.argv[1:] = parser.parse_known_args()
 DEVICE = OPTIONS.device
 ON_GPU = DEVICE != "cpu"
@@ -173,10 +167,8 @@ class OffloadTest(unittest.TestCase):
         for build in MODELS:
             with self.subTest(build.__name__):
                 resident, offloaded, handle = self.pair(build, trainable="home")
-                # At home the CPU does the optimizer's step, and rounds unlike a GPU. So the
-                # resident model takes its steps there too.
-                assert_same(train(offloaded), train(resident, StepOnCpu(resident)))
-                self.assertEqual({str(p.device) for p in offloaded.parameters()}, {"cpu"})
+                assert_same(train(offloaded), train(resident))
+                self.assertEqual({str(p.device) for p in offloaded.parameters()}, {DEVICE})
                 self.assert_streamed(handle)
 
     def test_changed_buffers_go_home(self):
@@ -265,7 +257,7 @@ class OffloadTest(unittest.TestCase):
             with self.subTest(trainable):
                 on_device = trainable == "device"
                 resident, offloaded, handle = self.pair(gpt2, on_device, trainable=trainable)
-                assert_same(fit(offloaded), fit(resident), exact=on_device or not ON_GPU)
+                assert_same(fit(offloaded), fit(resident))
                 self.assert_streamed(handle)
 
     def test_adamw_follows_pytorchs(self):
@@ -297,72 +289,6 @@ class OffloadTest(unittest.TestCase):
             with torch.cuda.stream(torch.cuda.Stream()):
                 actual = steps(DEVICE, dtype)
             assert_same(actual, steps("cpu", dtype))
-
-    @needs_accelerate
-    def test_time_and_memory_beside_accelerate(self):
-        import accelerate
-
-        model = gpt2(1024, 24) if ON_GPU else gpt2()
-        shape = (4, 512) if ON_GPU else (1, 64)
-        size = sum(parameter.nbytes for parameter in model.parameters())
-        models = {name: copy.deepcopy(model) for name in ("resident", "tidegate", "cpu_offload")}
-        models["resident"].to(DEVICE)
-        handle = tidegate.torch.offload(models["tidegate"], size // 4, device=DEVICE)
-        accelerate.cpu_offload(models["cpu_offload"], torch.device(DEVICE))
-
-        expected = logits(models["resident"], shape=shape)
-        passes = {name: [] for name in models}
-        for _ in range(7):
-            for name, variant in models.items():
-                output, *costs = measured(logits, variant, shape=shape)
-                assert_same(output, expected, exact=name != "cpu_offload")
-                passes[name].append(costs)
-
-        # Beside what a pass allocates: weights that are there already, or in Tidegate's pool.
-        held = {"resident": size, "tidegate": handle.stats()["peak_device_bytes"], "cpu_offload": 0}
-        self.assertLessEqual(held["tidegate"], size // 4)
-        print(f"\nForward pass of {size // MIB} MiB over {shape} tokens, on {WHERE}:")
-        figures = {}
-        for name, costs in passes.items():
-            # The first two passes learn the order and lay the plan out.
-            seconds, allocated = zip(*costs[2:], strict=True)
-            figures[name] = {"forward ms": round(statistics.median(seconds) * 1e3, 1)}
-            if ON_GPU:
-                figures[name]["peak MiB"] = round((held[name] + max(allocated)) / MIB)
-            print(f"  {name:12}{figures[name]}", flush=True)
-        if OPTIONS.json:
-            OPTIONS.json.write_text(json.dumps(figures))
-
-
-class StepOnCpu:
-    """The optimizer of train(), over CPU copies of a resident model's weights."""
-
-    def __init__(self, model):
-        self.zero_grad = model.zero_grad
-        self.copies = {p: p.detach().to("cpu", copy=True) for p in model.parameters()}
-        self.optimizer = sgd(self.copies.values())
-
-    @torch.no_grad()
-    def step(self):
-        for parameter, twin in self.copies.items():
-            twin.grad = None if parameter.grad is None else parameter.grad.cpu()
-        self.optimizer.step()
-        for parameter, twin in self.copies.items():
-            parameter.copy_(twin)
-
-
-def measured(function, *arguments, **options):
-    """Returns the result, the seconds, and the most that PyTorch allocated for it on a GPU."""
-    if ON_GPU:
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    if ON_GPU:
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    return result, seconds, torch.cuda.max_memory_allocated() - before if ON_GPU else None
 
 
 transformers.logging.set_verbosity_error()

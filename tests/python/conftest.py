@@ -12,7 +12,6 @@ MARKERS = [
     "pretrained: downloads a model; selected by --pretrained",
     "gpu: runs only on the emulated GPU",
     "cpu(reason): runs only on the CPU",
-    "gpu_fault(reason): must fail on the emulated GPU, because of a known fault in the package",
 ]
 
 
@@ -54,9 +53,6 @@ def _is_selected(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not _is_selected(item)])
     items[:] = filter(_is_selected, items)
-    for item in items:
-        if EMULATED and (reason := _reason(item, "gpu_fault")):
-            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
 
 
 @pytest.hookimpl(wrapper=True)

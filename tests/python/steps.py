@@ -6,6 +6,7 @@ import transformers
 import zoo
 from devices import DEVICE
 from torch.utils import _pytree as pytree
+from watch import unreadable_homes
 
 
 def snapshot(named):
@@ -24,7 +25,7 @@ def gradients(model):
 
 def evaluate(model, step=0):
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), unreadable_homes(model):
         return model(**zoo.batch(model, step))["logits"]
 
 
@@ -32,8 +33,9 @@ def backward(model, step=0):
     """Forward and backward in training mode. The dropout masks depend only on `step`."""
     model.train()
     torch.manual_seed(step)
-    loss = model(**zoo.batch(model, step))["loss"]
-    loss.backward()
+    with unreadable_homes(model):
+        loss = model(**zoo.batch(model, step))["loss"]
+        loss.backward()
     return loss.detach()
 
 

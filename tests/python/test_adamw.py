@@ -265,7 +265,8 @@ def test_a_step_at_home_holds_little_memory(offload, dtype):
     ctypes.CDLL(None).malloc_trim(0)
     before = resident()
     optimizer.step()
-    assert resident() - before < 24 << 20  # The moments alone have 192 MiB.
+    # The moments alone have 192 MiB. On the emulated GPU, its memory and staging count too.
+    assert resident() - before < (24 if DEVICE.type == "cpu" else 80) << 20
 
 
 def test_trainer_resumes_to_the_same_bits(tmp_path):

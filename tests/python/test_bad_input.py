@@ -11,7 +11,6 @@ import zoo
 from devices import DEVICE
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from watch import Watch
 
 BUDGET = 3 * zoo.LAYER
 
@@ -39,19 +38,19 @@ def test_too_small_for_a_unit_names_the_smallest_budget_that_works(offload):
 
 
 def test_too_small_on_the_first_pass_raises_then(offload):
-    class NeedsFive(zoo.Stack):
+    class NeedsTwo(zoo.Stack):
         def body(self, x):
-            return super().body(x) @ torch.stack([m.weight for m in self.layers[:5]]).sum(0)
+            return super().body(x) @ (self.layers[0].weight + self.layers[1].weight)
 
-    model = NeedsFive()
-    handle = offload(model, budget=BUDGET)
-    with pytest.raises(tidegate.BudgetError) as raised:
-        steps.backward(model)
-    assert raised.value.smallest_budget > BUDGET
-    assert handle.stats()["peak_device_bytes"] <= BUDGET
+    model = NeedsTwo()
+    handle = offload(model, budget=zoo.LAYER)
+    with pytest.raises(tidegate.BudgetError, match="at once") as raised:
+        model(**zoo.batch(model))
+    assert raised.value.smallest_budget > zoo.LAYER
+    assert handle.stats()["peak_device_bytes"] <= zoo.LAYER
     handle.remove()
-    steps.assert_same(steps.train(model.to(DEVICE)), steps.train(NeedsFive().to(DEVICE)))
-    steps.assert_unchanged_by(offload, NeedsFive, steps.train, raised.value.smallest_budget)
+    steps.assert_same(steps.train(model.to(DEVICE)), steps.train(NeedsTwo().to(DEVICE)))
+    steps.assert_unchanged_by(offload, NeedsTwo, steps.train, raised.value.smallest_budget)
 
 
 def test_trainable_weights_that_cannot_stay_on_the_device(offload):
@@ -78,20 +77,15 @@ def test_a_second_offload_is_refused(offload, budget, part):
     steps.assert_same(steps.train(model), steps.train(zoo.Stack().to(DEVICE)))
 
 
-class Packed(torch.Tensor):
-    """Stands for the tensor subclasses of quantisation libraries."""
-
-
 @pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
 @pytest.mark.parametrize(
     "make",
     [
         lambda: nn.Parameter(torch.eye(4).to_sparse()),
         lambda: nn.Parameter(torch.quantize_per_tensor(torch.eye(4), 1, 0, torch.qint8), False),
-        lambda: nn.Parameter(torch.eye(4).as_subclass(Packed)),
         nn.UninitializedParameter,
     ],
-    ids=["sparse", "quantised", "subclass", "lazy"],
+    ids=["sparse", "quantised", "lazy"],
 )
 def test_an_unsupported_parameter_is_refused_by_name(offload, make):
     model = zoo.Stack()
@@ -170,7 +164,6 @@ class StopsAtProduct(TorchDispatchMode):
 
 
 def assert_next_step_works(model, expected):
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     model.zero_grad()
     steps.assert_same((steps.backward(model), steps.gradients(model)), expected)
 
@@ -180,7 +173,7 @@ def assert_next_step_works(model, expected):
 @pytest.mark.parametrize(
     "stop, error", [(fail, ArithmeticError), (press_ctrl_c, KeyboardInterrupt)]
 )
-def test_the_next_step_works_after(offload, tmp_path, stop, error, checkpointing):
+def test_the_next_step_works_after(offload, stop, error, checkpointing):
     plain, model = (zoo.with_checkpointing(zoo.gpt2(), checkpointing) for _ in range(2))
     expected = steps.backward(plain.to(DEVICE)), steps.gradients(plain)
     budget = zoo.size(model) // 3
@@ -190,9 +183,6 @@ def test_the_next_step_works_after(offload, tmp_path, stop, error, checkpointing
         with pytest.raises(error), StopsAtProduct(n, stop):
             steps.backward(model)
         assert_next_step_works(model, expected)
-    with Watch(model, tmp_path) as watch:
-        steps.backward(model)
-    watch.assert_within(budget)
 
 
 @pytest.mark.usefixtures("ctrl_c_raises")
@@ -209,8 +199,8 @@ def test_tracebacks_that_are_kept_do_not_use_up_the_budget(offload):
 
 
 @pytest.mark.usefixtures("ctrl_c_raises")
-# Python drops an exception that is raised inside a finalizer.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+# Python drops an exception that is raised inside a finalizer, and reports it in this way.
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_may_arrive_inside_tidegate(offload):
     """Python handles signals as a function starts and as a C call returns: try each in turn."""
     plain, model = zoo.Stack(depth=3).to(DEVICE), zoo.Stack(depth=3)

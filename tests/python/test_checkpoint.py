@@ -91,7 +91,8 @@ def test_a_write_moves_the_weight_and_spares_the_checkpoint(saved):
         plain[2].weight.data[3, 3] += 1
         alias[3, 3] += 1
         assert torch.equal(model(x), plain(x))
-    assert 0 < handle.stats()["spilled_bytes"] < 2 * alias.nbytes
+    if DEVICE.type == "cpu":  # On a GPU its new home is in memory.
+        assert 0 < handle.stats()["spilled_bytes"] < 2 * alias.nbytes
     assert path.read_bytes() == original
 
 

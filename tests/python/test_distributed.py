@@ -51,11 +51,6 @@ def train(case, rank, budget=None):
     )
     for block in model:
         block[0].requires_grad_(not case.frozen_base)
-    if case.frozen_base and DEVICE.type == "cuda":
-        # There the broadcast leaves out frozen weights that stream, so they must start equal.
-        torch.manual_seed(0)
-        for block in model:
-            block[0].reset_parameters()
     if budget:
         handle = tidegate.torch.offload(model, budget, device=DEVICE, trainable=case.trainable)
     else:

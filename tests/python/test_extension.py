@@ -80,7 +80,7 @@ def prebuilt(compilations):
     return touch(_extension.PREBUILT / "{}.{}/cpu.so".format(*VERSION))
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_cuda_build)])
+@pytest.mark.parametrize("kind", ["cpu", "pager", pytest.param("cuda", marks=needs_cuda_build)])
 def test_the_real_extension_loads_once(kind):
     assert _extension.load(kind) is _extension.load(kind)
     with open("/proc/self/maps") as maps:

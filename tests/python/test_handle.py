@@ -11,7 +11,6 @@ import tidegate
 import tidegate.torch
 import torch
 from devices import DEVICE
-from tidegate.torch._patches import Patches
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -48,7 +47,7 @@ def assert_trains_alike(plain, budget, run=lambda model: model(X), **options):
 def test_parking_empties_the_device_until_the_next_call(budget):
     model = stack().requires_grad_(False)
     model[3].bias.requires_grad_(True)
-    expected = model(X)
+    expected = model(X).detach()
     handle = tidegate.torch.offload(model, budget)
     for _ in range(2):
         assert torch.equal(model(X), expected)
@@ -85,7 +84,6 @@ def test_remove_leaves_no_trace(budget):
     assert files() == before[1]
 
 
-@pytest.mark.gpu_fault("a graph from before remove() leaves CPU gradients on weights on the GPU")
 @pytest.mark.parametrize("park", [False, True])
 def test_backward_works_after_remove_and_a_view_outlives_it(park):
     class Leaky(nn.Linear):
@@ -134,9 +132,10 @@ def test_a_copy_or_a_pickle_is_a_plain_model():
     torch.save(model, file)
     assert b"tidegate" not in file.getvalue()
     file.seek(0)
+    others = copy.deepcopy(model), torch.load(file, weights_only=False)
     loaded = handle.stats()["loaded_bytes"]
-    for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-        assert torch.equal(other.to(DEVICE)(X), expected)
+    for other in others:
+        assert torch.equal(other(X), expected)
         assert other.double()(X.double()).dtype == torch.float64
     assert handle.stats()["loaded_bytes"] == loaded
 
@@ -192,11 +191,12 @@ def test_a_weight_that_is_pointed_elsewhere_and_back_keeps_both_values():
     tidegate.torch.offload(model, 3 * LAYER)
     backup = model[7].weight.data
     model[7].weight.data = torch.zeros_like(backup)
-    assert torch.equal(model(X)[0].cpu(), model[7].bias)
+    assert torch.equal(model(X)[0], model[7].bias)
     model[7].weight.data = backup
     assert torch.equal(model(X), expected)
 
 
+@pytest.mark.cpu("NumPy cannot point at a GPU")
 def test_a_write_through_an_old_numpy_alias_is_seen():
     model = stack()
     tidegate.torch.offload(model, 6 * LAYER)
@@ -286,6 +286,7 @@ def test_changing_a_saved_buffer_in_forward_is_still_an_error():
         model(X).sum().backward()
 
 
+@pytest.mark.cpu("shared memory is the CPU's")
 def test_weights_that_move_to_shared_memory_stay_current():
     model = stack()
     tidegate.torch.offload(model, 3 * LAYER)
@@ -352,19 +353,6 @@ def test_a_gradient_that_is_kept_is_not_overwritten():
     assert spilled[1] == spilled[2]
 
 
-def test_a_property_is_overridden_for_one_module_and_not_its_copies():
-    class Located(nn.Linear):
-        device = property(lambda self: self.weight.device)
-
-    module, patches = Located(1, 1), Patches()
-    patches.override_property(module, "device", torch.device("cuda:1"))
-    assert module.device == torch.device("cuda:1")
-    assert str(type(module)) == str(Located)
-    assert type(copy.deepcopy(module)) is Located
-    patches.undo()
-    assert module.device == torch.device("cpu")
-
-
 def test_the_verdict_needs_passes_and_outlives_the_handle():
     model = stack()
     with tidegate.torch.offload(model, LAYER) as handle, torch.no_grad():
@@ -386,10 +374,3 @@ def test_the_verdict_names_the_budget_that_brings_trained_weights_from_home():
     assert "leaves out gradients and the optimizer" in handle.verdict()
     budget = handle.stats()["suggested_budget_bytes"]
     assert not tidegate.torch.offload(model, budget).plan()["units"]
-
-
-def test_a_pass_ends_with_its_backward():
-    model = stack().requires_grad_(False)
-    with tidegate.torch.offload(model, 3 * LAYER) as handle:
-        model(X.clone().requires_grad_()).sum().backward()
-        assert not handle._streamer._loans

@@ -14,12 +14,12 @@ import torch
 from devices import DEVICE
 from isolation import isolated
 from safetensors.torch import save_file
-from tidegate.torch import _handle, _offload, _optimizer_steps
-from tidegate.torch._homes import home_of
+from tidegate.torch import _offload, _residence
 from torch import nn
 
 MIB = 1 << 20
 forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+without_cuda = pytest.mark.cpu("a forked child cannot use CUDA")
 
 
 def layers(count=8, width=512):
@@ -42,6 +42,15 @@ def backward(model):
 
 def mappings():
     return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def is_mapped(tensor):
+    """Whether its memory is a file's."""
+    lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    spans = [
+        range(*(int(end, 16) for end in line[0].split("-"))) for line in lines if line[4] != "0"
+    ]
+    return any(tensor.data_ptr() in span for span in spans)
 
 
 def anonymous_bytes():
@@ -99,6 +108,7 @@ def test_removed_handles_keep_no_descriptors(offload):
 
 
 @forks
+@without_cuda
 @pytest.mark.parametrize("host_budget", [0, "64MiB"])
 @pytest.mark.parametrize("parent", ["trains", "removes"])
 def test_a_forked_child_sees_the_values_at_the_fork(offload, host_budget, parent):
@@ -133,6 +143,7 @@ def test_a_forked_child_sees_the_values_at_the_fork(offload, host_budget, parent
 
 
 @forks
+@without_cuda
 def test_a_forked_child_cannot_change_its_parents_tensors(offload):
     model = layers()
     offload(model, "6MiB", trainable="home")
@@ -149,7 +160,9 @@ def test_host_budget_is_granted_once_to_homes_and_cache(offload, tmp_path):
     model, handle = from_checkpoint(offload, tmp_path, 40, **options)
     backward(model), backward(model)
     stats = handle.stats()
-    assert 48 * MIB < stats["host_bytes"] <= 56 * MIB and stats["spilled_bytes"] > 0
+    # On a GPU, the gradients' staging comes once the limit has been reached.
+    staging = 0 if DEVICE.type == "cpu" else 24 * MIB
+    assert 48 * MIB < stats["host_bytes"] <= 56 * MIB + staging and stats["spilled_bytes"] > 0
 
 
 @pytest.mark.gpu
@@ -176,7 +189,8 @@ def test_the_default_host_budget_honours_the_container():
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("no mount namespace can be made here")
     program = (
-        "from tidegate.torch._homes import *; print(default_host_budget(), available_memory())"
+        "from tidegate.torch._host_memory import *\n"
+        "print(default_host_budget(), available_memory())"
     )
     output = subprocess.check_output([*contain, sys.executable, "-c", program])
     budget, available = map(int, output.split())
@@ -185,18 +199,17 @@ def test_the_default_host_budget_honours_the_container():
 
 @pytest.mark.parametrize("available, stays", [(12 * MIB, True), (64 * MIB, False)])
 def test_remove_leaves_mapped_what_would_not_fit(offload, tmp_path, monkeypatch, available, stays):
-    monkeypatch.setattr(_handle, "available_memory", lambda: available)
+    monkeypatch.setattr(_residence, "available_memory", lambda: available)
     model, handle = from_checkpoint(offload, tmp_path, budget="6MiB", trainable="home")
     handle.remove()
-    assert (home_of(model[0].weight) is not None) == stays
+    assert is_mapped(model[0].weight) == stays
     assert torch.equal(model[0].weight, layers()[0].weight)
 
 
 @pytest.mark.cpu("the measure would count the emulated GPU's memory")
 @pytest.mark.parametrize("foreach", [False, True])
 @isolated
-def test_a_stock_optimizers_step_is_bounded_when_memory_is_short(tmp_path, foreach):
-    _optimizer_steps.available_memory = lambda: 32 * MIB
+def test_a_stock_optimizers_step_is_bounded(tmp_path, foreach):
     plain = layers(32)
     model, _ = from_checkpoint(tidegate.torch.offload, tmp_path, 32, budget="6MiB")
     for _ in range(2):

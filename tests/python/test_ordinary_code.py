@@ -9,7 +9,7 @@ import torch
 import transformers
 import zoo
 from devices import DEVICE
-from watch import Watch
+from watch import unreadable_homes
 
 BUDGET = 3 * zoo.LAYER
 
@@ -64,7 +64,6 @@ def test_optimizer_that_runs_the_model_itself(offload):
     steps.assert_unchanged_by(offload, zoo.Stack, use, BUDGET)
 
 
-@pytest.mark.gpu_fault("the optimizer's state stays on the GPU when its parameters go home")
 def test_optimizer_and_gradients_from_before_the_call_carry_on(offload):
     def run(between):
         model = zoo.Stack().to(DEVICE)
@@ -126,15 +125,13 @@ def test_training_after_inference_mode(offload):
     steps.assert_unchanged_by(offload, zoo.resnet, use)
 
 
-def test_a_child_can_be_called_alone(offload, tmp_path):
+def test_a_child_can_be_called_alone(offload):
     plain, model = zoo.t5().to(DEVICE).eval(), zoo.t5().eval()
     budget = zoo.size(model) // 3
     offload(model, budget=budget)
     tokens = zoo.batch(model)["input_ids"]
-    with Watch(model, tmp_path) as watch:
-        model.encoder(tokens)
-    watch.assert_within(budget)
-    steps.assert_same(model.encoder(tokens)[0], plain.encoder(tokens)[0])
+    with unreadable_homes(model):
+        steps.assert_same(model.encoder(tokens)[0], plain.encoder(tokens)[0])
 
 
 def test_parameters_keep_their_identity_and_ties(offload):

@@ -15,7 +15,7 @@ from tidegate import _abi, _runtime
 from tidegate._c import Pointer, api
 from tidegate._runtime import runtime_of
 from tidegate._tracer import Traced, open_tracer
-from tidegate.torch._homes import release_freed_memory
+from tidegate.torch._host_memory import release_freed_memory
 from torch import nn
 
 MIB = 1 << 20

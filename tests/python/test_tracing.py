@@ -31,7 +31,8 @@ def test_both_files_can_be_written_after_remove(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     layers = [event for event in events if event["name"] == NAME]
     loads = [e for e in events if e.get("cat") == "copy" and f"{NAME}.weight" in e["name"]]
-    assert len(layers) == 2 and loads[0]["ts"] + loads[0]["dur"] <= layers[0]["ts"]
+    assert len(layers) == 3, "two calls use the unit, and then remove() does"
+    assert loads[0]["ts"] + loads[0]["dur"] <= layers[0]["ts"]
     reserved = [e["args"]["reserved"] for e in events if e["name"] == "device bytes"]
     assert max(reserved) == handle.stats()["peak_device_bytes"]
     snapshot = pickle.loads((tmp_path / "memory.pickle").read_bytes())

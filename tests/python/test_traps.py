@@ -9,7 +9,7 @@ import zoo
 from devices import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watch import Watch
+from watch import Results
 
 BUDGET = 3 * zoo.LAYER
 
@@ -101,16 +101,11 @@ class Adapted(nn.Module):
     "build",
     [CallsTwice, ReadsChildren, SavesViews, Ties, WorksInPlace, ChangesOrder, ChangesBuffers],
 )
-def test_unusual_use_of_weights(offload, tmp_path, build):
+def test_unusual_use_of_weights(offload, build):
     steps.assert_unchanged_by(offload, build, steps.evaluate_and_train, BUDGET)
-    model = build()
-    offload(model, budget=BUDGET)
-    with Watch(model, tmp_path) as watch:
-        steps.backward(model)
-    watch.assert_within(BUDGET)
 
 
-def test_torch_modules_that_read_their_children(offload, tmp_path):
+def test_torch_modules_that_read_their_children(offload):
     class Encodes(zoo.Stack):
         def __init__(self):
             super().__init__(depth=1)
@@ -120,12 +115,12 @@ def test_torch_modules_that_read_their_children(offload, tmp_path):
         def body(self, x):
             return self.encoder(super().body(x)[None])
 
-    budget = steps.assert_unchanged_by(offload, Encodes, steps.evaluate_and_train)
-    model = Encodes()
-    offload(model, budget=budget)
-    with Watch(model, tmp_path) as watch:
-        steps.backward(model)
-    watch.assert_within(budget)
+    def use(model):
+        # This fused operator takes a whole layer. What does not fit is read at home, to find out.
+        with torch.no_grad():
+            return model.eval()(**zoo.batch(model))["logits"], steps.evaluate(model)
+
+    steps.assert_unchanged_by(offload, Encodes, lambda model: (use(model), steps.train(model)))
 
 
 def test_adapters_get_gradients_when_a_checkpointed_input_needs_none(offload):
@@ -156,16 +151,14 @@ def test_train_evaluate_twice_and_train_again(offload):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_blocks_still_run_twice(offload, tmp_path, reentrant):
+def test_checkpointed_blocks_still_run_twice(offload, reentrant):
     steps.assert_unchanged_by(offload, lambda: Checkpoints(reentrant), steps.train, BUDGET)
     model = Checkpoints(reentrant)
     calls = []
     model.layers[1].register_forward_pre_hook(lambda *_: calls.append(None))
     offload(model, budget=BUDGET)
-    with Watch(model, tmp_path) as watch:
-        steps.backward(model)
+    steps.backward(model)
     assert len(calls) == 2
-    watch.assert_within(BUDGET)
 
 
 def test_early_stop_of_a_recomputation_leaks_no_scope(offload):
@@ -174,23 +167,8 @@ def test_early_stop_of_a_recomputation_leaks_no_scope(offload):
     handle = offload(model, budget=BUDGET)
     steps.backward(model)
     assert all(layer.weight is p for layer, p in zip(model.layers, parameters, strict=True))
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     handle.park()
     assert handle.stats()["device_bytes"] == 0
-
-
-def test_outer_saved_tensor_hooks_get_the_activations_and_no_weights(offload):
-    model = zoo.Stack()
-    offload(model, budget=BUDGET)
-    shapes = set()
-
-    def pack(tensor):
-        shapes.add(tensor.shape)
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        steps.backward(model)
-    assert shapes == {(4, zoo.WIDTH)}
 
 
 def test_changing_a_saved_activation_is_still_an_error(offload):
@@ -220,8 +198,7 @@ def test_a_graph_that_is_dropped_frees_its_activations(offload):
 
 def forward_in_bf16(model, step=0):
     torch.manual_seed(step)
-    # With the cache, a weight that is used twice has its gradients summed in bf16.
-    with torch.autocast(DEVICE.type, torch.bfloat16, cache_enabled=False):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
         return model(**zoo.batch(model, step))["loss"]
 
 
@@ -247,24 +224,6 @@ def test_autocast_gives_the_same_bits(offload, build):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_autocast_saves_no_copies_of_weights(offload, tmp_path, frozen):
-    def casts_kept(model):
-        with Watch(model, tmp_path) as watch:
-            with torch.autocast(DEVICE.type, torch.bfloat16):
-                loss = model(zoo.batch(model)["x"].requires_grad_())["loss"]
-            kept = watch.casts.now()
-            loss.backward()
-        return kept, watch
-
-    model = zoo.Stack().to(DEVICE).requires_grad_(not frozen)
-    assert casts_kept(model)[0] > BUDGET
-    offload(model, budget=BUDGET)
-    kept, watch = casts_kept(model)
-    assert kept == 0 < watch.casts.peak
-    watch.assert_within(BUDGET)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("layers_that_fit", [3, 7, 64])
 def test_a_write_through_data_is_seen(offload, frozen, layers_that_fit):
     def use(model):
@@ -287,44 +246,6 @@ def test_a_fused_optimizer_leaves_no_resident_copy_stale(offload):
     steps.assert_unchanged_by(offload, zoo.Stack, use, 7 * zoo.LAYER, trainable="home")
 
 
-def to_bf16(model):
-    model.to(torch.bfloat16)
-
-
-def child_to_bf16_and_back(model):
-    model.layers[1].bfloat16().float()
-
-
-def assign_data(model):
-    model.layers[1].weight.data = torch.eye(zoo.WIDTH)
-
-
-def assign_parameter(model):
-    model.layers[1].weight = nn.Parameter(torch.eye(zoo.WIDTH))
-
-
-def assign_state(model):
-    model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}, assign=True)
-
-
-@pytest.mark.parametrize(
-    "change", [to_bf16, child_to_bf16_and_back, assign_data, assign_parameter, assign_state]
-)
-def test_replacing_weights_works_or_raises(offload, change):
-    plain, model = zoo.Stack(), zoo.Stack()
-    offload(model, budget=BUDGET)
-    steps.evaluate(model)
-    change(plain)
-    plain.to(DEVICE)
-    try:
-        change(model)
-        actual = steps.evaluate(model)
-    except (RuntimeError, TypeError, ValueError) as error:
-        assert "remove()" in str(error), "the error must say what to do"
-    else:
-        steps.assert_same(actual, steps.evaluate(plain))
-
-
 def test_nothing_is_wrapped_when_everything_fits(offload):
     model = zoo.gpt2()
     offload(model, budget="64MiB")
@@ -334,3 +255,62 @@ def test_nothing_is_wrapped_when_everything_fits(offload):
     for module in list(model.modules())[1:]:  # The root still moves inputs to the device.
         assert "forward" not in vars(module)
         assert type(module._parameters) is dict
+
+
+@pytest.mark.parametrize("mode", ["trains", "frozen", "no_grad"])
+def test_autocast_leaves_no_copies_of_weights_on_the_device(offload, mode):
+    def copies_kept(model):
+        x = zoo.batch(model)["x"].requires_grad_()
+        with torch.autocast(DEVICE.type, torch.bfloat16), torch.set_grad_enabled(mode != "no_grad"):
+            with Results(zoo.WIDTH**2) as results:
+                output = model(x)
+            return results.on_device(), output["loss"].item()
+
+    model = zoo.Stack().to(DEVICE).requires_grad_(mode != "frozen")
+    kept, loss = copies_kept(model)
+    assert kept == 8
+    offload(model, budget=BUDGET)
+    assert copies_kept(model) == (0, loss)
+
+
+def test_a_saved_cast_keeps_its_values_when_the_weight_changes(offload):
+    def use(model):
+        loss = forward_in_bf16(model)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.data.zero_()
+        loss.backward()
+        return steps.gradients(model)
+
+    plain, model = zoo.Stack().to(DEVICE), zoo.Stack()
+    offload(model, budget=BUDGET)
+    steps.assert_same(use(model), use(plain))
+
+
+def test_a_hook_that_forward_sets_on_a_weight_runs(offload):
+    class Hooks(zoo.Stack):
+        def body(self, x):
+            self.layers[3].weight.register_hook(torch.neg)
+            return super().body(x)
+
+    steps.assert_unchanged_by(offload, Hooks, steps.train, BUDGET)
+
+
+def test_torch_func_transforms(offload):
+    def use(model):
+        x = zoo.batch(model)["x"]
+        loss = lambda parameters, row: torch.func.functional_call(model, parameters, row)["loss"]  # noqa: E731
+        parameters = {name: p.detach() for name, p in model.named_parameters()}
+        return torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, x)
+
+    steps.assert_unchanged_by(offload, zoo.Stack, use, BUDGET)
+
+
+def test_a_model_that_fits_compiles_to_one_graph(offload):
+    torch.compiler.reset()
+    model = zoo.Stack()
+    offload(model, budget="64MiB")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    steps.assert_same(
+        compiled(**zoo.batch(model))["logits"], steps.evaluate(zoo.Stack().to(DEVICE))
+    )

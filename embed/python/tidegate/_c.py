@@ -23,11 +23,15 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 Pointer = ctypes.c_void_p
 
 
+def exception_for(status: int) -> type[Exception]:
+    return _EXCEPTIONS.get(status, Error)
+
+
 def check(status: int) -> None:
     """Turns a status, and the calling thread's last error, into an exception."""
     if status != _abi.TG_OK:
         message = api.tg_last_error().decode(errors="backslashreplace")
-        raise _EXCEPTIONS.get(status, Error)(message)
+        raise exception_for(status)(message)
 
 
 api: _abi.Functions = _abi.Functions(library, check)
@@ -54,6 +58,10 @@ class Handle:
     def close(self) -> None:
         """It may be repeated, as it must be if Ctrl-C comes in between."""
         self._close(self._as_parameter_)
+        self.disown()
+
+    def disown(self) -> None:
+        """Leaves it to someone else to close."""
         self._finalizer.detach()
 
 

@@ -8,7 +8,8 @@ import torch
 
 from tidegate._abi import tg_adamw_update
 from tidegate.torch import _adamw_pass
-from tidegate.torch._homes import home_of, put_away, zeros_beside
+from tidegate.torch._host_memory import FreedMemory
+from tidegate.torch._pager import is_paged, zeros_beside
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 #: The fp32 weights of a 16-bit parameter, which would round most updates away.
@@ -47,14 +48,12 @@ def _check_state(name: str, parameter: torch.Tensor, state: dict[str, Any]) -> N
 
 
 def _is_beside(parameter: torch.Tensor, array: torch.Tensor) -> bool:
-    at_home_alike = (home_of(array) is None) == (home_of(parameter) is None)
+    at_home_alike = is_paged(array) == is_paged(parameter)
     return array.device == parameter.device and array.dtype == torch.float32 and at_home_alike
 
 
 def _copy_beside(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    copy = zeros_beside(parameter, torch.float32).copy_(values.detach())
-    put_away(copy)
-    return copy
+    return zeros_beside(parameter, torch.float32).copy_(values.detach())
 
 
 def _in_memory_order(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
@@ -119,6 +118,7 @@ class AdamW(torch.optim.Optimizer):
             _check_parameter(name, parameter)
             if state := self.state.get(parameter):
                 _check_state(name, parameter, state)
+        freed = FreedMemory()
         with torch.no_grad():
             self._measure([(name, parameter) for name, parameter, _ in work])
             # Before any update, so that running out of memory for the state loses nothing.
@@ -127,6 +127,8 @@ class AdamW(torch.optim.Optimizer):
             for _, parameter, setting in work:
                 setting.gradient_norm = self.grad_norm
                 self._update(parameter, setting)
+                if parameter.is_cpu and is_paged(parameter):
+                    freed.add(parameter.nbytes)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -187,11 +189,7 @@ class AdamW(torch.optim.Optimizer):
         return settings
 
     def _measure(self, parameters: list[tuple[str, torch.Tensor]]) -> None:
-        begun = []
-        for _, parameter in parameters:
-            begun.append(_adamw_pass.sum_squares(_gradient(parameter)))
-            assert parameter.grad is not None
-            put_away(parameter.grad)
+        begun = [_adamw_pass.sum_squares(_gradient(parameter)) for _, parameter in parameters]
         sums = [wait() for wait in begun]
         self.grad_norm = math.sqrt(math.fsum(sums))
         for (name, _), value in zip(parameters, sums, strict=True):
@@ -236,9 +234,6 @@ class AdamW(torch.optim.Optimizer):
             kept.append(parameter)
         for tensor in kept:
             torch.autograd.graph.increment_version(tensor)
-            put_away(tensor)
-        assert parameter.grad is not None
-        put_away(parameter.grad)
 
 
 def _step_count(step: float | torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,14 @@
-"""Asks the planner which budget a model needs, before anything is moved."""
+"""Decides which storages stay on the device, and asks the planner what the others need."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+from torch import nn
 
 from tidegate._errors import BudgetError
 from tidegate._offloader import smallest_budget
-from tidegate.torch._survey import Storage, Unit
+from tidegate.torch._survey import Storage, Unit, find_units
 
 
 def in_words(size: int) -> str:
@@ -24,51 +27,79 @@ class Division:
     units: list[Unit]
     granule: int
 
-    @property
+    @cached_property
     def kept_bytes(self) -> int:
         return sum(storage.size for storage in self.kept)
 
-    def smallest_budget(self, together: Sequence[int] = ()) -> int:
-        """For each unit in turn, and for these units at once."""
+    @cached_property
+    def smallest_budget(self) -> int:
+        """For each unit in turn."""
         if not self.streamed:
             return self.kept_bytes
-        nested = [(unit, len(together) - place) for place, unit in enumerate(together)]
-        return self.kept_bytes + smallest_budget(
-            [storage.size for storage in self.streamed],
-            [unit.storages for unit in self.units],
-            [*nested, *((unit, 1) for unit in range(len(self.units)))],
-            self.granule,
-        )
+        sizes, units = [s.size for s in self.streamed], [unit.storages for unit in self.units]
+        return self.kept_bytes + smallest_budget(sizes, units, self.granule)
 
-    def check(self, budget: int, groups: Iterable[Sequence[int]] = ((),)) -> None:
-        """Raises unless each unit fits, and each of these groups of them."""
-        together = max(groups, key=lambda group: self._size(*(self.units[u] for u in group)))
-        smallest = self.smallest_budget(together)
-        if smallest <= budget:
-            return
+    def size_of(self, unit: Unit) -> int:
+        return sum(self.streamed[number].size for number in unit.storages)
+
+    def refusal(self, budget: int, at_once: int = 0) -> BudgetError:
+        """`at_once` is what the model has turned out to need for several units together."""
         causes, advice = [], "Raise the budget"
-        if self.units:
-            units = [self.units[unit] for unit in together] or [max(self.units, key=self._size)]
-            names = " and ".join(dict.fromkeys(f'"{unit.name}"' for unit in units))
-            size = in_words(self._size(*units))
-            causes.append(
-                f"units {names} are in use at once, and need {size}"
-                if len(units) > 1
-                else f"unit {names} needs {size}"
-            )
-            if any(len(unit.modules) > 1 for unit in units):
-                advice += ", or lower split_above"
+        if at_once:
+            causes.append(f"the model uses several units at once, which need {in_words(at_once)}")
+        elif self.units:
+            unit = max(self.units, key=self.size_of)
+            causes.append(f'unit "{unit.name}" needs {in_words(self.size_of(unit))}')
+        if any(len(unit.modules) > 1 for unit in self.units):
+            advice += ", or lower split_above"
         if not self.streamed:
             causes.append(f"the whole model takes {in_words(self.kept_bytes)}")
         elif self.kept:
             causes.append(f"weights that stay on the device take {in_words(self.kept_bytes)}")
             advice += ', or give trainable="home"' if any(s.trainable for s in self.kept) else ""
+        smallest = max(self.smallest_budget, self.kept_bytes + at_once)
         error = BudgetError(
             f"budget {in_words(budget)} is too small: {', and '.join(causes)}. The smallest "
             f"budget that works is {in_words(smallest)} ({smallest} bytes). {advice}."
         )
         error.smallest_budget = smallest
-        raise error from None
+        return error
 
-    def _size(self, *units: Unit) -> int:
-        return sum(self.streamed[n].size for n in {n for unit in units for n in unit.storages})
+
+@dataclass(frozen=True)
+class Policy:
+    """The arguments of offload() that decide a division."""
+
+    budget: int
+    trainable: str
+    split_above: int
+    granule: int
+
+    def divide(
+        self, model: nn.Module, storages: Sequence[Storage], paged: Container[Storage] = ()
+    ) -> Division:
+        """The first way that fits, from the fastest to the smallest. What is `paged` stays so."""
+        free = [storage for storage in storages if storage not in paged]
+        ways = []
+        fits = sum(storage.size for storage in storages) <= self.budget
+        if fits and (self.trainable != "home" or not any(s.trainable for s in free)):
+            ways.append(free)
+        # With "auto", weights that need a gradient stay on the device all together or not at all.
+        any_at_home = any(storage.trainable for storage in storages if storage in paged)
+        if self.trainable == "device" or (self.trainable == "auto" and not any_at_home):
+            ways.append([storage for storage in free if storage.trainable])
+        if self.trainable != "device":
+            ways.append([])
+        too_large = []
+        for kept in ways:
+            staying = set(kept)
+            streamed = [storage for storage in storages if storage not in staying]
+            units = find_units(model, streamed, self.split_above) if streamed else []
+            division = Division(kept, streamed, units, self.granule)
+            if division.smallest_budget <= self.budget:
+                return division
+            too_large.append(division)
+        if len(free) == len(storages) and self.trainable != "home":
+            # A small model can take less as it is than in whole granules.
+            too_large.append(Division(free, [], [], self.granule))
+        raise min(too_large, key=lambda division: division.smallest_budget).refusal(self.budget)

@@ -1,104 +1,153 @@
-"""What happens around each call of an offloaded module, and at each lookup of a weight."""
+"""What happens around each call of an offloaded model, or of one of its modules."""
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
+from torch import nn
+from torch.compiler import is_compiling
 
-from tidegate.torch._autograd import (
-    DeviceCopy,
-    call_without_saving_weights,
-    device_copy,
-    in_backward,
-)
-from tidegate.torch._homes import put_away, send_gradient_home
-from tidegate.torch._patches import Patches
-from tidegate.torch._streamer import Streamer
-from tidegate.torch._survey import Unit, entry_points, own_tensors
-
-_Method = Callable[..., Any]
-
-
-def to_device(device: torch.device, inputs: Any) -> Any:
-    """Containers stay the same objects unless something in the inputs has to move."""
-    leaves, shape = pytree.tree_flatten(inputs, lambda node: isinstance(node, PackedSequence))
-    movable = (Tensor, PackedSequence)
-    moved = [x.to(device) if isinstance(x, movable) else x for x in leaves]  # type: ignore[arg-type]
-    if all(new is old for new, old in zip(moved, leaves, strict=True)):
-        return inputs
-    return pytree.tree_unflatten(moved, shape)
-
-
-def _weight_of(tensor: Tensor) -> Tensor:
-    return tensor.weight if isinstance(tensor, DeviceCopy) else tensor
+from tidegate.torch import _raw_pointers
+from tidegate.torch._inputs import call_on
+from tidegate.torch._memory import CPU
+from tidegate.torch._patches import Around, Method
+from tidegate.torch._residence import Residence
+from tidegate.torch._survey import Storage, entry_points
 
 
 class _Thread(threading.local):
     in_call = False
 
 
+# Of any model.
+_any = _Thread()
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def _call_disabled(function: Method, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _uncompiled(function: Method, *arguments: Any) -> Any:
+    # Importing the compiler takes seconds, and until someone has, nothing is being compiled.
+    loaded = "torch._dynamo" in sys.modules
+    return _call_disabled(function, *arguments) if loaded else function(*arguments)
+
+
+def _may_use_raw_pointers(module: nn.Module) -> bool:
+    """PyTorch's own layers use only operators, but for the RNNs' check of their weights' layout."""
+    is_stock = type(module).forward.__module__.startswith("torch.nn.")
+    return not is_stock or isinstance(module, nn.RNNBase)
+
+
 class Calls:
-    """Hooks a model up to a streamer. Module hooks would not do: an exception skips them."""
-
-    def __init__(self, streamer: Streamer, patches: Patches, before: Callable[[], None]) -> None:
-        """`before` runs ahead of each call from outside."""
-        self._streamer = streamer
-        self._patches = patches
-        self._before = before
+    def __init__(self, residence: Residence) -> None:
+        self._residence = residence
         self._thread = _Thread()
+        #: The modules that have been called from outside in this pass.
+        self._callees: set[int] = set()
+        #: On a GPU, by the id of each module that may use raw pointers, what is exposed to it.
+        self._exposed: dict[int, list[Storage]] = {}
+        #: Called at the end of each call from outside.
+        self.on_end = lambda: None
 
-    def install(self, model: nn.Module, units: list[Unit]) -> None:
-        for place, unit in enumerate(units):
-            for module in unit.modules:
-                self._patches.intercept_tensors(module, partial(self._look_up, place), _weight_of)
-                self._patches.wrap(module, "_load_from_state_dict", partial(self._load, module))
-        for module in model.modules():
-            for method in entry_points(module):
-                self._patches.wrap(module, method, partial(self._call, module))
+    @property
+    def in_call(self) -> bool:
+        """Whether the calling thread is."""
+        return self._thread.in_call
+
+    def wanted_wrappers(self) -> Iterator[tuple[nn.Module, str, Around]]:
+        """Where nothing streams, only the model itself is wrapped."""
+        residence = self._residence
+        modules = (
+            list(residence.model.modules()) if residence.division.streamed else [residence.model]
+        )
+        if residence.device != CPU and residence.pager is not None:
+            _raw_pointers.install()
+            exposed: dict[int, list[Storage]] = {
+                id(m): [] for m in modules if _may_use_raw_pointers(m)
+            }
+            for unit in residence.division.units:
+                leader = unit.modules[0]
+                # A module that calls others would hold its own weights for all that time.
+                is_leaf = next(leader.children(), None) is None or len(unit.modules) > 1
+                if is_leaf and id(leader) in exposed:
+                    exposed[id(leader)] = [residence.division.streamed[n] for n in unit.storages]
+            self._exposed = exposed
+        return ((module, name, self._call) for module in modules for name in entry_points(module))
+
+    def forget(self) -> None:
+        """Lets go of the model's storages."""
+        self._exposed = {}
 
     def _call(
-        self, module: nn.Module, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        streamer, outermost = self._streamer, not self._thread.in_call
+        residence = self._residence
+        if not residence.pages:
+            if not is_compiling():
+                _uncompiled(residence.refresh)
+            if not residence.pages:
+                return call_on(residence.device, method, args, kwargs)
+        if is_compiling() or not self._thread.in_call:
+            return _uncompiled(self._call_eagerly, module, method, args, kwargs)
+        if id(module) in self._exposed:
+            return self._call_exposing(module, method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    def _call_exposing(
+        self, module: nn.Module, method: Method, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        storages = self._exposed.get(id(module))
+        if storages is None:
+            return method(*args, **kwargs)
+        written = [s.memory for s in storages if s.is_small_buffer and module.training]
+        read = [storage.memory for storage in storages]
+        return _raw_pointers.call_exposing(written, read, partial(method, *args, **kwargs))
+
+    def _call_eagerly(
+        self, module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        residence, run = self._residence, partial(self._call_exposing, module, method)
+        if self._thread.in_call or (residence.pager is not None and residence.pager.inherited):
+            return run(*args, **kwargs)
+        if torch._C._current_graph_task_id() != -1:
+            # Checkpointing runs it again.
+            return self._as_call(partial(call_on, residence.device, run, args, kwargs))
+
+        # A pass lasts until a module that was called in it is called again, from outside.
+        ends_pass = id(module) in self._callees
+        if ends_pass:
+            self._callees.clear()
+        if module is residence.model or residence.parked or not self._callees:
+            residence.refresh()
+        self._callees.add(id(module))
+        pager, nested = residence.pager, _any.in_call
+        if pager is None:
+            return call_on(residence.device, run, args, kwargs)
+        try:
+            _any.in_call = True
+            pager.begin_call(ends_pass)
+            result = self._as_call(partial(call_on, residence.device, run, args, kwargs))
+        finally:
+            _any.in_call = nested
+            if shortfall := pager.end_call(nested):
+                raise residence.division.refusal(residence.policy.budget, shortfall)
+        return result
+
+    def _as_call(self, call: Method) -> Any:
+        caches = torch.is_autocast_cache_enabled()
         try:
             self._thread.in_call = True
-            if outermost and not in_backward():
-                self._before()
-                streamer.begin_call(id(module))
-                if streamer.device.type != "cpu":
-                    args, kwargs = to_device(streamer.device, (args, kwargs))
-            return call_without_saving_weights(streamer.device, partial(method, *args, **kwargs))
+            # With no gradients the cache changes no result, and would hold a cast of every weight.
+            torch.set_autocast_cache_enabled(caches and torch.is_grad_enabled())
+            if self._residence.device == CPU:
+                return call()
+            return _raw_pointers.call_exposing((), (), call)
         finally:
-            self._thread.in_call = not outermost
-            if isinstance(module, nn.RNNBase):
-                # It keeps a list of the weights that it last looked up.
-                module._flat_weights = [*map(module._parameters.get, module._flat_weights_names)]
-            if outermost:
-                streamer.end_call()
-
-    def _look_up(self, unit: int, tensor: Tensor) -> Tensor:
-        # Checkpointing may run again a function that is no module's.
-        if not (self._thread.in_call or (in_backward() and torch.is_grad_enabled())):
-            return tensor
-        number = self._streamer.number_of(tensor)
-        if number is None:
-            return tensor.to(self._streamer.device)
-        if tensor.requires_grad and tensor.is_leaf:
-            hooks = tensor._post_accumulate_grad_hooks
-            if not hooks or send_gradient_home not in hooks.values():
-                hook = tensor.register_post_accumulate_grad_hook(send_gradient_home)
-                self._patches.on_undo(hook.remove)
-        return device_copy(self._streamer, number, unit, tensor)
-
-    def _load(
-        self, module: nn.Module, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """Or load_state_dict() would have the whole model in memory at its end."""
-        method(*args, **kwargs)
-        for _, tensor, _ in own_tensors(module):
-            put_away(tensor)
+            self._thread.in_call = False
+            torch.set_autocast_cache_enabled(caches)
+            self.on_end()

@@ -23,6 +23,7 @@ _FLAGS = (
 _SONAMES = {
     "cpu": ("libtidegate.so.0", "libc10.so"),
     "cuda": ("libtidegate.so.0", "libc10.so", "libc10_cuda.so"),
+    "pager": ("libtidegate.so.0", "libc10.so", "libtorch_cpu.so"),
 }
 
 
@@ -30,7 +31,7 @@ _SONAMES = {
 class Recipe:
     """All that decides what one build of the extension is."""
 
-    #: "cpu" or "cuda".
+    #: "cpu", "cuda" or "pager".
     kind: str
     #: The folder that is included as "tidegate/". It holds tidegate.h and torch/.
     sources: Path

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -16,7 +16,8 @@ from tidegate._errors import Error
 from tidegate.torch import _compile, _headers
 from tidegate.torch._version import VERSION
 
-Kind = Literal["cpu", "cuda"]
+#: The CPU's allocator, CUDA's, or the pager, which serves both devices.
+Kind = Literal["cpu", "cuda", "pager"]
 
 _PACKAGE = Path(__file__).parents[1]
 PREBUILT = _PACKAGE / "lib/torch"
@@ -77,8 +78,8 @@ def _compiled(kind: Kind) -> Path:
 
 def locate(kind: Kind) -> Path:
     """The extension's file for this PyTorch. Compiling it, if need be, takes some seconds."""
-    if kind not in ("cpu", "cuda"):
-        raise ValueError(f'kind is {kind!r}, but must be "cpu" or "cuda"')
+    if kind not in get_args(Kind):
+        raise ValueError(f'kind is {kind!r}, but must be "cpu", "cuda" or "pager"')
     if kind == "cuda" and torch.version.hip is not None:
         raise Error(f"PyTorch {torch.__version__} is for ROCm, and Tidegate serves only CUDA GPUs")
     if kind == "cuda" and torch.version.cuda is None:

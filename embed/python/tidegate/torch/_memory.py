@@ -1,12 +1,9 @@
-"""Tensors over memory that is not PyTorch's, and what they need to know of their own."""
+"""How tensors lie in their storages, and how to point them at others."""
 
-import ctypes
-import gc
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
 
 CPU = torch.device("cpu")
 
@@ -24,63 +21,36 @@ class Geometry(NamedTuple):
         return Geometry(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     @property
+    def start(self) -> int:
+        """The bytes before its first element."""
+        return self.offset * self.dtype.itemsize
+
+    @property
     def extent(self) -> int:
         """The bytes from its first element to the end of its last. It must have one."""
         steps = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
         return (steps + 1) * self.dtype.itemsize
 
-    def over(self, storage: torch.UntypedStorage) -> Tensor:
+    def over(self, storage: UntypedStorage) -> Tensor:
         """To autograd the result is no view."""
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.shape, self.stride)
 
 
-class _CudaMemory:
-    def __init__(self, address: int, size: int) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
-
-
-def borrow(
-    address: int, size: int, device: torch.device, owner: object
-) -> tuple[torch.UntypedStorage, object]:
-    """A storage that keeps `owner` alive, and an object that lives exactly as long as it does."""
-    memory: Any
-    if device.type == "cuda":
-        memory = _CudaMemory(address, size)
-        tensor = torch.as_tensor(memory, device=device)
-    else:
-        memory = (ctypes.c_char * size).from_address(address)
-        tensor = torch.frombuffer(memory, dtype=torch.uint8)
-    memory.owner = owner
-    return tensor.untyped_storage(), memory
-
-
-def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+def bytes_of(storage: UntypedStorage) -> Tensor:
     return Geometry(torch.uint8, 0, (storage.nbytes(),), (1,)).over(storage)
 
 
-def redirect(replacements: Mapping[int, Callable[[], torch.UntypedStorage]]) -> None:
-    """Points every tensor whose storage is at one of these addresses at another. It is slow."""
-    for tensor in gc.get_objects():
-        if issubclass(type(tensor), Tensor) and tag_of(tensor) is not None:
-            replacement = replacements.get(tensor.untyped_storage().data_ptr())
-            if replacement is not None:
-                with torch.inference_mode(tensor.is_inference()):
-                    data = Geometry.of(tensor).over(replacement())
-                    Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
-
-
-def tag(storage: torch.UntypedStorage, value: object) -> None:
-    """Says what a storage is. PyTorch keeps the attribute for as long as the storage lives."""
-    storage._tidegate = value  # type: ignore[attr-defined]
-
-
-def tag_of(tensor: Tensor) -> object:
-    if tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
-        return None
-    return getattr(tensor.untyped_storage(), "_tidegate", None)
+def point(tensor: Tensor, geometry: Geometry, memory: UntypedStorage) -> None:
+    """Makes a tensor stand for other memory. It stays the same object, and keeps its gradient."""
+    # An inference tensor can stand only for another.
+    with torch.inference_mode(tensor.is_inference()):
+        data = geometry.over(memory)
+        if tensor.is_meta:
+            if isinstance(tensor, nn.Parameter):
+                data = nn.Parameter(data, tensor.requires_grad)
+            torch._C._swap_tensor_impl(tensor, data)
+            return
+        gradient = None if tensor.grad is None else tensor.grad.to(data.device)
+        tensor.data = data
+        tensor.grad = gradient

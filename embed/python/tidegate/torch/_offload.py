@@ -1,31 +1,24 @@
 """The one call."""
 
 import os
-from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from tidegate import _c
-from tidegate._errors import BudgetError
-from tidegate._offloader import Offloader
 from tidegate._runtime import runtime_of
 from tidegate._tracer import open_tracer
-from tidegate.torch._budget import Division
+from tidegate.torch._budget import Policy
 from tidegate.torch._checkpoint import Entry, find_entries
 from tidegate.torch._handle import Handle
-from tidegate.torch._homes import Homes, default_host_budget, release_freed_memory, shared_homes
+from tidegate.torch._host_memory import default_host_budget
 from tidegate.torch._memory import CPU
 from tidegate.torch._meta import compute_values
-from tidegate.torch._optimizer_steps import bound_optimizer_steps
-from tidegate.torch._patches import is_wrapped
-from tidegate.torch._placement import Sources, move, point
-from tidegate.torch._streamer import Streamer
-from tidegate.torch._survey import Storage, Weight, find_storages, find_units, find_weights
-
-_STAGING = 24 << 20
-_LEAST_PINNED = 1 << 20
+from tidegate.torch._pager import HostOptions, Kind, kind_of
+from tidegate.torch._patches import hide_from_ddp, is_wrapped
+from tidegate.torch._residence import Residence, plain_tensors
+from tidegate.torch._survey import Storage, Weight, check_supported, find_storages, find_weights
 
 
 def offload(
@@ -62,7 +55,7 @@ def offload(
 
     Raises:
         tidegate.BudgetError: The budget is too small. Its `smallest_budget` would do.
-        TypeError: A weight is of a kind that is not supported, such as a quantised one.
+        TypeError: A weight is of a kind that is not supported, such as a sparse one.
         ValueError: The model is offloaded already, or does not match the checkpoint.
     """
     if not isinstance(model, nn.Module):
@@ -87,39 +80,33 @@ def offload(
             raise ValueError(f"{called} is already offloaded. Call remove() on its handle first")
 
     tracer = open_tracer(trace)
-    weights = find_weights(model)
-    storages = find_storages(weights)
-    runtime = runtime_of("host" if target == CPU else str(target), tracer)
-    granule = _host_granule(storages) if target == CPU else runtime.granule()
-    division = _divide(model, storages, limit, trainable, threshold, granule)
-    within = shared_homes(host_limit) if shares_host_budget else None
-    homes = Homes(host_limit, spill_dir and os.path.abspath(spill_dir), within)
+    check_supported(model)
+    with plain_tensors():
+        weights = find_weights(model)
+        storages = find_storages(weights)
+    for storage in storages:
+        if kind_of(storage.memory) == Kind.FOREIGN_WEIGHT:
+            raise ValueError(f'"{storage.name}" is shared with a model that is already offloaded')
+    granule = _host_granule(storages) if target == CPU else runtime_of(str(target)).granule()
+    policy = Policy(limit, trainable, threshold, granule)
+    division = policy.divide(model, storages)
     values = _find_values(model, weights, checkpoint)
-    sources = Sources(homes, values)
-    with torch.inference_mode(False), torch.no_grad():
-        kept = [sources.on_device(storage, target) for storage in division.kept]
-        streamed = [sources.at_home(storage) for storage in division.streamed]
-    streamer = None
-    if streamed:
-        # The cache takes what the homes leave of the limit. Staging is needed even with none left.
-        cache = max(host_limit, _LEAST_PINNED) if host_limit else 0
-        cache = cache if target == CPU else max(cache, _STAGING)
-        offloader = Offloader(runtime, limit - division.kept_bytes, granule, homes, cache)
-        check = partial(division.check, limit)
-        streamer = Streamer(offloader, target, division.streamed, streamed, division.units, check)
-        offloader.plan()
+    folder = None if spill_dir is None else os.path.abspath(spill_dir)
+    host = HostOptions(host_limit, folder, shares_host_budget)
 
-    # Nothing fails from here on.
-    origins = {weight: weight.tensor.device for weight in weights}
-    for storage, memory in zip(division.kept + division.streamed, [*kept, *streamed], strict=True):
-        if memory is not None:
-            move(storage, memory)
-    for weight in weights:
-        if weight.tensor.numel() == 0 and weight.tensor.device != target:
-            point(weight.tensor, torch.empty_like(weight.tensor, device=target))
-    release_freed_memory()
-    bound_optimizer_steps(sum(storage.size for storage in division.streamed))
-    return Handle(model, target, limit, division, origins, values, homes, streamer, tracer)
+    residence = Residence(model, weights, target, policy, host, tracer)
+    handle = Handle(residence, tracer)
+    try:
+        residence.take_in(weights, values, division)
+        # Each rank has read the same checkpoint, and a broadcast would copy it to the spill file.
+        loaded = [
+            w for s in division.streamed for w in s.weights if w in values and not w.is_buffer
+        ]
+        hide_from_ddp(model, {name: weight.tensor for weight in loaded for name in weight.names})
+        return handle
+    except BaseException:
+        handle.remove()
+        raise
 
 
 def _choose_device(device: torch.device | str | int | None) -> torch.device:
@@ -148,40 +135,15 @@ def _host_granule(storages: list[Storage]) -> int:
     return min(max(1 << (model_size >> 9).bit_length(), 4 << 10), 2 << 20)
 
 
-def _divide(
-    model: nn.Module,
-    storages: list[Storage],
-    budget: int,
-    trainable: str,
-    split_above: int,
-    granule: int,
-) -> Division:
-    """The first way that fits, from the fastest to the smallest."""
-    ways = []
-    if trainable != "home" or not any(storage.trainable for storage in storages):
-        ways.append(storages)
-    if trainable != "home":
-        ways.append([storage for storage in storages if storage.trainable])
-    if trainable != "device":
-        ways.append([])
-    errors = []
-    for kept in ways:
-        staying = set(kept)
-        streamed = [storage for storage in storages if storage not in staying]
-        units = find_units(model, streamed, split_above) if streamed else []
-        division = Division(kept, streamed, units, granule)
-        try:
-            division.check(budget)
-        except BudgetError as error:
-            errors.append(error)
-        else:
-            return division
-    raise min(errors, key=lambda error: error.smallest_budget or 0)
-
-
 def _find_values(
     model: nn.Module, weights: list[Weight], checkpoint: str | os.PathLike[str] | None
 ) -> dict[Weight, Entry | Tensor]:
+    part = next((weight for weight in weights if weight.is_part), None)
+    if part is not None and checkpoint is not None:
+        raise TypeError(
+            f'"{part.names[0]}" is quantised, so it cannot come from a checkpoint. Load the model '
+            "with its own library, and give no checkpoint"
+        )
     entries = {} if checkpoint is None else find_entries(model, weights, checkpoint)
     missing = [w for w in weights if w.tensor.is_meta and w.tensor.numel() and w not in entries]
     return {**entries, **compute_values(model, missing, checkpoint and os.fspath(checkpoint))}

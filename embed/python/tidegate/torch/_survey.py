@@ -1,27 +1,33 @@
 """Describes a model as storages and units. Nothing here changes the model."""
 
+import types
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import c_int64, c_uint32, c_uint64
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from tidegate import _abi
 from tidegate._c import api
-from tidegate.torch._homes import home_of
 from tidegate.torch._memory import Geometry
+from tidegate.torch._pager import is_paged
 
-# Batch norm changes its statistics without a trace, so small buffers go home after every use.
-_SMALL_BUFFER = 256 << 10
+#: Buffers up to this size are statistics and counters, which are written often.
+SMALL_BUFFER = 256 << 10
+# A quantised weight may keep its scales in an object of its own, and that one its own in another.
+_DEEPEST_STATE = 3
 
 
 @dataclass(eq=False)
 class Weight:
-    """A parameter or a buffer, with all of its names."""
+    """A parameter, a buffer, or a tensor inside a quantised one, with all of its names."""
 
     tensor: Tensor
     is_buffer: bool
+    #: Whether it belongs to a subclass of Tensor that has other tensors too.
+    is_part: bool
     names: list[str] = field(default_factory=list)
     owners: list[nn.Module] = field(default_factory=list)
 
@@ -30,8 +36,14 @@ class Weight:
 class Storage:
     """Bytes that move as one: a weight's, or those of several that overlap."""
 
+    #: How each lies in those bytes.
     weights: dict[Weight, Geometry]
+    #: Where the bytes are.
+    memory: UntypedStorage
+    start: int
     size: int
+    #: How many tensors of the model are over `memory`.
+    known_holders: int
 
     @property
     def first(self) -> Weight:
@@ -46,16 +58,20 @@ class Storage:
         return any(weight.tensor.requires_grad for weight in self.weights)
 
     @property
-    def written_back(self) -> bool:
-        return self.size <= _SMALL_BUFFER and any(weight.is_buffer for weight in self.weights)
+    def is_small_buffer(self) -> bool:
+        return self.size <= SMALL_BUFFER and any(weight.is_buffer for weight in self.weights)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size == self.memory.nbytes()
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether a tensor outside the model, or an array that was exported, shares its memory."""
+        # `memory` itself is one more.
+        return torch._C._storage_Use_Count(self.memory._cdata) > self.known_holders + 1
 
     def current(self) -> Tensor:
-        """Its bytes where they are, for as long as its weights are as they were found."""
-        weight, geometry = next(iter(self.weights.items()))
-        start = (int(weight.tensor.storage_offset()) - geometry.offset) * geometry.dtype.itemsize
-        return Geometry(torch.uint8, start, (self.size,), (1,)).over(
-            weight.tensor.untyped_storage()
-        )
+        return Geometry(torch.uint8, self.start, (self.size,), (1,)).over(self.memory)
 
 
 @dataclass(eq=False)
@@ -75,18 +91,16 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
                 yield name, tensor, is_buffer
 
 
-def _fault(tensor: Tensor) -> str | None:
+def fault_of(tensor: Tensor) -> str | None:
+    """Why it cannot be offloaded, if it cannot."""
     if nn.parameter.is_lazy(tensor):
         return "is not initialised yet. Run the model once first"
     if tensor.is_quantized:
-        return "is quantised, which is not supported"
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return (
-            f"is a {type(tensor).__name__}. Subclasses of Tensor and Parameter, which quantised "
-            "and sharded weights are, are not supported"
-        )
+        return "has a quantised dtype of torch.ao, which is not supported. torchao's weights are"
     if tensor.layout is not torch.strided or tensor.is_nested:
         return "is sparse or nested, which is not supported"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "belongs to a transform of torch.func"
     if tensor.is_conj() or tensor.is_neg() or tensor.grad_fn is not None:
         return "is the result of an operation. Replace it with a detached copy"
     if tensor.device.type not in ("cpu", "cuda", "meta"):
@@ -94,66 +108,117 @@ def _fault(tensor: Tensor) -> str | None:
     return None
 
 
-def _check_module(name: str, module: nn.Module) -> None:
-    called = f'module "{name}"' if name else "the model"
-    if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(f"{called} is TorchScript, which has no Python code to hook")
-    if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
-        raise TypeError(f"{called} is quantised and packed, which is not supported")
-    if hasattr(module, "_hf_hook"):
-        raise ValueError(f"{called} has Accelerate's hooks. Load it without a device_map")
+def check_supported(model: nn.Module) -> None:
+    """Raises, with its name, for whatever cannot be offloaded."""
+    for prefix, module in model.named_modules():
+        called = f'module "{prefix}"' if prefix else "the model"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(f"{called} is TorchScript, which is not supported")
+        if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
+            raise TypeError(f"{called} is quantised and packed by torch.ao, which is not supported")
+        if hasattr(module, "_hf_hook"):
+            raise ValueError(f"{called} has Accelerate's hooks. Load it without a device_map")
+        for name, tensor, is_buffer in own_tensors(module):
+            if fault := fault_of(tensor):
+                name = f"{prefix}.{name}" if prefix else name
+                raise TypeError(f'{"buffer" if is_buffer else "parameter"} "{name}" {fault}')
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass with no memory of its own."""
+    return not _is_plain(tensor) and not tensor.is_meta and torch._C._data_address(tensor) == 0
+
+
+def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Those that have memory, in a tensor, a subclass of one, or an object that holds its state."""
+    if isinstance(value, Tensor):
+        if fault_of(value):
+            return
+        if not _is_wrapper(value):
+            yield name, value
+        if _is_plain(value):
+            return
+    if depth > _DEEPEST_STATE or isinstance(value, nn.Module | type | types.ModuleType):
+        return
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        inner = {key: getattr(value, key) for key in value.__tensor_flatten__()[0]}
+    else:
+        inner = {} if callable(value) else getattr(value, "__dict__", {})
+    for key, item in inner.items():
+        yield from tensors_in(item, f"{name}.{key}", depth + 1)
+
+
+def _weights_of(module: nn.Module) -> Iterator[tuple[str, Tensor, bool, bool]]:
+    """Each with its name, whether it is a buffer, and whether it is a part."""
+    devices = set()
+    for name, tensor, is_buffer in own_tensors(module):
+        parts = list(tensors_in(tensor, name))
+        is_part = any(part is not tensor for _, part in parts)
+        devices |= set() if _is_plain(tensor) else {tensor.device}
+        # What a subclass keeps on another device is meant to be there.
+        yield from ((n, p, is_buffer, is_part) for n, p in parts if p.device == tensor.device)
+    # A quantised layer may move its weight's scales into an object of its own.
+    for name, value in vars(module).items() if devices else ():
+        if not isinstance(value, Tensor):
+            yield from (
+                (n, p, False, True) for n, p in tensors_in(value, name) if p.device in devices
+            )
 
 
 def find_weights(model: nn.Module) -> list[Weight]:
-    """Raises, with its name, for whatever cannot be offloaded."""
+    """It passes over whatever check_supported() refuses."""
     weights: dict[int, Weight] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        _check_module(prefix, module)
-        for name, tensor, is_buffer in own_tensors(module):
-            name = f"{prefix}.{name}" if prefix else name
-            if fault := _fault(tensor):
-                raise TypeError(f'{"buffer" if is_buffer else "parameter"} "{name}" {fault}')
-            if (home := home_of(tensor)) is not None and home.take_writes is not None:
-                raise ValueError(f'"{name}" is shared with a model that is already offloaded')
-            weight = weights.setdefault(id(tensor), Weight(tensor, is_buffer))
-            weight.names.append(name)
+        for name, tensor, is_buffer, is_part in _weights_of(module):
+            weight = weights.setdefault(id(tensor), Weight(tensor, is_buffer, is_part))
+            weight.names.append(f"{prefix}.{name}" if prefix else name)
             weight.owners.append(module)
     return list(weights.values())
 
 
-def _overlapping(weights: Iterable[Weight]) -> Iterator[list[Weight]]:
+def _overlapping(placed: dict[Weight, Geometry]) -> Iterator[dict[Weight, Geometry]]:
     """Views of one large allocation still move apart, unless they share bytes."""
-    group: list[Weight] = []
-    memory, end = None, 0
-    for weight in sorted(weights, key=lambda w: (_memory_of(w.tensor), w.tensor.data_ptr())):
-        tensor = weight.tensor
-        if group and (_memory_of(tensor) != memory or tensor.data_ptr() >= end):
+    group: dict[Weight, Geometry] = {}
+    end = 0
+    for weight, geometry in sorted(placed.items(), key=lambda item: item[1].start):
+        if group and geometry.start >= end:
             yield group
-            group, end = [], 0
-        group.append(weight)
-        memory, end = _memory_of(tensor), max(end, tensor.data_ptr() + Geometry.of(tensor).extent)
-    if group:
-        yield group
+            group = {}
+        group[weight], end = geometry, max(end, geometry.start + geometry.extent)
+    yield group
 
 
-def _memory_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def find_storages(weights: Sequence[Weight]) -> list[Storage]:
-    """In the order of the weights. Empty weights have none."""
-    storages = []
-    for group in _overlapping(weight for weight in weights if weight.tensor.numel() > 0):
-        placed = {weight: Geometry.of(weight.tensor) for weight in group}
-        start = min(g.offset * g.dtype.itemsize for g in placed.values())
-        start -= start % max(g.dtype.itemsize for g in placed.values())
-        placed = {
-            weight: g._replace(offset=g.offset - start // g.dtype.itemsize)
-            for weight, g in placed.items()
+def _split(sharing: list[Weight]) -> Iterator[Storage]:
+    memory = sharing[0].tensor.untyped_storage()
+    placed = {weight: Geometry.of(weight.tensor) for weight in sharing}
+    holders = len({id(t) for w in sharing for t in (w.tensor, w.tensor._base) if t is not None})
+    # cuDNN wants an RNN's weights in one buffer.
+    is_recurrent = all(isinstance(weight.owners[0], nn.RNNBase) for weight in sharing)
+    if is_paged(memory) or is_recurrent:
+        yield Storage(placed, memory, 0, memory.nbytes(), holders)
+        return
+    for group in _overlapping(placed):
+        start = min(g.start for g in group.values())
+        start -= start % max(g.dtype.itemsize for g in group.values())
+        size = max(g.start + g.extent for g in group.values()) - start
+        moved = {
+            w: g._replace(offset=g.offset - start // g.dtype.itemsize) for w, g in group.items()
         }
-        size = max(g.offset * g.dtype.itemsize + g.extent for g in placed.values())
-        storages.append(Storage(placed, size))
+        yield Storage(moved, memory, start, size, holders)
+
+
+def find_storages(weights: Iterable[Weight]) -> list[Storage]:
+    """In the order of the weights. Empty weights have none."""
     places = {weight: place for place, weight in enumerate(weights)}
+    by_memory: dict[int, list[Weight]] = defaultdict(list)
+    for weight in places:
+        if weight.tensor.numel() > 0:
+            by_memory[torch._C._storage_address(weight.tensor)].append(weight)
+    storages = [storage for sharing in by_memory.values() for storage in _split(sharing)]
     return sorted(storages, key=lambda storage: places[storage.first])
 
 
@@ -177,11 +242,11 @@ def find_units(model: nn.Module, storages: Sequence[Storage], split_above: int) 
     """Divides these of the model's storages as the library divides its own modules."""
     modules = dict(model.named_modules())
     places = {name: place for place, name in enumerate(modules)}
-    numbers = {id(w.tensor): n for n, storage in enumerate(storages) for w in storage.weights}
-    owned = [
-        [numbers[id(tensor)] for _, tensor, _ in own_tensors(module) if id(tensor) in numbers]
-        for module in modules.values()
-    ]
+    numbers: dict[int, set[int]] = defaultdict(set)
+    for number, storage in enumerate(storages):
+        for owner in (owner for weight in storage.weights for owner in weight.owners):
+            numbers[id(owner)].add(number)
+    owned = [sorted(numbers[id(module)]) for module in modules.values()]
     outlines = (_abi.tg_module * len(modules))()
     for place, (name, module) in enumerate(modules.items()):
         parent = places[name.rpartition(".")[0]] if name else -1

@@ -2,7 +2,7 @@
 
 import re
 
-# The first that tells which saved-tensor hooks are in force, so that ours can chain to them.
+# The oldest that the native extension is built for.
 MINIMUM = (2, 8)
 _NEEDS = "tidegate.torch needs PyTorch {}.{} or later".format(*MINIMUM)
 

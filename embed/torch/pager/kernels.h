@@ -1,0 +1,32 @@
+// What the pager does for each kind of operator that has a paged operand.
+
+#ifndef TIDEGATE_EMBED_TORCH_PAGER_KERNELS_H_
+#define TIDEGATE_EMBED_TORCH_PAGER_KERNELS_H_
+
+#include "tidegate/torch/pager/arguments.h"
+
+namespace tidegate::pytorch {
+
+// Any operator that is not one of those below.
+void RunPaged(const Call& call);
+
+// One that treats each element of its lists on its own, as optimizers' _foreach_ and _fused_
+// operators do. It runs once for each element that is paged, and its results live at home.
+void RunElementByElement(const Call& call);
+
+// cat, which DDP and parameters_to_vector() give every parameter. It copies one input at a time.
+void RunConcatenation(const Call& call);
+
+// zeros_like and clone, with which optimizers make their state. On a GPU that lives at home.
+void RunZerosLike(const Call& call);
+void RunClone(const Call& call);
+
+// resize_. On a GPU the storage first leaves the pager, until the model is next called.
+void RunResize(const Call& call);
+
+// One of torch.distributed, whose work goes on after it has returned.
+void RunCollective(const Call& call);
+
+}  // namespace tidegate::pytorch
+
+#endif  // TIDEGATE_EMBED_TORCH_PAGER_KERNELS_H_
