@@ -77,9 +77,8 @@ class Result:
 
 def size_of(model: Any) -> int:
     scales = (getattr(parameter, "quant_state", None) for parameter in model.parameters())
-    return sum(parameter.nbytes for parameter in model.parameters()) + sum(
-        state.absmax.nbytes for state in scales if state is not None
-    )
+    tensors = [*model.parameters(), *(state.absmax for state in scales if state is not None)]
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def build(row: Row, options: argparse.Namespace, directory: Path) -> Any:

@@ -6,6 +6,7 @@ its own bits. Each runs in a process of its own, so that a crash counts against 
 
 import argparse
 import collections
+import importlib
 import multiprocessing
 import os
 import signal
@@ -106,6 +107,7 @@ def main():
     for library in ("transformers", "diffusers"):
         sys.modules[library].logging.set_verbosity(50)
     # Once here, and not in each child.
+    importlib.import_module("transformers.modeling_utils")
     torch.optim.SGD([torch.zeros(1)]).step()
     tidegate.torch._extension.load("pager")
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,7 @@ class Calls:
         #: On a GPU, by the id of each module that may use raw pointers, what is exposed to it.
         self._exposed: dict[int, list[Storage]] = {}
         #: Called at the end of each call from outside.
-        self.on_end = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
 
     @property
     def in_call(self) -> bool:

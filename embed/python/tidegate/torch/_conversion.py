@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tidegate.torch._calls import Calls
-from tidegate.torch._memory import CPU
+from tidegate.torch._memory import CPU, storage_id
 from tidegate.torch._pager import is_paged, is_unchanged_copy
 from tidegate.torch._patches import Around, Method
 from tidegate.torch._residence import Residence, plain_tensors
@@ -67,7 +67,7 @@ class Conversions:
         parks = self._moves_to_the_cpu(convert)
 
         def in_place(tensor: Tensor) -> Tensor:
-            return tensor.to(_dtype_after(convert, tensor)) if parks else convert(tensor)  # type: ignore[no-any-return]
+            return tensor.to(_dtype_after(convert, tensor)) if parks else convert(tensor)
 
         step = self._convert_in_call if in_call else self._convert_and_send_home
         converter = _Converter(lambda tensor: step(in_place, tensor))
@@ -100,9 +100,9 @@ class Conversions:
         with plain_tensors():
             before = [part for _, part in tensors_in(tensor)]
             if result is not tensor and any(map(is_paged, before)):
-                old = set(map(torch._C._storage_address, before))
+                old = set(map(storage_id, before))
                 for _, part in tensors_in(result):
-                    if torch._C._storage_address(part) not in old:
+                    if storage_id(part) not in old:
                         self._residence.send_home(part)
         return result
 
@@ -114,16 +114,12 @@ class Conversions:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
             return convert(tensor)
         widened = self._thread.widened
-        cast, original = widened.pop(torch._C._storage_address(tensor), (None, None))
-        if (
-            cast is not None
-            and original is not None
-            and tensor.is_set_to(cast)
-            and _dtype_after(convert, tensor) == original.dtype
-            and is_unchanged_copy(tensor)
-        ):
-            return original
+        if storage_id(tensor) in widened:
+            cast, original = widened.pop(storage_id(tensor))
+            narrows_again = _dtype_after(convert, tensor) == original.dtype
+            if narrows_again and tensor.is_set_to(cast) and is_unchanged_copy(tensor):
+                return original
         result = convert(tensor)
         if is_paged(tensor) and result is not tensor and _is_lossless(tensor.dtype, result.dtype):
-            widened[torch._C._storage_address(result)] = result.data, tensor.data
+            widened[storage_id(result)] = result.data, tensor.data
         return result

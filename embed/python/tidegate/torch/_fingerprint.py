@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tidegate.torch._memory import storage_id
 from tidegate.torch._survey import SMALL_BUFFER, fault_of
 
 
@@ -44,7 +45,7 @@ class Fingerprint:
         self._storages = self._storages_now()
 
     def _storages_now(self) -> list[int]:
-        return list(map(torch._C._storage_address, self._tensors))
+        return list(map(storage_id, self._tensors))
 
     def matches(self, device: torch.device) -> bool:
         members = _values(self._tables)

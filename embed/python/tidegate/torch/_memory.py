@@ -1,11 +1,16 @@
 """How tensors lie in their storages, and how to point them at others."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 CPU = torch.device("cpu")
+#: The address of a tensor's StorageImpl, and that of the memory which it owns. Unlike the
+#: methods of Tensor, they run no code of a subclass and make no object.
+storage_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+data_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Geometry(NamedTuple):

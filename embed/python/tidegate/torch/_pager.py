@@ -17,7 +17,7 @@ from tidegate._offloader import Offloader
 from tidegate._runtime import runtime_of
 from tidegate.torch import _extension
 from tidegate.torch._host_memory import shared_homes
-from tidegate.torch._memory import CPU, Geometry
+from tidegate.torch._memory import CPU, Geometry, storage_id
 
 _STAGING = 24 << 20
 _LEAST_PINNED = 1 << 20
@@ -198,7 +198,7 @@ def kind_of(storage: UntypedStorage, pager: Pager | None = None) -> Kind:
 def is_paged(value: Tensor | UntypedStorage) -> bool:
     if not _in_use or (isinstance(value, Tensor) and not torch._C._has_storage(value)):
         return False
-    address = torch._C._storage_address(value) if isinstance(value, Tensor) else value._cdata
+    address = storage_id(value) if isinstance(value, Tensor) else value._cdata
     return bool(_function("kind_of", c_int32)(None, Pointer(address)))
 
 

@@ -54,7 +54,7 @@ def call_exposing(
         exposures.clear()
     node = getattr(result, "grad_fn", None)
     if read and isinstance(node, torch.autograd.function.BackwardCFunction):
-        node.register_prehook(lambda _: _expose_for_node((), read))  # type: ignore[attr-defined]
+        node.register_prehook(lambda _: _expose_for_node((), read))
     return result
 
 

@@ -28,7 +28,7 @@ def plain_tensors() -> Iterator[None]:
 
 def _move_with_its_class(module: nn.Module, device: torch.device) -> None:
     """Only a quantised weight's own class knows how to move it."""
-    nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)  # type: ignore[no-untyped-call]
+    nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
 
 
 class Residence:

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from tidegate import _abi
 from tidegate._c import api
-from tidegate.torch._memory import Geometry
+from tidegate.torch._memory import Geometry, data_address, storage_id
 from tidegate.torch._pager import is_paged
 
 #: Buffers up to this size are statistics and counters, which are written often.
@@ -130,7 +130,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _is_wrapper(tensor: Tensor) -> bool:
     """Whether it is a subclass with no memory of its own."""
-    return not _is_plain(tensor) and not tensor.is_meta and torch._C._data_address(tensor) == 0
+    return not _is_plain(tensor) and not tensor.is_meta and data_address(tensor) == 0
 
 
 def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -217,7 +217,7 @@ def find_storages(weights: Iterable[Weight]) -> list[Storage]:
     by_memory: dict[int, list[Weight]] = defaultdict(list)
     for weight in places:
         if weight.tensor.numel() > 0:
-            by_memory[torch._C._storage_address(weight.tensor)].append(weight)
+            by_memory[storage_id(weight.tensor)].append(weight)
     storages = [storage for sharing in by_memory.values() for storage in _split(sharing)]
     return sorted(storages, key=lambda storage: places[storage.first])
 
