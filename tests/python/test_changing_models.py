@@ -231,3 +231,39 @@ def test_an_interrupted_offload_leaves_the_model_whole(offload):
         offload(model, budget=2 * zoo.LAYER).remove()
         steps.assert_same(steps.weights(model), expected)
     assert len(tried) > 100
+
+
+def test_a_weight_that_is_given_other_memory_rejoins(offload):
+    model = zoo.Stack()
+    handle = offload(model, budget=BUDGET)
+    steps.evaluate(model)
+    for layer in model.layers:
+        layer.weight.data.resize_(2 * zoo.WIDTH, zoo.WIDTH)
+    assert len(handle.plan()["units"]) == 8
+    assert all(map(is_paged, model.parameters()))
+
+
+def test_weights_that_are_lent_for_a_call_stay_their_owners(offload):
+    model, teacher = zoo.Stack(), zoo.Stack().to(DEVICE)
+    offload(model, budget=BUDGET)
+    torch.func.functional_call(model, dict(teacher.named_parameters()), zoo.batch(model)["x"])
+    assert not any(map(is_paged, teacher.parameters()))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda m: m._replicate_for_data_parallel()])
+def test_a_shallow_copy_computes_with_its_own_weights(offload, duplicate):
+    model = zoo.Stack()
+    offload(model, budget=BUDGET)
+    other = duplicate(model.layers[0])
+    other._parameters = {
+        name: torch.zeros_like(p) for name, p in model.layers[0].named_parameters()
+    }
+    assert not other(zoo.batch(model)["x"]).any()
+
+
+def test_a_module_may_change_its_class(offload):
+    class Negates(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    assert_follows(offload, zoo.Stack, lambda m: setattr(m.layers[1], "__class__", Negates), BUDGET)

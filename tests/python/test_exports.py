@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,7 @@ import steps
 import torch
 import zoo
 from devices import DEVICE
+from tidegate.torch._pager import is_paged
 from torch import nn
 
 BUDGET = 3 * zoo.LAYER
@@ -141,12 +143,11 @@ def test_on_a_gpu_what_would_dangle_is_refused(offload):
     model = zoo.Stack().requires_grad_(False)
     offload(model, budget=BUDGET)
     weight = model.layers[0].weight
-    for export in (torch.from_dlpack, lambda tensor: tensor.__cuda_array_interface__):
+    for export in (torch.from_dlpack, torch.to_dlpack, lambda t: t.__cuda_array_interface__):
         with pytest.raises(BufferError, match="clone"):
             export(weight)
-    for export in (torch.utils.dlpack.to_dlpack, torch._C.TensorBase.data_ptr):
-        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
-            export(weight)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch._C.TensorBase.data_ptr(weight)
     steps.assert_same(torch.from_dlpack(weight.clone()), zoo.Stack().layers[0].weight.detach())
 
 
@@ -191,3 +192,64 @@ def test_a_state_dict_from_before_the_call_follows_the_weights(offload):
     offload(model, budget=BUDGET)
     steps.train(model, steps=1)
     steps.assert_same(state, model.state_dict())
+
+
+@pytest.mark.parametrize("export", [torch.from_dlpack, lambda tensor: tensor.data_ptr()])
+def test_a_computed_weight_whose_address_was_taken_is_not_moved(offload, export):
+    class Exports(zoo.Stack):
+        def body(self, x):
+            self.computed = self.layers[0].weight * 2
+            self.exported = export(self.computed)
+            self.other = self.layers[1].weight * 2
+            return super().body(x @ self.computed @ self.other)
+
+    model = Exports().requires_grad_(False)
+    offload(model, budget=BUDGET)
+    steps.evaluate(model)
+    assert is_paged(model.other) and not is_paged(model.computed)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, torch.from_dlpack], ids=["numpy", "dlpack"])
+def test_an_array_stays_the_weight_when_the_model_outgrows_its_budget(offload, export):
+    model = zoo.Stack(depth=2)
+    offload(model, budget=BUDGET)
+    array = export(model.layers[0].weight.detach())
+    model.layers.extend(zoo.Stack().layers)
+    steps.evaluate(model)
+    array[...] = 0
+    assert is_paged(model.layers[1].weight) and not model.layers[0].weight.any()
+
+
+@pytest.mark.gpu
+def test_a_gradients_clone_can_be_exported(offload):
+    model = zoo.Stack()
+    offload(model, budget=BUDGET)
+    steps.train(model, steps=1)
+    steps.backward(model)
+    gradient = model.layers[0].weight.grad
+    steps.assert_same(torch.from_dlpack(gradient.clone()), gradient)
+
+
+@pytest.mark.gpu
+def test_threads_whose_kernels_hold_weights_take_turns(offload):
+    class Holds(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(zoo.WIDTH, zoo.WIDTH))
+            self.child = nn.Linear(zoo.WIDTH, zoo.WIDTH)
+
+        def forward(self, x):
+            return self.child(x @ read_raw(self.weight))
+
+    model, x = nn.ModuleList(Holds() for _ in range(4)), torch.ones(zoo.WIDTH, device=DEVICE)
+    expected = [layer.to(DEVICE)(x).detach() for layer in model] * 10
+    offload(model.requires_grad_(False), budget=2 * zoo.LAYER)
+
+    def call_and_save(layer):
+        # This keeps the GIL while it copies.
+        model[0].child.weight.untyped_storage().cpu()
+        return layer(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        steps.assert_same(list(pool.map(call_and_save, [*model] * 10)), expected)

@@ -10,6 +10,7 @@ from devices import DEVICE, run_python
 from tidegate.torch._pager import is_paged
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.gpu
 BUDGET = 3 * zoo.LAYER
@@ -80,6 +81,7 @@ def test_lengths_stay_on_the_cpu_and_labels_move(offload, budget):
             self.stack, self.rnn = zoo.Stack(depth=20), nn.GRU(zoo.WIDTH, 8, batch_first=True)
 
         def forward(self, x, lengths, labels):
+            assert lengths.is_cpu
             packed = pack_padded_sequence(self.stack(x)["logits"], lengths, batch_first=True)
             return nn.functional.cross_entropy(self.rnn(packed)[1][0], labels)
 
@@ -137,3 +139,36 @@ def test_a_model_that_filled_the_device_needs_no_numpy():
     """
     result = run_python(program, TIDEGATE_EMULATED_MEMORY="64MiB")
     assert result.returncode == 0, result.stderr
+
+
+def test_indices_move_for_checkpointing_and_for_writes_in_place(offload):
+    class Gathers(zoo.Stack):
+        def forward(self, x, index, sizes):
+            def pool(x, index):
+                sums = torch.zeros(3, zoo.WIDTH, device=index.device)
+                return sums.index_add_(0, index, self.body(x))
+
+            pooled = checkpoint(pool, x, index, use_reentrant=False)
+            return torch.tensor_split(pooled, sizes)[1].sum()
+
+    x, index, sizes = torch.rand(4, zoo.WIDTH), torch.tensor([0, 2, 2, 1]), torch.tensor([1])
+    model, plain = Gathers(), Gathers().to(DEVICE)
+    offload(model, budget=BUDGET)
+    model(x, index, sizes).backward()
+    plain(x.to(DEVICE), index.to(DEVICE), sizes).backward()
+    steps.assert_same(steps.gradients(model), steps.gradients(plain))
+
+
+def test_a_computed_weight_that_another_stream_uses_is_not_moved(offload):
+    class Forks(zoo.Stack):
+        def body(self, x):
+            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            doubled = self.layers[0].weight * 2
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                y = x @ doubled
+            z = super().body(x)
+            main.wait_stream(side)
+            return y + z
+
+    steps.assert_unchanged_by(offload, Forks, steps.evaluate, BUDGET)

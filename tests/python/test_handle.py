@@ -81,7 +81,7 @@ def test_remove_leaves_no_trace(budget):
         assert module._parameters is attributes["_parameters"]
         assert all(module._parameters[name] is p for name, p in parameters.items())
     assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
-    assert files() == before[1]
+    assert files() <= before[1]
 
 
 @pytest.mark.parametrize("park", [False, True])

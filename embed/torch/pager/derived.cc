@@ -2,8 +2,10 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "tidegate/torch/pager/scratch.h"
@@ -16,40 +18,90 @@ c10::StorageImpl* StorageOf(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+c10::SmallVector<const c10::StorageImpl*, 2> StoragesIn(const c10::IValue& value) {
+  c10::SmallVector<const c10::StorageImpl*, 2> storages;
+  ForEachTensor(value, [&](const at::Tensor& tensor) { storages.push_back(StorageOf(tensor)); });
+  return storages;
+}
+
+// Tensor.numpy() leaves this mark, and no other.
+bool IsExportedToNumpy(const c10::StorageImpl& storage) { return !storage.resizable(); }
+
 c10::Stream CurrentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+// Set while a kernel runs, which may have the address of any of the thread's storages.
+thread_local bool following = false;
+
 }  // namespace
 
-DerivedStorages& DerivedStorages::OfThisThread() {
-  thread_local DerivedStorages storages;
+DerivedStorages& DerivedStorages::Get() {
+  // Never destroyed, since operators run until the process ends.
+  static DerivedStorages& storages = *[] {
+    // In a forked child the lock may be held by a thread that is not there.
+    pthread_atfork(nullptr, nullptr, [] { new (&Get()) DerivedStorages; });
+    return new DerivedStorages;
+  }();
   return storages;
 }
 
+template <typename Predicate>
+void DerivedStorages::EraseIf(Predicate predicate) {
+  std::erase_if(entries_, predicate);
+  any_ = !entries_.empty();
+}
+
+void DerivedStorages::Erase(const c10::StorageImpl* storage) {
+  EraseIf([=](const Entry& entry) { return entry.storage._unsafe_get_target() == storage; });
+}
+
+void DerivedStorages::ForgetShared(const Call& call) {
+  const MutexLock lock(mu_);
+  for (const c10::IValue& argument : call.arguments()) {
+    for (const c10::StorageImpl* storage : StoragesIn(argument)) {
+      const Entry* const entry = Find(storage);
+      // A collective goes on, on a thread or a stream of its own, after it has returned.
+      if (entry != nullptr && (entry->maker != std::this_thread::get_id() ||
+                               entry->stream != CurrentStream(entry->stream.device()) ||
+                               call.op.schema().name().starts_with("c10d::")))
+        Erase(storage);
+    }
+  }
+}
+
+void DerivedStorages::Forget(const c10::StorageImpl* storage) {
+  const MutexLock lock(mu_);
+  Erase(storage);
+}
+
 void DerivedStorages::Follow(const Call& call, void (*run)(const Call&)) {
-  if (following_ || !in_model_call) return run(call);
-  following_ = true;
-  const auto done = c10::make_scope_exit([this] { following_ = false; });
-  std::erase_if(entries_, [](const Entry& entry) { return entry.storage.expired(); });
+  if (following || !in_model_call) return run(call);
+  following = true;
+  const auto done = c10::make_scope_exit([] { following = false; });
   const Operands operands = Inspect(call);
-  if (operands.any_paged) SendUsedHome();
+  if (operands.any_paged && any()) SendUsedHome();
   run(call);
-  if (operands.pager == nullptr || AddResults(call, operands)) return;
+  if (operands.pager == nullptr) return;
+  const MutexLock lock(mu_);
+  if (AddResults(call, operands)) return;
   for (const c10::StorageImpl* storage : operands.derived) {
     if (Entry* const entry = Find(storage)) entry->used = true;
   }
 }
 
 void DerivedStorages::EndCall() {
-  const auto forget = c10::make_scope_exit([this] { entries_.clear(); });
-  if (!following_) SendUsedHome();
+  const auto forget = c10::make_scope_exit([this] {
+    const MutexLock lock(mu_);
+    EraseIf([](const Entry& entry) { return entry.maker == std::this_thread::get_id(); });
+  });
+  if (!following) SendUsedHome();
 }
 
 bool DerivedStorages::IsUnchanged(const c10::StorageImpl* storage) {
+  const MutexLock lock(mu_);
   const Entry* const entry = Find(storage);
-  // NumPy makes a storage that it exports unresizable.
-  return entry != nullptr && !entry->written && storage->resizable();
+  return entry != nullptr && !entry->written && !IsExportedToNumpy(*storage);
 }
 
 DerivedStorages::Entry* DerivedStorages::Find(const c10::StorageImpl* storage) {
@@ -59,6 +111,8 @@ DerivedStorages::Entry* DerivedStorages::Find(const c10::StorageImpl* storage) {
 }
 
 DerivedStorages::Operands DerivedStorages::Inspect(const Call& call) {
+  const MutexLock lock(mu_);
+  EraseIf([](const Entry& entry) { return entry.storage.expired(); });
   Operands operands;
   const std::span<c10::IValue> arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -104,6 +158,7 @@ bool DerivedStorages::AddResults(const Call& call, const Operands& operands) {
         return;
       entries_.push_back(
           {tensor.storage().getWeakStorageImpl(), operands.pager, CurrentStream(device)});
+      any_ = true;
     });
   }
   return any;
@@ -111,14 +166,25 @@ bool DerivedStorages::AddResults(const Call& call, const Operands& operands) {
 
 void DerivedStorages::SendUsedHome() {
   while (true) {
-    const auto used = std::ranges::find(entries_, true, &Entry::used);
+    MutexLock lock(mu_);
+    const auto used = std::ranges::find_if(entries_, [](const Entry& entry) {
+      return entry.used && entry.maker == std::this_thread::get_id();
+    });
     if (used == entries_.end()) return;
-    const Entry entry = std::move(*used);
-    entries_.erase(used);
+    used->used = false;
+    const Entry entry = *used;
+    lock.Unlock();
     const c10::Storage storage(entry.storage.lock());
-    if (storage && storage.resizable() && storage.nbytes() >= kSmallestScratch &&
-        !entry.pager->inherited() && entry.stream == CurrentStream(storage.device()))
-      SendHome(entry.pager, storage);
+    c10::StorageImpl* const original = storage.unsafeGetStorageImpl();
+    if (!storage || IsExportedToNumpy(*original) || storage.nbytes() < kSmallestScratch ||
+        entry.pager->inherited() || entry.stream != CurrentStream(storage.device()))
+      continue;
+    const c10::Storage copy = ScratchCopy(entry.pager, storage);
+    // Another thread may have begun to use it meanwhile.
+    const MutexLock again(mu_);
+    if (Find(original) == nullptr) continue;
+    SwapMemory(*original, *copy.unsafeGetStorageImpl());
+    Erase(original);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "tidegate/torch/pager/derived.h"
 #include "tidegate/torch/pager/exposure.h"
 #include "tidegate/torch/pager/interception.h"
+#include "tidegate/torch/pager/kernels.h"
 #include "tidegate/torch/pager/scratch.h"
 #include "tidegate/torch/pager/storage_link.h"
 
@@ -112,6 +113,7 @@ const char* tg_pytorch_begin_call(c10::StorageImpl* handle, int32_t ends_pass) {
     pager.recent_homes().PutAllAway();
     if (ends_pass != 0) Check(tg_offloader_end_pass(pager.offloader()));
     in_model_call = true;
+    in_optimizer_step = false;
   });
 }
 
@@ -119,12 +121,22 @@ const char* tg_pytorch_end_call(c10::StorageImpl* handle, int32_t nested, uint64
   return MessageOfFailure([=] {
     *shortfall = PagerIn(handle)->TakeShortfall();
     in_model_call = nested != 0;
-    if (nested == 0) DerivedStorages::OfThisThread().EndCall();
+    if (nested == 0) DerivedStorages::Get().EndCall();
   });
 }
 
 int32_t tg_pytorch_is_unchanged_copy(c10::StorageImpl* storage) {
-  return DerivedStorages::OfThisThread().IsUnchanged(storage) ? 1 : 0;
+  return DerivedStorages::Get().IsUnchanged(storage) ? 1 : 0;
+}
+
+void tg_pytorch_note_address_taken(c10::StorageImpl* storage) {
+  if (DerivedStorages::any()) DerivedStorages::Get().Forget(storage);
+}
+
+void tg_pytorch_note_optimizer_step(int32_t begins) { in_optimizer_step = begins != 0; }
+
+uint64_t tg_pytorch_pager_weights_lost(c10::StorageImpl* handle) {
+  return PagerIn(handle)->weights_lost();
 }
 
 int32_t tg_pytorch_kind_of(c10::StorageImpl* handle, c10::StorageImpl* storage) {
@@ -137,8 +149,8 @@ int32_t tg_pytorch_kind_of(c10::StorageImpl* handle, c10::StorageImpl* storage) 
                                                        : TG_PYTORCH_FOREIGN_WEIGHT;
 }
 
-tg_storage tg_pytorch_number_of(c10::StorageImpl* storage) {
-  return *(*FindPaged(storage))->contents()->id();
+const char* tg_pytorch_number_of(c10::StorageImpl* storage, tg_storage* number) {
+  return MessageOfFailure([=] { *number = PagedIn(storage).contents()->id().value(); });
 }
 
 const char* tg_pytorch_new_weight(c10::StorageImpl* handle, c10::StorageImpl* storage,

@@ -57,6 +57,8 @@ const char* tg_pytorch_pager_set_budget(c10::StorageImpl* handle, uint64_t budge
 // Declares weights that move as one.
 const char* tg_pytorch_pager_add_unit(c10::StorageImpl* handle, const char* name,
                                       c10::StorageImpl* const* storages, size_t count);
+// How many of its weights have died, or have been given other memory, so far.
+uint64_t tg_pytorch_pager_weights_lost(c10::StorageImpl* handle);
 // Gives all of its memory back, on the device and where homes were touched.
 const char* tg_pytorch_pager_park(c10::StorageImpl* handle);
 // Says that the model is no longer offloaded. Storages that are still paged keep working.
@@ -70,6 +72,9 @@ const char* tg_pytorch_begin_call(c10::StorageImpl* handle, int32_t ends_pass);
 const char* tg_pytorch_end_call(c10::StorageImpl* handle, int32_t nested, uint64_t* shortfall);
 // Whether this call has computed the storage from weights, and has not changed it since.
 int32_t tg_pytorch_is_unchanged_copy(c10::StorageImpl* storage);
+// Says that code outside the dispatcher has the storage's address, so a call must not move it.
+void tg_pytorch_note_address_taken(c10::StorageImpl* storage);
+void tg_pytorch_note_optimizer_step(int32_t begins);
 
 // --- Storages
 
@@ -77,7 +82,7 @@ int32_t tg_pytorch_is_unchanged_copy(c10::StorageImpl* storage);
 // as scratch if that model's handle was removed. `handle` may be null.
 int32_t tg_pytorch_kind_of(c10::StorageImpl* handle, c10::StorageImpl* storage);
 // A weight's number in its offloader.
-tg_storage tg_pytorch_number_of(c10::StorageImpl* storage);
+const char* tg_pytorch_number_of(c10::StorageImpl* storage, tg_storage* number);
 
 // Makes an empty storage a weight with this home.
 const char* tg_pytorch_new_weight(c10::StorageImpl* handle, c10::StorageImpl* storage,

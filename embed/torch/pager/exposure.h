@@ -8,6 +8,7 @@
 
 #include <c10/core/Storage.h>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,8 +30,23 @@ class Exposure {
     size_t use;
   };
 
+  // A call that exposes weights as it goes holds one lease while it asks for the next. Two such
+  // threads could each wait for the other's room, so they take turns.
+  class Turn {
+   public:
+    Turn();
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    // On any thread.
+    ~Turn();
+
+   private:
+    bool taken_ = false;
+  };
+
   void Count(ptrdiff_t sign);
 
+  std::optional<Turn> turn_;
   Loan loan_;
   std::vector<Exposed> exposed_;
 };

@@ -17,8 +17,10 @@
 namespace tidegate::pytorch {
 namespace {
 
-// These take only their operand's shape, type or identity, and do not say so in their schemas.
-constexpr std::array<std::string_view, 12> kLeaveElementsAlone = {
+// These take only their operand's shape, type or identity, and do not say so in their schemas. The
+// first calls cat.
+constexpr std::array<std::string_view, 13> kLeaveElementsAlone = {
+    "aten::stack",
     "aten::_unsafe_view",
     "aten::unsafe_split",
     "aten::unsafe_split_with_sizes",
@@ -39,9 +41,12 @@ constexpr std::array<std::string_view, 5> kElementByElement = {
 template <void (*kRun)(const Call&)>
 void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Call call = {op, keys, *stack};
+  // This comes first, since until then another thread may make an operand a paged one.
+  const bool any_derived = DerivedStorages::any();
+  if (any_derived) DerivedStorages::Get().ForgetShared(call);
   if (AnyPaged(call.arguments())) return kRun(call);
-  if (!in_model_call || DerivedStorages::OfThisThread().empty()) return call.RunKernel();
-  DerivedStorages::OfThisThread().Follow(call, [](const Call& same) { same.RunKernel(); });
+  if (!any_derived) return call.RunKernel();
+  DerivedStorages::Get().Follow(call, [](const Call& same) { same.RunKernel(); });
 }
 
 template <void (*kRun)(const Call&)>

@@ -14,11 +14,6 @@
 #include "tidegate/torch/pager/stand_ins.h"
 #include "tidegate/torch/pager/storage_link.h"
 
-namespace torch::autograd {
-// As torch/csrc/autograd/graph_task.h declares it. That header takes long to compile.
-TORCH_API int get_current_graph_task_id();
-}  // namespace torch::autograd
-
 namespace tidegate::pytorch {
 namespace {
 
@@ -46,9 +41,7 @@ void SendResultsHome(const Call& call, const std::shared_ptr<Pager>& pager) {
   }
 }
 
-bool MayBeOptimizerStateOnGpu(const Pager& pager) {
-  return !pager.on_host() && !in_model_call && torch::autograd::get_current_graph_task_id() == -1;
-}
+bool IsOptimizerStateOnGpu(const Pager& pager) { return in_optimizer_step && !pager.on_host(); }
 
 // The arguments for the elements from `first` to just before `end`, of `count` in all.
 torch::jit::Stack Slice(const Call& call, const torch::jit::Stack& arguments, size_t first,
@@ -102,7 +95,7 @@ void AwaitWork(const Call& call) {
 
 }  // namespace
 
-void RunPaged(const Call& call) { DerivedStorages::OfThisThread().Follow(call, RunOnDeviceCopies); }
+void RunPaged(const Call& call) { DerivedStorages::Get().Follow(call, RunOnDeviceCopies); }
 
 void RunElementByElement(const Call& call) {
   const torch::jit::Stack arguments = torch::jit::pop(call.stack, call.arguments().size());
@@ -153,7 +146,7 @@ void RunConcatenation(const Call& call) {
 void RunZerosLike(const Call& call) {
   const std::shared_ptr<Pager> pager = PagerOf(call.arguments());
   call.RunKernel();
-  if (MayBeOptimizerStateOnGpu(*pager)) SendResultsHome(call, pager);
+  if (IsOptimizerStateOnGpu(*pager)) SendResultsHome(call, pager);
 }
 
 void RunClone(const Call& call) {
@@ -161,8 +154,7 @@ void RunClone(const Call& call) {
   const bool is_state = source->kind() == PagedStorage::Kind::kScratch &&
                         call.arguments()[0].toTensor().is_floating_point();
   RunPaged(call);
-  if (is_state && MayBeOptimizerStateOnGpu(*source->pager()))
-    SendResultsHome(call, source->pager());
+  if (is_state && IsOptimizerStateOnGpu(*source->pager())) SendResultsHome(call, source->pager());
 }
 
 void RunResize(const Call& call) {

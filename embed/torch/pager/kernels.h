@@ -17,6 +17,9 @@ void RunElementByElement(const Call& call);
 // cat, which DDP and parameters_to_vector() give every parameter. It copies one input at a time.
 void RunConcatenation(const Call& call);
 
+// Whether the calling thread is inside the step of a torch.optim optimizer.
+inline thread_local bool in_optimizer_step = false;
+
 // zeros_like and clone, with which optimizers make their state. On a GPU that lives at home.
 void RunZerosLike(const Call& call);
 void RunClone(const Call& call);

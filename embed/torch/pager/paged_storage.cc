@@ -16,6 +16,7 @@ PagedStorage::PagedStorage(std::shared_ptr<Pager> pager, Kind kind,
       exported_(pager_->on_host()) {}
 
 PagedStorage::~PagedStorage() {
+  if (kind_ == Kind::kWeight) pager_->NoteWeightLost();
   // In a forked child, the table's lock may be held by a thread that is not there.
   if (!pager_->inherited()) contents_->pager().units().Forget(*contents_);
 }

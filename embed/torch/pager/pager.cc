@@ -3,9 +3,17 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "tidegate/torch/errors.h"
+
+// The extension is built without Python's headers, and finds these in the interpreter.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] int PyGILState_Check();
+[[gnu::weak, gnu::visibility("default")]] void* PyEval_SaveThread();
+[[gnu::weak, gnu::visibility("default")]] void PyEval_RestoreThread(void* state);
+}
 
 namespace tidegate::pytorch {
 namespace {
@@ -15,6 +23,19 @@ uint64_t Forks() {
   static std::atomic<uint64_t> forks = 0;
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks.load(std::memory_order_relaxed);
+}
+
+thread_local std::map<const Pager*, size_t> shortfalls;
+
+// A few of PyTorch's functions keep the GIL while they run an operator. The thread whose lease is
+// in the way may need it.
+template <typename Wait>
+tg_status WithoutTheGil(Wait wait) {
+  if (PyGILState_Check == nullptr || PyGILState_Check() == 0) return wait();
+  void* const state = PyEval_SaveThread();
+  const tg_status status = wait();
+  PyEval_RestoreThread(state);
+  return status;
 }
 
 size_t RoundUp(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -75,16 +96,14 @@ std::optional<Lease> Pager::Acquire(const Members& members) {
   }
   if (unit == nullptr) unit = units_.Add(members, /*name=*/nullptr);
 
+  void* stream = nullptr;
+  TORCH_CHECK(on_host() || setup_.current_stream(device().index(), &stream) == 0,
+              "Tidegate: PyTorch has no current stream on ", device());
   tg_lease* lease = nullptr;
-  tg_status status = TG_OK;
-  if (on_host()) {
-    status = tg_lease_open_on_host(offloader_, unit->id(), TG_READ, &lease);
-  } else {
-    void* stream = nullptr;
-    TORCH_CHECK(setup_.current_stream(device().index(), &stream) == 0,
-                "Tidegate: PyTorch has no current stream on ", device());
-    status = tg_lease_open(offloader_, unit->id(), stream, TG_READ, &lease);
-  }
+  const tg_status status = WithoutTheGil([&] {
+    return on_host() ? tg_lease_open_on_host(offloader_, unit->id(), TG_READ, &lease)
+                     : tg_lease_open(offloader_, unit->id(), stream, TG_READ, &lease);
+  });
   if (status == TG_OUT_OF_MEMORY && RoundUp(size + exposed_, setup_.granule) > budget_)
     NoteShortfall(size + exposed_);
   Check(status);
@@ -93,8 +112,13 @@ std::optional<Lease> Pager::Acquire(const Members& members) {
 
 void Pager::NoteShortfall(size_t needed) {
   if (!in_model_call) return;
-  const MutexLock lock(mu_);
-  shortfall_ = std::max(shortfall_.load(), RoundUp(needed, setup_.granule));
+  size_t& shortfall = shortfalls[this];
+  shortfall = std::max(shortfall, RoundUp(needed, setup_.granule));
+}
+
+size_t Pager::TakeShortfall() {
+  const auto noted = shortfalls.extract(this);
+  return noted ? noted.mapped() : 0;
 }
 
 }  // namespace tidegate::pytorch

@@ -64,13 +64,16 @@ class Pager {
 
   void SetBudget(size_t budget);
 
+  uint64_t weights_lost() const { return weights_lost_; }
+  void NoteWeightLost() { ++weights_lost_; }
+
   // Leases the storages for the current stream, or for the host. Unset if the budget is too small
   // for them. It waits its turn if other threads' leases are in the way.
   std::optional<Lease> Acquire(const Members& members);
   // Counts the leases that stay open across operators, which the others have to fit beside.
   void AddExposed(ptrdiff_t bytes) { exposed_ += bytes; }
-  // The largest budget that a model's call has needed and not had since the last time, or 0.
-  size_t TakeShortfall() { return shortfall_.exchange(0); }
+  // The largest budget that the calling thread's call of the model has needed and not had, or 0.
+  size_t TakeShortfall();
 
  private:
   void NoteShortfall(size_t needed);
@@ -82,7 +85,7 @@ class Pager {
   RecentHomes recent_homes_;
   std::atomic<size_t> budget_;
   std::atomic<size_t> exposed_ = 0;
-  std::atomic<size_t> shortfall_ = 0;
+  std::atomic<uint64_t> weights_lost_ = 0;
   std::atomic<bool> retired_ = false;
 
   mutable Mutex mu_;

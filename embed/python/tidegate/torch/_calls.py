@@ -66,7 +66,6 @@ class Calls:
             list(residence.model.modules()) if residence.division.streamed else [residence.model]
         )
         if residence.device != CPU and residence.pager is not None:
-            _raw_pointers.install()
             exposed: dict[int, list[Storage]] = {
                 id(m): [] for m in modules if _may_use_raw_pointers(m)
             }
@@ -111,12 +110,13 @@ class Calls:
     def _call_eagerly(
         self, module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        residence, run = self._residence, partial(self._call_exposing, module, method)
+        residence, exposing = self._residence, partial(self._call_exposing, module)
         if self._thread.in_call or (residence.pager is not None and residence.pager.inherited):
-            return run(*args, **kwargs)
+            return exposing(method, *args, **kwargs)
+        call = partial(call_on, residence.device, method, args, kwargs, exposing)
         if torch._C._current_graph_task_id() != -1:
             # Checkpointing runs it again.
-            return self._as_call(partial(call_on, residence.device, run, args, kwargs))
+            return self._as_call(call)
 
         # A pass lasts until a module that was called in it is called again, from outside.
         ends_pass = id(module) in self._callees
@@ -127,11 +127,11 @@ class Calls:
         self._callees.add(id(module))
         pager, nested = residence.pager, _any.in_call
         if pager is None:
-            return call_on(residence.device, run, args, kwargs)
+            return call()
         try:
             _any.in_call = True
             pager.begin_call(ends_pass)
-            result = self._as_call(partial(call_on, residence.device, run, args, kwargs))
+            result = self._as_call(call)
         finally:
             _any.in_call = nested
             if shortfall := pager.end_call(nested):

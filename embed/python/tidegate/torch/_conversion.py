@@ -72,7 +72,7 @@ class Conversions:
         step = self._convert_in_call if in_call else self._convert_and_send_home
         converter = _Converter(lambda tensor: step(in_place, tensor))
         result = method(converter, *rest, **kwargs)
-        if converter.changed and not in_call:
+        if converter.changed and residence.pages and not in_call:
             residence.update()
         if parks and module is residence.model and not in_call:
             residence.park()

@@ -27,10 +27,9 @@ class Fingerprint:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._parameter_tables = [module._parameters for module in modules]
         self._buffer_tables = [module._buffers for module in modules]
         self._tables: list[Mapping[str, object]] = [
-            *self._parameter_tables,
+            *(module._parameters for module in modules),
             *self._buffer_tables,
             *(m._modules for m in modules),
         ]
@@ -54,10 +53,6 @@ class Fingerprint:
         if all(map(is_, members, self._members)):
             return True
         new = {id(a) for a, b in zip(members, self._members, strict=True) if a is not b}
-        # functional_call() lends the model plain tensors as its parameters, for one call.
-        parameters = _values(self._parameter_tables)
-        if any(id(p) in new and type(p) is Tensor for p in parameters):
-            return True
         # Some models replace a small buffer in every call.
         if new <= {id(b) for b in _values(self._buffer_tables) if _is_small(b, device)}:
             self._take()

@@ -1,13 +1,30 @@
-"""Sends the gradients of weights that live at home there too."""
+"""Sends home the gradients of weights that live there, and on a GPU their optimizer's state."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from tidegate.torch._host_memory import FreedMemory
 from tidegate.torch._memory import Geometry
-from tidegate.torch._pager import copy_beside, is_paged
+from tidegate.torch._pager import copy_beside, is_paged, note_optimizer_step
+
+
+def _note_step(begins: bool) -> None:
+    if not torch.compiler.is_compiling():
+        note_optimizer_step(begins)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """For the rest of the process, tells the pager when the tensors that are made are state."""
+    register_optimizer_step_pre_hook(lambda *_: _note_step(True))
+    register_optimizer_step_post_hook(lambda *_: _note_step(False))
 
 
 class GradientHook:

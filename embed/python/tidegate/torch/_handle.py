@@ -5,6 +5,8 @@ from itertools import chain
 from types import TracebackType
 from typing import Any
 
+import torch
+
 from tidegate import _abi, _c
 from tidegate._offloader import Verdict
 from tidegate._tracer import Traced
@@ -130,6 +132,9 @@ class Handle(Traced):
         """
         if self._removed:
             return
+        if self._residence.pager is not None and self._residence.device.type == "cuda":
+            # The verdict leaves out work that is still queued.
+            torch.cuda.synchronize(self._residence.device)
         self._last_stats = self.stats()
         self._residence.put_back()
         self._patches.wrap_only(())

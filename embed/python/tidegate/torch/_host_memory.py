@@ -50,4 +50,5 @@ _shared: dict[tuple[int, int], _c.Handle] = {}
 
 def shared_homes(memory_limit: int) -> _c.Handle:
     """A set with no homes of its own, for the limit that models with no `host_budget` share."""
-    return _shared.setdefault((os.getpid(), memory_limit), _c.Handle("homes", memory_limit, None))
+    key = os.getpid(), memory_limit
+    return _shared.get(key) or _shared.setdefault(key, _c.Handle("homes", memory_limit, None))

@@ -1,5 +1,8 @@
 """Moves a call's inputs to the GPU, where the model would otherwise fail."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,29 +12,40 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tidegate.torch._memory import CPU
+
 
 def _leaves(inputs: Any) -> tuple[list[Any], pytree.TreeSpec]:
     return pytree.tree_flatten(inputs, lambda node: isinstance(node, PackedSequence))
 
 
-def _to_device(device: torch.device, inputs: Any, spare: Callable[[Any], bool]) -> Any:
+def _move(inputs: Any, device: torch.device, chosen: Callable[[Any], bool]) -> Any:
     """Containers stay the same objects unless something in the inputs has to move."""
     leaves, shape = _leaves(inputs)
-    movable = (Tensor, PackedSequence)
-    moved = [x.to(device) if isinstance(x, movable) and not spare(x) else x for x in leaves]  # type: ignore[arg-type]
+    moved = [leaf.to(device) if chosen(leaf) else leaf for leaf in leaves]
     if all(new is old for new, old in zip(moved, leaves, strict=True)):
         return inputs
     return pytree.tree_unflatten(moved, shape)
 
 
-def _may_be_lengths(value: Any) -> bool:
-    """PyTorch wants lengths and split points on the CPU. Labels look the same, and must move."""
-    return (
-        isinstance(value, Tensor)
-        and value.is_cpu
-        and value.dim() == 1
-        and value.dtype in (torch.int64, torch.int32)
-    )
+def _is_movable(value: Any) -> bool:
+    return isinstance(value, Tensor | PackedSequence)
+
+
+def _is_integer_vector(value: Any) -> bool:
+    """PyTorch wants lengths and split points on the CPU. Labels and indices look the same."""
+    integers = torch.int64, torch.int32
+    return isinstance(value, Tensor) and value.dim() == 1 and value.dtype in integers
+
+
+def _lengths(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[int]:
+    """The ids of the arguments that are named so. FlashAttention's cu_seqlens belong on the GPU."""
+    named = dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs
+    return {
+        id(value)
+        for name, value in named.items()
+        if "len" in name and not name.startswith("cu_") and _is_integer_vector(value)
+    }
 
 
 def _works_in_place(name: str) -> bool:
@@ -41,7 +55,7 @@ def _works_in_place(name: str) -> bool:
 
 
 class _MoveOnFailure(TorchFunctionMode):
-    """Tries a function again, with all of its operands on the device, if it fails on a mixture."""
+    """Tries a function again if it fails with an integer vector on the wrong side."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -50,26 +64,36 @@ class _MoveOnFailure(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         try:
-            return func(*args, **(kwargs or {}))
-        except RuntimeError:
-            devices = {x.device for x in _leaves((args, kwargs))[0] if isinstance(x, Tensor)}
+            return func(*args, **kwargs)
+        except (RuntimeError, TypeError):
             # A write to a copy would be lost.
-            target = args[0] if args and _works_in_place(getattr(func, "__name__", "")) else None
-            target = (kwargs or {}).get("out", target)
-            if len(devices) < 2 or getattr(target, "device", self._device) != self._device:
-                raise
-        args, kwargs = _to_device(self._device, (args, kwargs or {}), lambda _: False)
-        return func(*args, **(kwargs or {}))
+            in_place = args and _works_in_place(getattr(func, "__name__", ""))
+            target = kwargs.get("out", args[0] if in_place else None)
+            for device, chosen in ((self._device, _is_movable), (CPU, _is_integer_vector)):
+                moved = _move((args, kwargs), device, chosen)
+                if moved[0] is not args and getattr(target, "device", device) == device:
+                    with contextlib.suppress(RuntimeError, TypeError):
+                        return func(*moved[0], **moved[1])
+            raise
 
 
 def call_on(
-    device: torch.device, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    device: torch.device,
+    method: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    through: Callable[..., Any] | None = None,
 ) -> Any:
+    """Calls the method, or with `through` has that call it."""
+    call = method if through is None else functools.partial(through, method)
     if device.type == "cpu":
-        return method(*args, **kwargs)
-    args, kwargs = _to_device(device, (args, kwargs), _may_be_lengths)
-    if not any(map(_may_be_lengths, _leaves((args, kwargs))[0])):
-        return method(*args, **kwargs)
+        return call(*args, **kwargs)
+    if not any(_is_integer_vector(x) and x.is_cpu for x in _leaves((args, kwargs))[0]):
+        args, kwargs = _move((args, kwargs), device, _is_movable)
+        return call(*args, **kwargs)
+    lengths = _lengths(method, args, kwargs)
+    args, kwargs = _move((args, kwargs), device, lambda x: _is_movable(x) and id(x) not in lengths)
     with _MoveOnFailure(device):
-        return method(*args, **kwargs)
+        return call(*args, **kwargs)

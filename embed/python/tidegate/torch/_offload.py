@@ -17,6 +17,7 @@ from tidegate.torch._memory import CPU
 from tidegate.torch._meta import compute_values
 from tidegate.torch._pager import HostOptions, Kind, kind_of
 from tidegate.torch._patches import hide_from_ddp, is_wrapped
+from tidegate.torch._raw_pointers import watch_exports
 from tidegate.torch._residence import Residence, plain_tensors
 from tidegate.torch._survey import Storage, Weight, check_supported, find_storages, find_weights
 
@@ -94,6 +95,7 @@ def offload(
     folder = None if spill_dir is None else os.path.abspath(spill_dir)
     host = HostOptions(host_limit, folder, shares_host_budget)
 
+    watch_exports()
     residence = Residence(model, weights, target, policy, host, tracer)
     handle = Handle(residence, tracer)
     try:

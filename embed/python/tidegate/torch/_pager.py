@@ -162,6 +162,9 @@ class Pager:
         _call("end_call", self, nested, byref(shortfall))
         return shortfall.value
 
+    def weights_lost(self) -> int:
+        return int(_function("pager_weights_lost", c_uint64)(self))
+
     def park(self) -> None:
         _call("pager_park", self)
 
@@ -204,7 +207,18 @@ def is_paged(value: Tensor | UntypedStorage) -> bool:
 
 def number_of(weight: UntypedStorage) -> int:
     """Its place in the offloader's plan."""
-    return int(_function("number_of", c_uint32)(_address(weight)))
+    number = c_uint32()
+    _call("number_of", _address(weight), byref(number))
+    return number.value
+
+
+def note_address_taken(storage: UntypedStorage) -> None:
+    if _in_use:
+        _function("note_address_taken", None)(_address(storage))
+
+
+def note_optimizer_step(begins: bool) -> None:
+    _function("note_optimizer_step", None)(begins)
 
 
 def is_unchanged_copy(tensor: Tensor) -> bool:

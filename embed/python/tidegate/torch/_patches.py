@@ -19,23 +19,43 @@ class _Wrapper:
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
         functools.update_wrapper(self, getattr(module, name), updated=())
         self.module, self.name, self.had_its_own = module, name, name in vars(module)
+        self.original_class = type(module)
         self.around: Around | None = around
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # The module's class may have been changed since.
+        module, method = self.module, self.__wrapped__
+        if not self.had_its_own and type(module) is not self.original_class:
+            method = getattr(type(module), self.name).__get__(module)
         if self.around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.around(self.module, self.__wrapped__, args, kwargs)
+            return method(*args, **kwargs)
+        return self.around(module, method, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.itemgetter(0), ((self.__wrapped__,),)
 
     def undo(self) -> None:
         """If someone has wrapped it in turn, it stays, and does nothing."""
-        self.around, attributes = None, vars(self.module)
+        self.around = None
+        self.remove_from(vars(self.module))
+
+    def remove_from(self, attributes: dict[str, Any]) -> None:
         if attributes.get(self.name) is self and self.had_its_own:
             attributes[self.name] = self.__wrapped__
         elif attributes.get(self.name) is self:
             del attributes[self.name]
+
+
+def _without_wrappers(
+    module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """A shallow copy would otherwise call the original module."""
+    copy = method(*args, **kwargs)
+    attributes = vars(copy) if isinstance(copy, nn.Module) else copy
+    for wrapper in list(attributes.values()) if isinstance(attributes, dict) else ():
+        if isinstance(wrapper, _Wrapper) and attributes is not vars(module):
+            wrapper.remove_from(attributes)
+    return copy
 
 
 class _FrozenNames:
@@ -63,6 +83,9 @@ class Patches:
     def wrap_only(self, wanted: Iterable[tuple[nn.Module, str, Around]]) -> None:
         """Wraps those methods that it has not yet, and unwraps all others."""
         by_key = {(id(module), name): (module, name, around) for module, name, around in wanted}
+        for module, _, _ in list(by_key.values()):
+            for name in ("__getstate__", "_replicate_for_data_parallel"):
+                by_key[id(module), name] = module, name, _without_wrappers
         for key in self._wrappers.keys() - by_key.keys():
             self._wrappers[key].undo()
             del self._wrappers[key]

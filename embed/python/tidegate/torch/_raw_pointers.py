@@ -1,8 +1,9 @@
-"""Serves kernels that bypass the dispatcher, such as Triton's, with weights paged on a GPU.
+"""Serves code that bypasses the dispatcher: Triton's kernels, ctypes, and DLPack's consumers.
 
-Such a storage has a device address only while it is exposed. Inside a module's call or a node of
-the backward pass, `data_ptr()` exposes it until that ends. Anywhere else it gives the address of
-the home, which is unique and lasting, as the libraries that compare addresses need.
+A storage that is paged on a GPU has a device address only while it is exposed. Inside a module's
+call or a node of the backward pass, `data_ptr()` exposes it until that ends. Anywhere else it gives
+the address of the home, which is unique and lasting, as the libraries that compare addresses need.
+On either device, an ordinary storage whose address has been taken is no longer moved.
 """
 
 import functools
@@ -12,9 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
-from tidegate.torch._pager import Exposures, export_home, is_paged
+from tidegate.torch._pager import Exposures, export_home, is_paged, note_address_taken
+
+# An attribute of a storage.
+_EXPORTED = "_tidegate_exported"
 
 
 class _Thread(threading.local):
@@ -58,58 +63,91 @@ def call_exposing(
     return result
 
 
-def _address_of(storage: UntypedStorage) -> int:
+def _address_on_a_gpu(paged: UntypedStorage) -> int:
     # Nothing says what the caller will do with the address, so the storage counts as written.
     if _thread.exposures is not None:
-        _thread.exposures.add([storage])
+        _thread.exposures.add([paged])
     elif torch._C._current_autograd_node() is not None:
-        _expose_for_node([storage], ())
+        _expose_for_node([paged], ())
     else:
-        return export_home(storage)
-    return int(torch._C.StorageBase.data_ptr(storage))  # type: ignore[attr-defined]
+        return export_home(paged)
+    return int(torch._C.StorageBase.data_ptr(paged))  # type: ignore[attr-defined]
+
+
+def _storage_of(tensor: object) -> UntypedStorage | None:
+    if not isinstance(tensor, Tensor):
+        return None
+    with torch._C.DisableTorchFunction():
+        is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        return (
+            tensor.untyped_storage() if torch._C._has_storage(tensor) and not is_wrapped else None
+        )
+
+
+def _is_paged_on_a_gpu(storage: UntypedStorage) -> bool:
+    """It is asked whenever the storage's address is, and tells the pager so."""
+    note_address_taken(storage)
+    return is_paged(storage) and storage.is_cuda
+
+
+def is_exported(storage: UntypedStorage) -> bool:
+    """Whether an array may ever have been made of it. NumPy's mark is that it cannot be resized."""
+    return _EXPORTED in vars(storage) or (storage.device.type == "cpu" and not storage.resizable())
+
+
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(export)
+    def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (storage := _storage_of(tensor)) is not None:
+            if _is_paged_on_a_gpu(storage):
+                raise BufferError(
+                    "an offloaded tensor has no lasting address on the GPU. Export a clone() of it"
+                )
+            vars(storage)[_EXPORTED] = True
+        return export(tensor, *args, **kwargs)
+
+    return checked
 
 
 @functools.cache
-def install() -> None:
-    """For the rest of the process. Tensors that are not paged on a GPU behave as before."""
+def watch_exports() -> None:
+    """For the rest of the process."""
+    interface = vars(Tensor)["__cuda_array_interface__"].fget
+    to_dlpack = _exporting(torch.utils.dlpack.to_dlpack)
+    for owner, name, value in (
+        (Tensor, "__dlpack__", _exporting(Tensor.__dlpack__)),
+        (Tensor, "__cuda_array_interface__", property(_exporting(interface))),
+        (torch, "to_dlpack", to_dlpack),
+        (torch.utils.dlpack, "to_dlpack", to_dlpack),
+    ):
+        setattr(owner, name, value)
+
+
+@functools.cache
+def watch_addresses() -> None:
+    """For the rest of the process. Tensors that are not paged on a GPU give what they did."""
     tensor_address, storage_address = Tensor.data_ptr, UntypedStorage.data_ptr
-    export = Tensor.__dlpack__
+    write_file = UntypedStorage._write_file
 
     @functools.wraps(tensor_address)
     def data_ptr(tensor: Tensor) -> int:
-        if not is_paged(tensor) or not tensor.is_cuda or tensor.numel() == 0:
+        storage = _storage_of(tensor)
+        if storage is None or not _is_paged_on_a_gpu(storage) or tensor.numel() == 0:
             return tensor_address(tensor)
-        start = int(tensor.storage_offset()) * tensor.element_size()
-        return _address_of(tensor.untyped_storage()) + start
+        return _address_on_a_gpu(storage) + int(tensor.storage_offset()) * tensor.element_size()
 
     @functools.wraps(storage_address)
     def storage_data_ptr(storage: UntypedStorage) -> int:
-        paged = is_paged(storage) and storage.is_cuda
-        return _address_of(storage) if paged else storage_address(storage)
-
-    def refuse_if_paged(tensor: Tensor) -> Tensor:
-        if is_paged(tensor) and tensor.is_cuda:
-            raise BufferError(
-                "an offloaded tensor has no lasting address on the GPU. Export a clone() of it"
-            )
-        return tensor
-
-    @functools.wraps(export)
-    def dlpack(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return export(refuse_if_paged(tensor), *args, **kwargs)
-
-    # The format that pickle uses is written through a raw pointer.
-    write_file = UntypedStorage._write_file
+        paged = _is_paged_on_a_gpu(storage)
+        return _address_on_a_gpu(storage) if paged else storage_address(storage)
 
     def write_through_the_cpu(storage: UntypedStorage, *args: Any) -> Any:
+        """The format that pickle uses is written through a raw pointer."""
         return write_file(storage.cpu() if is_paged(storage) else storage, *args)  # type: ignore[no-untyped-call]
 
-    interface = vars(Tensor)["__cuda_array_interface__"].fget
     for owner, name, value in (
         (Tensor, "data_ptr", data_ptr),
         (UntypedStorage, "data_ptr", storage_data_ptr),
         (UntypedStorage, "_write_file", write_through_the_cpu),
-        (Tensor, "__dlpack__", dlpack),
-        (Tensor, "__cuda_array_interface__", property(lambda t: interface(refuse_if_paged(t)))),
     ):
         setattr(owner, name, value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -11,11 +12,12 @@ from tidegate import _c
 from tidegate.torch._budget import Division, Policy
 from tidegate.torch._checkpoint import Entry
 from tidegate.torch._fingerprint import Fingerprint
-from tidegate.torch._gradients import GradientHook
+from tidegate.torch._gradients import GradientHook, watch_optimizers
 from tidegate.torch._host_memory import available_memory, release_freed_memory
 from tidegate.torch._memory import CPU, Geometry, point
 from tidegate.torch._pager import HostOptions, Kind, Pager, bring_back, is_paged, kind_of
 from tidegate.torch._placement import Sources, home_on_the_cpu, keeps_former_memory, move, repoint
+from tidegate.torch._raw_pointers import is_exported, watch_addresses
 from tidegate.torch._survey import Storage, Weight, find_storages, find_weights
 
 
@@ -24,6 +26,12 @@ def plain_tensors() -> Iterator[None]:
     """Whatever modes the caller is in, and whatever a weight's class overrides."""
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
+
+
+def _is_in_functional_call() -> bool:
+    """That lends the model someone else's tensors, for one call."""
+    code = torch.nn.utils.stateless._functional_call.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def _move_with_its_class(module: nn.Module, device: torch.device) -> None:
@@ -62,8 +70,8 @@ class Residence:
         self._fingerprint: Fingerprint | None = None
         #: Storages that are to be looked at again once only the model holds them.
         self._awaited: list[Storage] = []
-        #: The peak under earlier divisions.
-        self._peak_bytes = 0
+        #: As they were when the present division began.
+        self._peak_bytes = self._peak_of_the_pool = self._weights_lost = 0
 
     @property
     def pages(self) -> bool:
@@ -72,10 +80,15 @@ class Residence:
 
     def peak_bytes(self) -> int:
         """The most that the weights have taken of the device."""
-        kept = self.division.kept_bytes
-        paged = 0 if self.pager is None else self.pager.offloader.stats().peak_reserved
-        # The pool's peak may be from a division that left it more room than this one does.
-        return max(self._peak_bytes, kept + min(paged, self.policy.budget - kept))
+        paged = 0
+        if self.pager is not None:
+            pool = self.pager.offloader.stats()
+            # An older peak of the pool was beside other weights, and has been counted with those.
+            is_new = pool.peak_reserved > self._peak_of_the_pool
+            paged = pool.peak_reserved if is_new else pool.reserved
+        if self.parked:
+            return max(self._peak_bytes, paged)
+        return max(self._peak_bytes, self.division.kept_bytes + paged)
 
     def take_in(
         self, weights: list[Weight], values: Mapping[Weight, Entry | Tensor], division: Division
@@ -93,13 +106,17 @@ class Residence:
     def refresh(self) -> None:
         """Before a call: takes in what has changed, and ends parking."""
         with self._lock:
-            if (
-                self.parked
-                or self._fingerprint is None
-                or not self._fingerprint.matches(self.device)
-                or not all(storage.is_held_elsewhere() for storage in self._awaited)
-            ):
+            if self._is_outdated() and not _is_in_functional_call():
                 self.update()
+
+    def _is_outdated(self) -> bool:
+        return (
+            self.parked
+            or self._fingerprint is None
+            or not self._fingerprint.matches(self.device)
+            or (self.pager is not None and self.pager.weights_lost() != self._weights_lost)
+            or not all(storage.is_held_elsewhere() for storage in self._awaited)
+        )
 
     def update(self) -> None:
         with self._lock:
@@ -111,6 +128,10 @@ class Residence:
                 weights = find_weights(self.model)
                 storages = [s for s in find_storages(weights) if self._can_take(s)]
                 paged = {s for s in storages if kind_of(s.memory, self.pager) == Kind.WEIGHT}
+            fits = not paged and sum(storage.size for storage in storages) <= self.policy.budget
+            if not fits or self.policy.trainable == "home":
+                self._awaited = [storage for storage in storages if self._must_stay(storage)]
+                storages = [storage for storage in storages if storage not in self._awaited]
             self._place(weights, self.policy.divide(self.model, storages, paged), Sources({}))
 
     def send_home(self, tensor: Tensor) -> None:
@@ -123,7 +144,7 @@ class Residence:
         with self._lock:
             if not self.parked:
                 self.update()
-                self.parked = True
+                self._peak_bytes, self.parked = self.peak_bytes(), True
             with plain_tensors():
                 for storage in self.division.kept:
                     # Moving one that is held elsewhere could leave an exported array dangling.
@@ -197,13 +218,13 @@ class Residence:
         memory = storage.memory
         if memory.device.type == "meta" or kind_of(memory, self.pager) == Kind.FOREIGN_WEIGHT:
             return False
-        if memory.device == CPU == self.device and memory.is_shared():
-            return False
-        # Moving it would free nothing, and whoever holds the rest would no longer share it.
-        if memory.device == self.device and not storage.is_whole and storage.is_held_elsewhere():
-            self._awaited.append(storage)
-            return False
-        return True
+        return not (memory.device == CPU == self.device and memory.is_shared())
+
+    def _must_stay(self, storage: Storage) -> bool:
+        """Moving it would free nothing, and whoever else holds it would no longer share it."""
+        memory = storage.memory
+        cannot_follow = not storage.is_whole or (is_exported(memory) and not is_paged(memory))
+        return memory.device == self.device and cannot_follow and storage.is_held_elsewhere()
 
     def _bring_quantised(self, weights: list[Weight], send_home: bool) -> bool:
         """Moves those that are on another device, a module at a time. Returns whether any was."""
@@ -224,9 +245,13 @@ class Residence:
         if self.pager is None:
             budget, granule = self.policy.budget, self.policy.granule
             self.pager = Pager(self.device, max(budget, granule), granule, self._host, self._tracer)
+            watch_addresses()
+            if self.device != CPU:
+                watch_optimizers()
         return self.pager
 
     def _place(self, weights: list[Weight], division: Division, sources: Sources) -> None:
+        self._peak_bytes = self.peak_bytes()
         with plain_tensors():
             # Whatever can fail comes before any change to the model.
             at_home = {
@@ -254,8 +279,10 @@ class Residence:
             for weight in weights:
                 self._move_if_empty(weight.tensor, self.device)
             self._declare(division)
-        self._peak_bytes = self.peak_bytes()
         self.division, self.parked = division, False
+        if self.pager is not None:
+            self._peak_of_the_pool = self.pager.offloader.stats().peak_reserved
+            self._weights_lost = self.pager.weights_lost()
         self.on_change()
         self._fingerprint = Fingerprint(self.model)
 
