@@ -12,6 +12,7 @@ import steps
 import tidegate.torch
 import torch
 import transformers
+import zoo
 from devices import DEVICE
 from tidegate import _c
 from tidegate._runtime import Runtime
@@ -267,6 +268,19 @@ def test_a_step_at_home_holds_little_memory(offload, dtype):
     optimizer.step()
     # The moments alone have 192 MiB. On the emulated GPU, its memory and staging count too.
     assert resident() - before < (24 if DEVICE.type == "cpu" else 80) << 20
+
+
+def test_a_step_at_home_under_a_default_device(offload):
+    def run(model):
+        optimizer = AdamW(model.parameters())
+        steps.backward(model)
+        with DEVICE:
+            optimizer.step()
+        return steps.weights(model)
+
+    model = zoo.Stack()
+    offload(model, budget=3 * zoo.LAYER)
+    steps.assert_same(run(model), run(zoo.Stack().to(DEVICE)))
 
 
 def test_trainer_resumes_to_the_same_bits(tmp_path):

@@ -7,6 +7,7 @@ import pickle
 import sys
 import weakref
 
+import accelerate
 import pytest
 import steps
 import tidegate
@@ -267,3 +268,19 @@ def test_a_module_may_change_its_class(offload):
             return -super().forward(x)
 
     assert_follows(offload, zoo.Stack, lambda m: setattr(m.layers[1], "__class__", Negates), BUDGET)
+
+
+@pytest.mark.parametrize("budget", [BUDGET, "64MiB"])
+def test_accelerate_wraps_copies_and_unwraps_it(offload, budget):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    model, x = zoo.Stack(), zoo.batch(zoo.Stack())["x"]
+    offload(model, budget=budget)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu")
+    try:
+        before = accelerator.prepare(model)(x)["logits"]
+        other = copy.deepcopy(model)
+        model.layers[0].weight.detach().zero_()
+        steps.assert_same(other(x)["logits"], before)
+        assert not torch.equal(accelerator.unwrap_model(model, False)(x)["logits"], before)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -253,3 +253,13 @@ def test_threads_whose_kernels_hold_weights_take_turns(offload):
 
     with ThreadPoolExecutor(4) as pool:
         steps.assert_same(list(pool.map(call_and_save, [*model] * 10)), expected)
+
+
+def test_a_hook_saves_the_whole_model(offload):
+    model, saved = zoo.Stack(), []
+    offload(model, budget=BUDGET)
+    model.layers[3].register_forward_hook(
+        lambda *_: saved.append(through_torch_save(model.state_dict()))
+    )
+    model(**zoo.batch(model))
+    steps.assert_same(saved, [zoo.Stack().state_dict()])

@@ -6,6 +6,7 @@ import mmap
 
 import torch
 from tidegate.torch._pager import Kind, is_paged, kind_of
+from tidegate.torch._patches import wrapper_behind
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -24,7 +25,7 @@ def _protect(storage, access):
 
 def _pager_of(model):
     wrapper = next(vars(m)["_apply"] for m in model.modules() if "_apply" in vars(m))
-    return wrapper.around.__self__._residence.pager
+    return wrapper_behind(wrapper).around.__self__._residence.pager
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from tidegate import _c
 from tidegate._abi import tg_adamw_update
 from tidegate._c import api
 from tidegate._runtime import runtime_of
+from tidegate.torch._memory import data_address
 from tidegate.torch._pager import Exposures
 
 _Floats = ctypes.POINTER(ctypes.c_float)
@@ -35,7 +36,7 @@ def _stream(device: torch.device) -> tuple[_c.Handle, int] | None:
 
 def _address(exposed: torch.Tensor) -> int:
     """Tensor.data_ptr() would count a paged tensor as written, or give its home."""
-    return torch._C.TensorBase.data_ptr(exposed)
+    return data_address(exposed) + int(exposed.storage_offset()) * exposed.element_size()
 
 
 def sum_squares(values: torch.Tensor) -> Callable[[], float]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,29 +11,45 @@ from torch import Tensor, nn
 Method = Callable[..., Any]
 #: Gets the module, the method that it stands for, and that method's arguments.
 Around = Callable[[nn.Module, Method, tuple[Any, ...], dict[str, Any]], Any]
+_WRAPPER = "_tidegate_wrapper"
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 class _Wrapper:
+    """Stands for one method of one module, in that module's attributes."""
+
     __wrapped__: Method
 
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
-        functools.update_wrapper(self, getattr(module, name), updated=())
+        original = getattr(module, name)
+        functools.update_wrapper(self, original, updated=())
         self.module, self.name, self.had_its_own = module, name, name in vars(module)
-        self.original_class = type(module)
         self.around: Around | None = around
+        #: What goes into the attributes. A bound method stays one, for Accelerate to take apart.
+        self.installed: Method = self
+        if isinstance(original, MethodType) and original.__self__ is module:
+            self.installed = MethodType(self._as_function(original.__func__), module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # The module's class may have been changed since.
-        module, method = self.module, self.__wrapped__
-        if not self.had_its_own and type(module) is not self.original_class:
-            method = getattr(type(module), self.name).__get__(module)
         if self.around is None:
-            return method(*args, **kwargs)
-        return self.around(module, method, args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
+        return self.around(self.module, self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.itemgetter(0), ((self.__wrapped__,),)
+
+    def _as_function(self, original: Method) -> Method:
+        @functools.wraps(original)
+        def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # The module's class may have been changed since.
+            current = original if self.had_its_own else getattr(type(module), self.name)
+            # A copy of the module gets the same function.
+            if self.around is None or module is not self.module:
+                return current(module, *args, **kwargs)
+            return self.around(module, functools.partial(current, module), args, kwargs)
+
+        vars(function)[_WRAPPER] = self
+        return function
 
     def undo(self) -> None:
         """If someone has wrapped it in turn, it stays, and does nothing."""
@@ -40,10 +57,15 @@ class _Wrapper:
         self.remove_from(vars(self.module))
 
     def remove_from(self, attributes: dict[str, Any]) -> None:
-        if attributes.get(self.name) is self and self.had_its_own:
+        if attributes.get(self.name) is self.installed and self.had_its_own:
             attributes[self.name] = self.__wrapped__
-        elif attributes.get(self.name) is self:
+        elif attributes.get(self.name) is self.installed:
             del attributes[self.name]
+
+
+def wrapper_behind(value: object) -> _Wrapper | None:
+    wrapper = getattr(value, _WRAPPER, None) if isinstance(value, MethodType) else value
+    return wrapper if isinstance(wrapper, _Wrapper) and wrapper.installed is value else None
 
 
 def _without_wrappers(
@@ -52,8 +74,8 @@ def _without_wrappers(
     """A shallow copy would otherwise call the original module."""
     copy = method(*args, **kwargs)
     attributes = vars(copy) if isinstance(copy, nn.Module) else copy
-    for wrapper in list(attributes.values()) if isinstance(attributes, dict) else ():
-        if isinstance(wrapper, _Wrapper) and attributes is not vars(module):
+    if isinstance(attributes, dict) and attributes is not vars(module):
+        for wrapper in filter(None, map(wrapper_behind, list(attributes.values()))):
             wrapper.remove_from(attributes)
     return copy
 
@@ -70,8 +92,8 @@ class _FrozenNames:
 
 
 def is_wrapped(module: nn.Module, method: str) -> bool:
-    wrapper = vars(module).get(method)
-    return isinstance(wrapper, _Wrapper) and wrapper.around is not None
+    wrapper = wrapper_behind(vars(module).get(method))
+    return wrapper is not None and wrapper.around is not None
 
 
 class Patches:
@@ -92,7 +114,7 @@ class Patches:
         for key, (module, name, around) in by_key.items():
             if key not in self._wrappers:
                 self._wrappers[key] = _Wrapper(module, name, around)
-                vars(module)[name] = self._wrappers[key]
+                vars(module)[name] = self._wrappers[key].installed
 
 
 def hide_from_ddp(model: nn.Module, parameters: dict[str, Tensor]) -> None:

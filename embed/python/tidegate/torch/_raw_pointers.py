@@ -16,6 +16,7 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
+from tidegate._errors import Error
 from tidegate.torch._pager import Exposures, export_home, is_paged, note_address_taken
 
 # An attribute of a storage.
@@ -90,6 +91,14 @@ def _is_paged_on_a_gpu(storage: UntypedStorage) -> bool:
     return is_paged(storage) and storage.is_cuda
 
 
+def _refuse_on_a_gpu(storage: UntypedStorage) -> UntypedStorage:
+    if _is_paged_on_a_gpu(storage):
+        raise BufferError(
+            "an offloaded tensor has no lasting address on the GPU. Use a clone() of it"
+        )
+    return storage
+
+
 def is_exported(storage: UntypedStorage) -> bool:
     """Whether an array may ever have been made of it. NumPy's mark is that it cannot be resized."""
     return _EXPORTED in vars(storage) or (storage.device.type == "cpu" and not storage.resizable())
@@ -99,11 +108,7 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(export)
     def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (storage := _storage_of(tensor)) is not None:
-            if _is_paged_on_a_gpu(storage):
-                raise BufferError(
-                    "an offloaded tensor has no lasting address on the GPU. Export a clone() of it"
-                )
-            vars(storage)[_EXPORTED] = True
+            vars(_refuse_on_a_gpu(storage))[_EXPORTED] = True
         return export(tensor, *args, **kwargs)
 
     return checked
@@ -127,7 +132,7 @@ def watch_exports() -> None:
 def watch_addresses() -> None:
     """For the rest of the process. Tensors that are not paged on a GPU give what they did."""
     tensor_address, storage_address = Tensor.data_ptr, UntypedStorage.data_ptr
-    write_file = UntypedStorage._write_file
+    write_file, share_cuda = UntypedStorage._write_file, UntypedStorage._share_cuda_
 
     @functools.wraps(tensor_address)
     def data_ptr(tensor: Tensor) -> int:
@@ -138,8 +143,17 @@ def watch_addresses() -> None:
 
     @functools.wraps(storage_address)
     def storage_data_ptr(storage: UntypedStorage) -> int:
-        paged = _is_paged_on_a_gpu(storage)
-        return _address_on_a_gpu(storage) if paged else storage_address(storage)
+        """It serves to tell storages apart, as torch.save() does for a whole model at once."""
+        if not _is_paged_on_a_gpu(storage):
+            return storage_address(storage)
+        try:
+            return export_home(storage)
+        except Error:
+            # It is exposed already, so its home cannot be brought up to date.
+            return _address_on_a_gpu(storage)
+
+    def share(storage: UntypedStorage) -> Any:
+        return share_cuda(_refuse_on_a_gpu(storage))  # type: ignore[no-untyped-call]
 
     def write_through_the_cpu(storage: UntypedStorage, *args: Any) -> Any:
         """The format that pickle uses is written through a raw pointer."""
@@ -148,6 +162,7 @@ def watch_addresses() -> None:
     for owner, name, value in (
         (Tensor, "data_ptr", data_ptr),
         (UntypedStorage, "data_ptr", storage_data_ptr),
+        (UntypedStorage, "_share_cuda_", share),
         (UntypedStorage, "_write_file", write_through_the_cpu),
     ):
         setattr(owner, name, value)
