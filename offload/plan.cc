@@ -17,6 +17,9 @@ namespace {
 
 using internal::Pass;
 
+// Starting a transfer and learning of its end take about as long as moving this much more.
+constexpr Bytes kTransferCost = 256_KiB;
+
 // Storages that are first used in one step and move equally often. They stay or stream together.
 struct Group {
   std::vector<uint32_t> storages;
@@ -60,9 +63,10 @@ class Planner {
     return plan;
   }
 
-  // Returns the plan that moves the least. An outlier, such as an embedding, can take less memory
-  // if it is resident than it would add to the streaming area. So each of the largest sizes is
-  // tried as a threshold, from which groups are always resident.
+  // Returns the plan whose transfers cost the least. An outlier, such as an embedding, can take
+  // less memory if it is resident than it would add to the streaming area. A small group saves a
+  // whole transfer for little memory. So a few thresholds are tried at each end, beyond which
+  // groups are always resident.
   Plan Best() const {
     constexpr size_t kMostOutliers = 8;
     std::vector<Bytes> sizes;
@@ -70,25 +74,51 @@ class Planner {
     for (const Group& group : groups_) sizes.push_back(group.bytes);
     std::ranges::sort(sizes, std::greater());
     sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
+
+    std::vector<Bytes> smalls = {Bytes()};
+    for (const Bytes limit : {kTransferCost / 8, 2 * kTransferCost, 8 * kTransferCost}) {
+      const auto small = std::ranges::lower_bound(sizes, limit, std::greater());
+      if (small != sizes.begin() && small != sizes.end() && *small > smalls.back())
+        smalls.push_back(*small);
+    }
     sizes.resize(std::min(sizes.size(), kMostOutliers));
     sizes.insert(sizes.begin(), Bytes::Unlimited());
     sizes.emplace_back();
 
     std::optional<Plan> best;
-    for (const Bytes outlier : sizes) {
-      Plan plan = OnlyHeld();
-      for (const Group& group : groups_) {
-        if (group.bytes >= outlier) Keep(group, plan);
+    Bytes least;
+    for (const Bytes small : smalls) {
+      for (const Bytes outlier : sizes) {
+        std::optional<Plan> plan = KeepingEnds(small, outlier);
+        if (!plan || (best && CostOf(*plan) > least)) continue;
+        least = CostOf(*plan);
+        best = std::move(plan);
       }
-      const Bytes taken = plan.resident_bytes + pass_.TwoLargestSteps(plan.resident).total();
-      if (taken > capacity_) continue;
-      Fill(capacity_ - taken, plan);
-      if (!best || plan.moved_per_pass <= best->moved_per_pass) best = std::move(plan);
     }
     return best ? *std::move(best) : OnlyHeld();
   }
 
  private:
+  // Unset if that leaves too little room to stream the others.
+  std::optional<Plan> KeepingEnds(Bytes small, Bytes outlier) const {
+    Plan plan = OnlyHeld();
+    for (const Group& group : groups_) {
+      if (group.bytes <= small || group.bytes >= outlier) Keep(group, plan);
+    }
+    const Bytes taken = plan.resident_bytes + pass_.TwoLargestSteps(plan.resident).total();
+    if (taken > capacity_) return std::nullopt;
+    Fill(capacity_ - taken, plan);
+    return plan;
+  }
+
+  Bytes CostOf(const Plan& plan) const {
+    Bytes cost = plan.moved_per_pass;
+    for (const Group& group : groups_) {
+      if (!Kept(group, plan)) cost += kTransferCost * group.trips;
+    }
+    return cost;
+  }
+
   static bool Kept(const Group& group, const Plan& plan) {
     return plan.resident[group.storages[0]];
   }

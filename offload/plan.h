@@ -2,7 +2,8 @@
 //
 // It is a pure function, so a plan can be made and printed with no device. It first sets aside room
 // for the two largest streamed steps, so that one loads while the other computes. Of the rest it
-// keeps resident what would move most often, and spreads what streams evenly over the pass.
+// keeps resident what would move most often, and spreads what streams evenly over the pass. It
+// prefers a few large transfers to many small ones.
 
 #ifndef TIDEGATE_OFFLOAD_PLAN_H_
 #define TIDEGATE_OFFLOAD_PLAN_H_

@@ -84,5 +84,18 @@ TEST(PlanTest, NothingToPlanAndNumbersThatNameNothing) {
   EXPECT_ERROR(MakePlan({.granule = 3_KiB}), kInvalidArgument, "power of two");
 }
 
+TEST(PlanTest, AFewLargeUnitsStreamInPlaceOfManySmallOnes) {
+  PlanRequest request = {.granule = 4_KiB};
+  Bytes total;
+  for (uint32_t index = 0; index < 200; ++index) {
+    total += request.storages.emplace_back(index % 2 == 0 ? 1_MiB : 64_KiB);
+    request.units.push_back({.reads = {StorageId{index}}});
+  }
+  request.budget = total - 5_MiB;
+  const Plan plan = Must(MakePlan(request));
+  EXPECT_LE(std::ranges::count(plan.resident, false), 8);
+  for (size_t small = 1; small < 200; small += 2) EXPECT_TRUE(plan.resident[small]);
+}
+
 }  // namespace
 }  // namespace tidegate::test

@@ -98,7 +98,7 @@ Bytes Residency::EvictForCompaction() {
 // Side by side, the residents leave the streaming area in one piece. All of this is only for speed.
 void Residency::LayOut() {
   needs_layout_ = false;
-  if (transfers_.pool_bytes() == Bytes()) fragmentation_.Stop();
+  bool side_by_side = transfers_.pool_bytes() == Bytes();
   absl::Status ignored;
   const std::vector<StorageRecord*> storages = table_.Storages();
   // Held storages are allocated apart from the rest: a device that cannot map frees only whole
@@ -114,13 +114,14 @@ void Residency::LayOut() {
       size += storage->footprint;
     }
     shared_.Evict({Excess(pool_.stats().live + size, pool_.budget().limit())}, ignored);
-    transfers_.Consolidate(size, /*opportunistic=*/true);
+    side_by_side = transfers_.Consolidate(size, /*opportunistic=*/true) && side_by_side;
     for (StorageRecord* storage : missing) {
       const auto block = transfers_.Allocate(storage->footprint, storage->name, true);
       if (!block.ok()) return;
       Attach(*storage, *block);
     }
   }
+  if (side_by_side) fragmentation_.Stop();
 }
 
 void Residency::EndPass(std::optional<Bytes> mapped) {

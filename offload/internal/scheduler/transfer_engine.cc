@@ -65,9 +65,10 @@ absl::StatusOr<Allocation> TransferEngine::Allocate(Bytes size, std::string_view
                               {.label = label, .opportunistic = opportunistic});
 }
 
-void TransferEngine::Consolidate(Bytes size, bool opportunistic) {
+bool TransferEngine::Consolidate(Bytes size, bool opportunistic) {
   const absl::StatusOr<Allocation> piece = Allocate(size, "offloaded storages", opportunistic);
   if (piece.ok()) Free(*piece);
+  return piece.ok();
 }
 
 void TransferEngine::Attach(StorageRecord& storage, const Allocation& block) {

@@ -50,7 +50,8 @@ class TransferEngine {
   // Thread-safe. Unless it is `opportunistic` it may evict and wait, so no lock may be held.
   absl::StatusOr<Allocation> Allocate(Bytes size, std::string_view label, bool opportunistic);
   // Thread-safe. Makes the pool hold this much in one piece, so that the next allocations adjoin.
-  void Consolidate(Bytes size, bool opportunistic);
+  // Returns whether it could.
+  bool Consolidate(Bytes size, bool opportunistic);
   // For a block that was never attached.
   void Free(const Allocation& block) { setup_.pool.Free(block).IgnoreError(); }
   // REQUIRES: it has no device copy.

@@ -85,17 +85,17 @@ class Calls:
     def _call(
         self, module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if self._thread.in_call and not is_compiling():
+            if id(module) in self._exposed:
+                return self._call_exposing(module, method, *args, **kwargs)
+            return method(*args, **kwargs)
         residence = self._residence
         if not residence.pages:
             if not is_compiling():
                 _uncompiled(residence.refresh)
             if not residence.pages:
                 return call_on(residence.device, method, args, kwargs)
-        if is_compiling() or not self._thread.in_call:
-            return _uncompiled(self._call_eagerly, module, method, args, kwargs)
-        if id(module) in self._exposed:
-            return self._call_exposing(module, method, *args, **kwargs)
-        return method(*args, **kwargs)
+        return _uncompiled(self._call_eagerly, module, method, args, kwargs)
 
     def _call_exposing(
         self, module: nn.Module, method: Method, /, *args: Any, **kwargs: Any

@@ -39,14 +39,18 @@ class _Wrapper:
         return operator.itemgetter(0), ((self.__wrapped__,),)
 
     def _as_function(self, original: Method) -> Method:
+        cls = type(self.module)
+
         @functools.wraps(original)
         def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            # The module's class may have been changed since.
-            current = original if self.had_its_own else getattr(type(module), self.name)
-            # A copy of the module gets the same function.
+            method = self.__wrapped__
+            # A copy of the module gets the same function, and a module's class may be changed.
+            if module is not self.module or type(module) is not cls:
+                current = original if self.had_its_own else getattr(type(module), self.name)
+                method = functools.partial(current, module)
             if self.around is None or module is not self.module:
-                return current(module, *args, **kwargs)
-            return self.around(module, functools.partial(current, module), args, kwargs)
+                return method(*args, **kwargs)
+            return self.around(module, method, args, kwargs)
 
         vars(function)[_WRAPPER] = self
         return function
