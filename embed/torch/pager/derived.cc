@@ -152,6 +152,10 @@ bool DerivedStorages::AddResults(const Call& call, const Operands& operands) {
       c10::StorageImpl* const storage = StorageOf(tensor);
       if (storage == nullptr || tensor.numel() < operands.largest_weight) return;
       any = true;
+      // A small one never goes home, and following it would slow every operator while it lives. A
+      // cast is short-lived, and IsUnchanged() may be asked about it.
+      if (storage->nbytes() < kSmallestScratch && call.op.schema().name() != "aten::_to_copy")
+        return;
       // What an operator returns through `out` or in place is not new.
       if (call.op.schema().is_mutable() || tensor.device() != device || FindPaged(storage) ||
           Find(storage) != nullptr)

@@ -37,10 +37,22 @@ def _uncompiled(function: Method, *arguments: Any) -> Any:
     return _call_disabled(function, *arguments) if loaded else function(*arguments)
 
 
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
+def _inner_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """PyTorch's own layers that this module's code calls. They are most of a model's calls.
+
+    If one is called from outside all the same, its weights are paged as for any other operator.
+    """
+    if not _is_stock(module):
+        yield from (m for m in module.children() if _is_stock(m) and not m._modules)
+
+
 def _may_use_raw_pointers(module: nn.Module) -> bool:
     """PyTorch's own layers use only operators, but for the RNNs' check of their weights' layout."""
-    is_stock = type(module).forward.__module__.startswith("torch.nn.")
-    return not is_stock or isinstance(module, nn.RNNBase)
+    return not _is_stock(module) or isinstance(module, nn.RNNBase)
 
 
 class Calls:
@@ -62,9 +74,12 @@ class Calls:
     def wanted_wrappers(self) -> Iterator[tuple[nn.Module, str, Around]]:
         """Where nothing streams, only the model itself is wrapped."""
         residence = self._residence
-        modules = (
-            list(residence.model.modules()) if residence.division.streamed else [residence.model]
-        )
+        modules = [residence.model]
+        if residence.division.streamed:
+            modules = list(residence.model.modules())
+            if residence.device == CPU:
+                inner = {id(layer) for module in modules for layer in _inner_layers(module)}
+                modules = [module for module in modules if id(module) not in inner]
         if residence.device != CPU and residence.pager is not None:
             exposed: dict[int, list[Storage]] = {
                 id(m): [] for m in modules if _may_use_raw_pointers(m)
