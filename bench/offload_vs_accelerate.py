@@ -46,7 +46,7 @@ ROWS = {
     "forward-128": Row("gpt2", "forward", 128, rounds=7),
     "forward-512": Row("gpt2", "forward", 512, rounds=5),
     "lora-512": Row("gpt2", "train", 512, rounds=3),
-    "qlora-512": Row("nf4", "train", 512, rounds=3),
+    "qlora-512": Row("nf4", "train", 512, rounds=7),
     "fits-128": Row("gpt2", "forward", 128, rounds=15, budget=2),
 }
 

@@ -39,6 +39,13 @@ void ForEachTensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
+// The same tensors, for a loop. They are valid for as long as the value is.
+inline c10::SmallVector<const at::Tensor*, 2> TensorsIn(const c10::IValue& value) {
+  c10::SmallVector<const at::Tensor*, 2> tensors;
+  ForEachTensor(value, [&](const at::Tensor& tensor) { tensors.push_back(&tensor); });
+  return tensors;
+}
+
 // Puts `replace(tensor)` in the place of each. A list is copied, since its caller still has it.
 template <typename Replace>
 void ReplaceTensors(c10::IValue& value, const Replace& replace) {
@@ -50,7 +57,7 @@ void ReplaceTensors(c10::IValue& value, const Replace& replace) {
       ReplaceTensors(item, replace);
       list.push_back(std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

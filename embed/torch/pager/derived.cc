@@ -18,12 +18,6 @@ c10::StorageImpl* StorageOf(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
-c10::SmallVector<const c10::StorageImpl*, 2> StoragesIn(const c10::IValue& value) {
-  c10::SmallVector<const c10::StorageImpl*, 2> storages;
-  ForEachTensor(value, [&](const at::Tensor& tensor) { storages.push_back(StorageOf(tensor)); });
-  return storages;
-}
-
 // Tensor.numpy() leaves this mark, and no other.
 bool IsExportedToNumpy(const c10::StorageImpl& storage) { return !storage.resizable(); }
 
@@ -59,7 +53,8 @@ void DerivedStorages::Erase(const c10::StorageImpl* storage) {
 void DerivedStorages::ForgetShared(const Call& call) {
   const MutexLock lock(mu_);
   for (const c10::IValue& argument : call.arguments()) {
-    for (const c10::StorageImpl* storage : StoragesIn(argument)) {
+    for (const at::Tensor* tensor : TensorsIn(argument)) {
+      const c10::StorageImpl* const storage = StorageOf(*tensor);
       const Entry* const entry = Find(storage);
       // A collective goes on, on a thread or a stream of its own, after it has returned.
       if (entry != nullptr && (entry->maker != std::this_thread::get_id() ||
@@ -76,7 +71,10 @@ void DerivedStorages::Forget(const c10::StorageImpl* storage) {
 }
 
 void DerivedStorages::Follow(const Call& call, void (*run)(const Call&)) {
-  if (following || !in_model_call) return run(call);
+  if (following || !in_model_call) {
+    run(call);
+    return;
+  }
   following = true;
   const auto done = c10::make_scope_exit([] { following = false; });
   const Operands operands = Inspect(call);
@@ -116,14 +114,14 @@ DerivedStorages::Operands DerivedStorages::Inspect(const Call& call) {
   Operands operands;
   const std::span<c10::IValue> arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    ForEachTensor(arguments[i], [&](const at::Tensor& tensor) {
+    for (const at::Tensor* tensor : TensorsIn(arguments[i])) {
       int64_t* largest = &operands.largest_weight;
-      if (const auto* const paged = FindPaged(tensor)) {
+      if (const auto* const paged = FindPaged(*tensor)) {
         operands.pager = (*paged)->pager();
         operands.any_paged = true;
-      } else if (Entry* const entry = Find(StorageOf(tensor))) {
+      } else if (Entry* const entry = Find(StorageOf(*tensor))) {
         operands.pager = entry->pager;
-        operands.derived.push_back(StorageOf(tensor));
+        operands.derived.push_back(StorageOf(*tensor));
         // It is in use again, so it stays for this operator.
         entry->used = false;
         entry->written = entry->written || Writes(call, i);
@@ -131,9 +129,9 @@ DerivedStorages::Operands DerivedStorages::Inspect(const Call& call) {
         largest = &operands.largest_other;
       }
       // A tensor that is being traced has no definite size.
-      if (!tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
-        *largest = std::max(*largest, tensor.numel());
-    });
+      if (!tensor->unsafeGetTensorImpl()->has_symbolic_sizes_strides())
+        *largest = std::max(*largest, tensor->numel());
+    }
   }
   return operands;
 }
@@ -148,22 +146,22 @@ bool DerivedStorages::AddResults(const Call& call, const Operands& operands) {
   const c10::Device device = operands.pager->device();
   bool any = false;
   for (const c10::IValue& result : call.results()) {
-    ForEachTensor(result, [&](const at::Tensor& tensor) {
-      c10::StorageImpl* const storage = StorageOf(tensor);
-      if (storage == nullptr || tensor.numel() < operands.largest_weight) return;
+    for (const at::Tensor* tensor : TensorsIn(result)) {
+      c10::StorageImpl* const storage = StorageOf(*tensor);
+      if (storage == nullptr || tensor->numel() < operands.largest_weight) continue;
       any = true;
       // A small one never goes home, and following it would slow every operator while it lives. A
       // cast is short-lived, and IsUnchanged() may be asked about it.
       if (storage->nbytes() < kSmallestScratch && call.op.schema().name() != "aten::_to_copy")
-        return;
+        continue;
       // What an operator returns through `out` or in place is not new.
-      if (call.op.schema().is_mutable() || tensor.device() != device || FindPaged(storage) ||
+      if (call.op.schema().is_mutable() || tensor->device() != device || FindPaged(storage) ||
           Find(storage) != nullptr)
-        return;
+        continue;
       entries_.push_back(
-          {tensor.storage().getWeakStorageImpl(), operands.pager, CurrentStream(device)});
+          {tensor->storage().getWeakStorageImpl(), operands.pager, CurrentStream(device)});
       any_ = true;
-    });
+    }
   }
   return any;
 }
@@ -176,6 +174,8 @@ void DerivedStorages::SendUsedHome() {
     });
     if (used == entries_.end()) return;
     used->used = false;
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the lock is about to be
+    // released.
     const Entry entry = *used;
     lock.Unlock();
     const c10::Storage storage(entry.storage.lock());

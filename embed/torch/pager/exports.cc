@@ -11,7 +11,7 @@
 #include "tidegate/torch/pager/scratch.h"
 #include "tidegate/torch/pager/storage_link.h"
 
-using namespace tidegate::pytorch;  // NOLINT(google-build-using-namespace)
+using namespace tidegate::pytorch;  // NOLINT(google-*)
 
 namespace {
 

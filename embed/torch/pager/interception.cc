@@ -44,8 +44,14 @@ void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   // This comes first, since until then another thread may make an operand a paged one.
   const bool any_derived = DerivedStorages::any();
   if (any_derived) DerivedStorages::Get().ForgetShared(call);
-  if (AnyPaged(call.arguments())) return kRun(call);
-  if (!any_derived) return call.RunKernel();
+  if (AnyPaged(call.arguments())) {
+    kRun(call);
+    return;
+  }
+  if (!any_derived) {
+    call.RunKernel();
+    return;
+  }
   DerivedStorages::Get().Follow(call, [](const Call& same) { same.RunKernel(); });
 }
 

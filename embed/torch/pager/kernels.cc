@@ -53,7 +53,7 @@ torch::jit::Stack Slice(const Call& call, const torch::jit::Stack& arguments, si
       c10::impl::GenericList list(slice[i].toList().elementType());
       for (const c10::IValue& item : slice[i].toListRef().slice(first, end - first))
         list.push_back(item);
-      slice[i] = std::move(list);
+      slice[i] = list;
     } else if (slice[i].isTensor() && declared.name() == "scalars") {
       slice[i] = slice[i].toTensor().slice(0, first, end);
     }
@@ -127,7 +127,10 @@ void RunConcatenation(const Call& call) {
   if (dim < 0) dim += inputs.front().dim();
   const auto paged =
       std::ranges::count_if(inputs, [](const at::Tensor& t) { return FindPaged(t) != nullptr; });
-  if (paged < 2 || !IsPlainConcatenation(inputs, dim)) return RunPaged(call);
+  if (paged < 2 || !IsPlainConcatenation(inputs, dim)) {
+    RunPaged(call);
+    return;
+  }
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<int64_t> sizes = inputs.front().sizes().vec();
@@ -173,11 +176,15 @@ void RunCollective(const Call& call) {
           (*paged)->pager()->recent_homes().PutAway(*paged);
       });
     }
-    return call.RunKernel();
+    call.RunKernel();
+    return;
   }
   const std::string& name = call.op.schema().name();
   // Waiting for either could block the call that the other side is waiting for.
-  if (name == "c10d::send") return RunOnTemporaries(call);
+  if (name == "c10d::send") {
+    RunOnTemporaries(call);
+    return;
+  }
   TORCH_CHECK(
       !name.starts_with("c10d::recv"),
       "Tidegate: cannot receive into an offloaded tensor. Receive into another, and copy_()");

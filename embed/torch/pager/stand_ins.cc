@@ -101,13 +101,17 @@ at::Tensor BytesOf(const std::shared_ptr<PagedStorage>& paged) {
 }  // namespace
 
 void RunOnDeviceCopies(const Call& call) {
-  if (RecordsInnerOperators(call)) return call.RunKernel();
+  if (RecordsInnerOperators(call)) {
+    call.RunKernel();
+    return;
+  }
   Loan loan;
   AddOperands(call, loan, /*writes_all=*/false);
   if (!loan.Open()) {
     TORCH_CHECK(loan.uses().size() > 1, "Tidegate: the budget is too small for \"",
                 loan.uses().front().paged->contents()->name(), "\"");
-    return RunOnTemporaries(call);
+    RunOnTemporaries(call);
+    return;
   }
   c10::SmallVector<c10::Storage, 4> memory;
   for (const Loan::Use& use : loan.uses()) {

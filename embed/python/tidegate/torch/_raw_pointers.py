@@ -118,7 +118,7 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
 def watch_exports() -> None:
     """For the rest of the process."""
     interface = vars(Tensor)["__cuda_array_interface__"].fget
-    to_dlpack = _exporting(torch.utils.dlpack.to_dlpack)
+    to_dlpack = _exporting(torch._C._to_dlpack)
     for owner, name, value in (
         (Tensor, "__dlpack__", _exporting(Tensor.__dlpack__)),
         (Tensor, "__cuda_array_interface__", property(_exporting(interface))),
