@@ -155,8 +155,8 @@ bool DerivedStorages::AddResults(const Call& call, const Operands& operands) {
       if (storage->nbytes() < kSmallestScratch && call.op.schema().name() != "aten::_to_copy")
         continue;
       // What an operator returns through `out` or in place is not new.
-      if (call.op.schema().is_mutable() || tensor->device() != device || FindPaged(storage) ||
-          Find(storage) != nullptr)
+      if (call.op.schema().is_mutable() || tensor->device() != device ||
+          FindPaged(storage) != nullptr || Find(storage) != nullptr)
         continue;
       entries_.push_back(
           {tensor->storage().getWeakStorageImpl(), operands.pager, CurrentStream(device)});
@@ -174,9 +174,7 @@ void DerivedStorages::SendUsedHome() {
     });
     if (used == entries_.end()) return;
     used->used = false;
-    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the lock is about to be
-    // released.
-    const Entry entry = *used;
+    const Entry entry = *used;  // NOLINT(performance-*): it is read after the lock is released.
     lock.Unlock();
     const c10::Storage storage(entry.storage.lock());
     c10::StorageImpl* const original = storage.unsafeGetStorageImpl();
