@@ -263,3 +263,14 @@ def test_a_hook_saves_the_whole_model(offload):
     )
     model(**zoo.batch(model))
     steps.assert_same(saved, [zoo.Stack().state_dict()])
+
+
+@on_the_cpu
+def test_an_array_of_a_weight_that_was_replaced_while_parked_stays_valid(offload):
+    model = zoo.Stack()
+    handle = offload(model, budget="64MiB")
+    array = model.layers[0].weight.detach().numpy()
+    handle.park()
+    model.layers[0].weight.data = torch.zeros(zoo.WIDTH, zoo.WIDTH)
+    handle.park()
+    assert not is_paged(array.base) and is_paged(model.layers[0].weight)

@@ -106,13 +106,12 @@ class Residence:
     def refresh(self) -> None:
         """Before a call: takes in what has changed, and ends parking."""
         with self._lock:
-            if self._is_outdated() and not _is_in_functional_call():
+            if (self.parked or self._is_outdated()) and not _is_in_functional_call():
                 self.update()
 
     def _is_outdated(self) -> bool:
         return (
-            self.parked
-            or self._fingerprint is None
+            self._fingerprint is None
             or not self._fingerprint.matches(self.device)
             or (self.pager is not None and self.pager.weights_lost() != self._weights_lost)
             or not all(storage.is_held_elsewhere() for storage in self._awaited)
@@ -142,24 +141,28 @@ class Residence:
 
     def park(self) -> None:
         with self._lock:
-            if not self.parked:
+            if not self.parked or self._is_outdated():
                 self.update()
                 self._peak_bytes, self.parked = self.peak_bytes(), True
-            with plain_tensors():
-                for storage in self.division.kept:
-                    # Moving one that is held elsewhere could leave an exported array dangling.
-                    if not is_paged(storage.memory) and not storage.is_held_elsewhere():
-                        if not storage.is_whole:
-                            repoint(storage, Sources({}).on_device(storage, self.device))
-                        self._open_pager().send_home(storage.memory)
-                    for weight in storage.weights:
-                        self.gradients.send_home(weight.tensor)
+                self._send_kept_home()
             if self.pager is not None:
                 self.on_change()
                 self.pager.park()
             release_freed_memory()
             if self.device != CPU:
                 torch.cuda.empty_cache()
+
+    def _send_kept_home(self) -> None:
+        """It goes by the last survey's count of each storage's holders, which must be fresh."""
+        with plain_tensors():
+            for storage in self.division.kept:
+                # Moving one that is held elsewhere could leave an exported array dangling.
+                if not is_paged(storage.memory) and not storage.is_held_elsewhere():
+                    if not storage.is_whole:
+                        repoint(storage, Sources({}).on_device(storage, self.device))
+                    self._open_pager().send_home(storage.memory)
+                for weight in storage.weights:
+                    self.gradients.send_home(weight.tensor)
 
     def put_back(self) -> None:
         """Makes the weights ordinary tensors, on the devices where they were found."""
