@@ -122,9 +122,10 @@ class Residence:
             self._fingerprint, self._awaited = None, []
             with plain_tensors():
                 weights = find_weights(self.model)
-            self._bring_quantised(weights, self.pages)
+            moved = self._bring_quantised(weights, self.pages)
             with plain_tensors():
-                weights = find_weights(self.model)
+                if moved:
+                    weights = find_weights(self.model)
                 storages = [s for s in find_storages(weights) if self._can_take(s)]
                 paged = {s for s in storages if kind_of(s.memory, self.pager) == Kind.WEIGHT}
             fits = not paged and sum(storage.size for storage in storages) <= self.policy.budget
@@ -231,11 +232,10 @@ class Residence:
 
     def _bring_quantised(self, weights: list[Weight], send_home: bool) -> bool:
         """Moves those that are on another device, a module at a time. Returns whether any was."""
-        elsewhere = (CPU, *{w.tensor.device for w in weights if w.tensor.is_cuda})
         modules = {
             id(weight.owners[0]): weight.owners[0]
             for weight in weights
-            if weight.is_part and self.device != weight.tensor.device in elsewhere
+            if weight.is_part and not weight.tensor.is_meta and weight.tensor.device != self.device
         }
         for module in modules.values():
             _move_with_its_class(module, self.device)
