@@ -54,6 +54,8 @@ struct Notice {
     kFreeRequested,
     // The freed blocks that overlap these bytes can now be reused.
     kFreeCompleted,
+    // The label is the kind of the live block that contains the address.
+    kClassified,
   };
 
   What what = What::kBegin;

@@ -240,6 +240,10 @@ tg_status tg_tracer_close(tg_tracer* tracer);
 // PyTorch's memory viewer. If the limit was reached, they say so on standard error.
 tg_status tg_tracer_write_trace(tg_tracer* tracer, const char* path);
 tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path);
+// Says what the live block that contains `address` is, such as "gradients". That becomes its label
+// for the whole of its life, and the timeline counts the bytes of each kind. Without a tracer it
+// does nothing.
+tg_status tg_tracer_classify(tg_runtime* runtime, const void* address, const char* kind);
 
 // --- Streams. A `device` of -1 is the runtime's own.
 
@@ -719,6 +723,69 @@ tg_status tg_lease_open_on_host(tg_offloader* offloader, tg_unit unit, int32_t a
 tg_status tg_lease_address(tg_lease* lease, tg_storage storage, void** address);
 tg_status tg_lease_close(tg_lease* lease);
 
+// --- Swapping memory that you own, for an allocator that decides by itself what leaves the device
+// and when. A slot is the home of one buffer. A null `stream` pointer means the calling thread.
+
+typedef struct tg_swap tg_swap;
+typedef struct tg_slot tg_slot;
+
+typedef struct tg_slot_copy {
+  size_t struct_size;
+  // Where the bytes are in the slot, and on the device.
+  uint64_t offset;
+  void* address;
+  uint64_t size;
+  // The copy follows the work submitted to these so far, and the slot's earlier copies.
+  const tg_stream* after;
+  uint64_t after_count;
+  // Nonzero says that the rest of the memory's last page is unused. The disk can then read and
+  // write memory that starts on a page with no staging.
+  int64_t padded;
+} tg_slot_copy;
+
+typedef struct tg_swap_usage {
+  size_t struct_size;
+  // What the homes and the staging take.
+  uint64_t in_memory;
+  uint64_t spilled;
+  // The passes after the first: how many, how long they took, and how much of that tg_slot_wait()
+  // held compute up.
+  double passes;
+  double seconds;
+  double waited_seconds;
+  double first_pass_wait_seconds;
+} tg_swap_usage;
+
+// Homes are in memory up to the limit of `homes`, pinned on a GPU, and then in its spill file. That
+// handle may be closed afterwards.
+tg_status tg_swap_open(tg_runtime* runtime, tg_homes* homes, tg_swap** swap);
+// The call is refused while a slot is open.
+tg_status tg_swap_close(tg_swap* swap);
+// Ends a pass, if one has begun, and begins the next.
+tg_status tg_swap_next_pass(tg_swap* swap, const tg_stream* stream);
+// Frees the homes of closed slots, which are otherwise kept for reuse.
+tg_status tg_swap_trim(tg_swap* swap);
+tg_status tg_swap_stats(tg_swap* swap, tg_swap_usage* usage);
+
+// The slot starts as part of a file, which is never written, or with a null `path` has no contents.
+// Either way, the first store must be of all of it.
+tg_status tg_slot_open(tg_swap* swap, const char* name, uint64_t size, const char* path,
+                       uint64_t offset, tg_slot** slot);
+tg_status tg_slot_close(tg_slot* slot);
+// Both return once the copy has begun. Keep its memory alive until it has ended. A full disk shows
+// in tg_slot_store() itself.
+tg_status tg_slot_load(tg_slot* slot, const tg_slot_copy* copy);
+tg_status tg_slot_store(tg_slot* slot, const tg_slot_copy* copy);
+// Makes the stream's future work follow the slot's copies. The caller itself waits for those with
+// files and pageable memory, and gets their error until the next copy begins.
+tg_status tg_slot_wait(tg_slot* slot, const tg_stream* stream);
+tg_status tg_slot_query(tg_slot* slot, int32_t* complete);
+// Where the device is the host, ordinary code can read and write the slot at this address, which
+// only a store of all of it changes. It is null on a GPU, and while the slot has no contents.
+tg_status tg_slot_address(tg_slot* slot, void** address);
+// Makes what was written there the contents, and takes the pages out of the process's memory.
+tg_status tg_slot_take_writes(tg_slot* slot, int32_t* written);
+
 // --- AdamW, with PyTorch's arithmetic and the same bits on the host and on a GPU
 
 typedef struct tg_adamw tg_adamw;
@@ -760,6 +827,13 @@ tg_status tg_adamw_step_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_strea
 tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
                                          const float* values, uint64_t count, double* partial_sums);
 uint64_t tg_adamw_partial_sums(uint64_t count);
+// The same two for `count` tensors, of which one launch takes dozens. Each tensor's partial sums
+// follow those of the one before. If an update is refused, none is made.
+tg_status tg_adamw_step_many(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                             const tg_adamw_update* const* updates, size_t count);
+tg_status tg_adamw_sum_squares_many(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                    const float* const* values, const uint64_t* counts,
+                                    size_t count, double* partial_sums);
 
 // The first gives the learning rate's factor under a warm-up and a cosine decay; a `decay_steps` of
 // 0 means `max_steps`. The second gives a recurrent model's depth, which rises linearly from

@@ -6,13 +6,18 @@ source "$ROOT/scripts/torch_headers.sh"
 
 # Checks the kind $1 against the release $2, as the one translation unit that it is built as.
 tidy_extension() (
-  local major minor work stamp sources
+  local major minor work stamp sources headers
   IFS=. read -r major minor _ <<<"$2"
   cd "$ROOT" || exit
   shopt -s nullglob
   sources=(embed/torch/*.cc embed/torch/"$1"/*.cc)
-  stamp=$(cat .clang-tidy scripts/lint_extension.sh "$PINS" embed/{tidegate.h,torch/*.h} \
-    embed/torch/"$1"/*.h "${sources[@]}" | sha256sum)
+  headers=(embed/tidegate.h embed/torch/*.h embed/torch/"$1"/*.h)
+  if [[ $1 == pager ]]; then
+    sources+=(embed/torch/total/*.cc)
+    headers+=(embed/torch/total/*.h)
+  fi
+  stamp=$(cat .clang-tidy scripts/lint_extension.sh "$PINS" "${headers[@]}" "${sources[@]}" |
+    sha256sum)
   stamp=$CACHE/extensions/$1-$2-${stamp%% *}.tidy
   [[ ! -e $stamp ]] || exit 0
   work=$(mktemp -d)

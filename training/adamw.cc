@@ -40,29 +40,44 @@ class Pass {
     });
   }
 
-  // `items` is the number of GPU threads that the kernel can keep busy.
+  // `items` gives the number of GPU threads that a tensor of so many elements can keep busy.
   absl::Status Submit(Backend& backend, StreamHandle stream,
                       const std::shared_ptr<internal::ThreadPool>& threads,
-                      const Parameters& parameters, uint64_t items) const {
-    if (parameters.count == 0) return absl::OkStatus();
+                      std::vector<Parameters> tensors, uint64_t (*items)(uint64_t)) const {
+    std::erase_if(tensors, [](const Parameters& tensor) { return tensor.count == 0; });
+    if (tensors.empty()) return absl::OkStatus();
     TG_ASSIGN_OR_RETURN(const DeviceInfo device, backend.DescribeDevice(stream.device));
     if (device.host_accessible) {
       // This is submitted as a host function, because a kernel's parameters are plain bytes and
       // could not keep the thread pool alive.
-      return backend.RunOnHost(stream, [threads, parameters] { Run(*threads, parameters); });
+      return backend.RunOnHost(stream, [threads, tensors = std::move(tensors)] {
+        for (const Parameters& tensor : tensors) Run(*threads, tensor);
+      });
     }
     constexpr uint32_t kThreads = 128;
     constexpr uint64_t kMostBlocks = 4096;
-    const auto blocks =
-        static_cast<uint32_t>(std::min((items + kThreads - 1) / kThreads, kMostBlocks));
-    return backend.Launch(stream, kernel_, {.blocks = blocks, .threads_per_block = kThreads},
-                          std::as_bytes(std::span(&parameters, 1)));
+    for (auto next = tensors.begin(); next != tensors.end();) {
+      Batch batch = {};
+      uint32_t blocks = 0;
+      for (; next != tensors.end() && batch.count < Batch::kMost; ++next, ++batch.count) {
+        blocks += std::min((items(next->count) + kThreads - 1) / kThreads, kMostBlocks);
+        batch.tensors[batch.count] = *next;
+        batch.ends[batch.count] = blocks * kThreads;
+      }
+      TG_RETURN_IF_ERROR(backend.Launch(stream, kernel_,
+                                        {.blocks = blocks, .threads_per_block = kThreads},
+                                        std::as_bytes(std::span(&batch, 1))));
+    }
+    return absl::OkStatus();
   }
 
  private:
+  using Batch = internal::Batch<Parameters>;
+
   static void RunAlone(const void* bytes) {
-    const auto& parameters = *static_cast<const Parameters*>(bytes);
-    kRun(parameters, 0, parameters.count);
+    const auto& batch = *static_cast<const Batch*>(bytes);
+    for (const Parameters& tensor : std::span(batch.tensors).first(batch.count))
+      kRun(tensor, 0, tensor.count);
   }
 
   Kernel kernel_;
@@ -143,11 +158,22 @@ absl::Status AdamW::Load(Backend& backend, int device) const {
 
 absl::Status AdamW::Update(Backend& backend, StreamHandle stream, const AdamWSlice& slice,
                            const AdamWStep& step) const {
-  if (step.step < 1) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("AdamW's step is ", step.step, ", but steps count from 1"));
+  const AdamWUpdate update = {slice, step};
+  return Update(backend, stream, std::span(&update, 1));
+}
+
+absl::Status AdamW::Update(Backend& backend, StreamHandle stream,
+                           std::span<const AdamWUpdate> updates) const {
+  std::vector<AdamWParameters> tensors;
+  for (const auto& [slice, step] : updates) {
+    if (step.step < 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("AdamW's step is ", step.step, ", but steps count from 1"));
+    }
+    tensors.push_back(Prepare(slice, step));
   }
-  return kUpdate.Submit(backend, stream, threads_, Prepare(slice, step), slice.count);
+  return kUpdate.Submit(backend, stream, threads_, std::move(tensors),
+                        [](uint64_t count) { return count; });
 }
 
 void AdamW::Update(const AdamWSlice& slice, const AdamWStep& step) const {
@@ -156,11 +182,21 @@ void AdamW::Update(const AdamWSlice& slice, const AdamWStep& step) const {
 
 size_t AdamW::PartialSums(size_t count) { return internal::CountPartialSums(count); }
 
-absl::Status AdamW::SumSquares(
-    Backend& backend, StreamHandle stream, std::span<const float> values,
+absl::Status AdamW::SumSquares(Backend& backend, StreamHandle stream, std::span<const float> values,
+                               double* partial_sums) const {
+  return SumSquaresOfEach(backend, stream, {&values, 1}, partial_sums);
+}
+
+absl::Status AdamW::SumSquaresOfEach(
+    Backend& backend, StreamHandle stream, std::span<const std::span<const float>> tensors,
     double* partial_sums) const {  // NOLINT(readability-non-const-parameter)
-  return kSum.Submit(backend, stream, threads_, {values.data(), values.size(), partial_sums},
-                     PartialSums(values.size()));
+  std::vector<SumSquaresParameters> all;
+  for (const std::span<const float> values : tensors) {
+    all.push_back({values.data(), values.size(), partial_sums});
+    partial_sums += PartialSums(values.size());
+  }
+  return kSum.Submit(backend, stream, threads_, std::move(all),
+                     [](uint64_t count) { return PartialSums(count) / internal::kLanesPerThread; });
 }
 
 double AdamW::SumSquares(std::span<const float> values) const {

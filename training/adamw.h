@@ -52,6 +52,11 @@ struct AdamWSlice {
   size_t count = 0;
 };
 
+struct AdamWUpdate {
+  AdamWSlice slice;
+  AdamWStep step;
+};
+
 // The factor of PyTorch's clip_grad_norm_: at most 1, and 1 if `max_norm` is 0.
 // REQUIRES: `norm` is finite.
 float ClipFactor(double norm, double max_norm);
@@ -71,6 +76,9 @@ class AdamW {
   // REQUIRES: CheckOptimizer() accepts the step's settings, here and below.
   absl::Status Update(Backend& backend, StreamHandle stream, const AdamWSlice& slice,
                       const AdamWStep& step) const;
+  // The same for many slices, of which one launch takes dozens.
+  absl::Status Update(Backend& backend, StreamHandle stream,
+                      std::span<const AdamWUpdate> updates) const;
   // Updates a slice in host memory, and returns when done.
   void Update(const AdamWSlice& slice, const AdamWStep& step) const;
 
@@ -80,6 +88,11 @@ class AdamW {
   // tensor at multiples of 128 KiB leaves its partial sums as they are; other cuts change them.
   absl::Status SumSquares(Backend& backend, StreamHandle stream, std::span<const float> values,
                           double* partial_sums) const;
+  // The same for many tensors, whose partial sums follow each other. A GPU has one thread for every
+  // 4,096 values, so only a large launch keeps its memory busy.
+  absl::Status SumSquaresOfEach(Backend& backend, StreamHandle stream,
+                                std::span<const std::span<const float>> tensors,
+                                double* partial_sums) const;
   // Sums on the host, and returns when done. The result has the same bits as adding the partial
   // sums in order. It is finite if and only if all values are.
   double SumSquares(std::span<const float> values) const;

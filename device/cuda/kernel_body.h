@@ -14,7 +14,10 @@
 #ifndef TIDEGATE_DEVICE_CUDA_KERNEL_BODY_H_
 #define TIDEGATE_DEVICE_CUDA_KERNEL_BODY_H_
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 
@@ -32,5 +35,38 @@
 #define TG_HOST_DEVICE inline
 
 #endif  // __CUDACC__
+
+namespace tidegate {
+
+// Neighbouring elements that a GPU's thread reads or writes in accesses of 16 bytes, or in one.
+template <typename T, size_t kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  static TG_HOST_DEVICE bool IsAligned(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) % alignof(Pack) == 0;
+  }
+
+  // REQUIRES: the address is aligned, here and below.
+  static TG_HOST_DEVICE Pack Load(const void* from) {
+#ifdef __CUDA_ARCH__
+    return *static_cast<const Pack*>(from);
+#else
+    Pack pack;
+    std::memcpy(&pack, from, sizeof(pack));
+    return pack;
+#endif
+  }
+
+  TG_HOST_DEVICE void Store(void* to) const {
+#ifdef __CUDA_ARCH__
+    *static_cast<Pack*>(to) = *this;
+#else
+    std::memcpy(to, this, sizeof(Pack));
+#endif
+  }
+
+  std::array<T, kCount> items;
+};
+
+}  // namespace tidegate
 
 #endif  // TIDEGATE_DEVICE_CUDA_KERNEL_BODY_H_

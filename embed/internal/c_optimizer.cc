@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/leak.h"
@@ -40,12 +41,7 @@ absl::StatusOr<const AdamWHandle*> FindOptimizer(const tg_adamw* adamw) {
   return handle;
 }
 
-struct Update {
-  AdamWSlice slice;
-  AdamWStep step;
-};
-
-absl::StatusOr<Update> UpdateOf(const tg_adamw_update* given) {
+absl::StatusOr<AdamWUpdate> UpdateOf(const tg_adamw_update* given) {
   TG_RETURN_IF_ERROR(NotNull(given, "tg_adamw_update"));
   TG_ASSIGN_OR_RETURN(const tg_adamw_update u, ReadStruct(given, "tg_adamw_update"));
   TG_RETURN_IF_ERROR(
@@ -65,9 +61,10 @@ absl::StatusOr<Update> UpdateOf(const tg_adamw_update* given) {
                       u.second_moment == nullptr)) {
     return IsNull("one of the weights, the gradient and the moments");
   }
-  return Update{{u.weights, u.gradient, u.first_moment, u.second_moment, u.bf16_weights, u.count},
-                {u.learning_rate, u.beta1, u.beta2, u.epsilon, u.weight_decay, u.step,
-                 ClipFactor(u.gradient_norm, u.max_gradient_norm)}};
+  return AdamWUpdate{
+      {u.weights, u.gradient, u.first_moment, u.second_moment, u.bf16_weights, u.count},
+      {u.learning_rate, u.beta1, u.beta2, u.epsilon, u.weight_decay, u.step,
+       ClipFactor(u.gradient_norm, u.max_gradient_norm)}};
 }
 
 }  // namespace
@@ -86,7 +83,7 @@ tg_status tg_adamw_close(tg_adamw* adamw) {
 tg_status tg_adamw_step(tg_adamw* adamw, const tg_adamw_update* update) {
   return Guard([=]() -> absl::Status {
     TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
-    TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
+    TG_ASSIGN_OR_RETURN(const AdamWUpdate checked, UpdateOf(update));
     handle->adamw.Update(checked.slice, checked.step);
     return absl::OkStatus();
   });
@@ -102,21 +99,42 @@ tg_status tg_adamw_sum_squares(tg_adamw* adamw, const float* values, uint64_t co
 
 tg_status tg_adamw_step_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
                                   const tg_adamw_update* update) {
-  return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
-    TG_ASSIGN_OR_RETURN(const Update checked, UpdateOf(update));
-    return handle->adamw.Update(r.runtime().backend(), on.handle(), checked.slice, checked.step);
-  }));
+  return tg_adamw_step_many(adamw, runtime, stream, &update, 1);
 }
 
 tg_status tg_adamw_sum_squares_on_stream(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
                                          const float* values, uint64_t count,
                                          double* partial_sums) {
+  return tg_adamw_sum_squares_many(adamw, runtime, stream, &values, &count, 1, partial_sums);
+}
+
+tg_status tg_adamw_step_many(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                             const tg_adamw_update* const* updates, size_t count) {
   return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
     TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
-    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(values, count, "the array of values"));
-    TG_RETURN_IF_ERROR(SpanOf(partial_sums, count, "the array for the sums").status());
-    return handle->adamw.SumSquares(r.runtime().backend(), on.handle(), given, partial_sums);
+    TG_ASSIGN_OR_RETURN(const auto given, SpanOf(updates, count, "the array of updates"));
+    std::vector<AdamWUpdate> checked;
+    for (const tg_adamw_update* update : given) {
+      TG_ASSIGN_OR_RETURN(checked.emplace_back(), UpdateOf(update));
+    }
+    return handle->adamw.Update(r.runtime().backend(), on.handle(), checked);
+  }));
+}
+
+tg_status tg_adamw_sum_squares_many(tg_adamw* adamw, tg_runtime* runtime, tg_stream stream,
+                                    const float* const* values, const uint64_t* counts,
+                                    size_t count, double* partial_sums) {
+  return Guard(OnStream(runtime, stream, [=](EmbeddedRuntime& r, const Stream& on) -> absl::Status {
+    TG_ASSIGN_OR_RETURN(const AdamWHandle* const handle, FindOptimizer(adamw));
+    TG_RETURN_IF_ERROR(SpanOf(values, count, "the array of tensors").status());
+    TG_RETURN_IF_ERROR(SpanOf(counts, count, "the array of counts").status());
+    std::vector<std::span<const float>> tensors(count);
+    for (size_t i = 0; i < count; ++i) {
+      TG_ASSIGN_OR_RETURN(tensors[i], SpanOf(values[i], counts[i], "the array of values"));
+      TG_RETURN_IF_ERROR(SpanOf(partial_sums, counts[i], "the array for the sums").status());
+    }
+    return handle->adamw.SumSquaresOfEach(r.runtime().backend(), on.handle(), tensors,
+                                          partial_sums);
   }));
 }
 

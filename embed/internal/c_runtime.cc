@@ -160,6 +160,15 @@ tg_status tg_tracer_write_snapshot(tg_tracer* tracer, const char* path) {
   return WriteFile(tracer, path, &Tracer::WriteSnapshot);
 }
 
+tg_status tg_tracer_classify(tg_runtime* runtime, const void* address, const char* kind) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) -> absl::Status {
+    TG_RETURN_IF_ERROR(NotNull(kind, "the kind"));
+    if (Backend& backend = r.runtime().backend(); backend.wants_annotations())
+      backend.Notify({.what = Notice::What::kClassified, .label = kind, .address = address});
+    return absl::OkStatus();
+  }));
+}
+
 tg_status tg_stream_create(tg_runtime* runtime, int32_t device, const char* name,
                            tg_stream* stream) {
   return Guard(stream, On(runtime, [=](EmbeddedRuntime& r) -> absl::StatusOr<tg_stream> {

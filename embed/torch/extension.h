@@ -1,9 +1,9 @@
 // Tidegate's native extension for PyTorch: the pool as its CPU and CUDA allocator, and the pager.
 //
 // It is C++ over the C interface, and is built for one minor version of PyTorch at a time, as three
-// libraries: from cpu/, cuda/ and pager/. Python's tidegate.torch loads them. Each function returns
-// null, or a message that is valid until the calling thread's next call. The pager's functions are
-// in pager/exports.h.
+// libraries: from cpu/, from cuda/, and from pager/ with total/. Python's tidegate.torch loads
+// them. A function that can fail returns null, or a message that is valid until the calling
+// thread's next call. The third library's functions are in the exports.h of its two folders.
 //
 // An allocator cannot be removed, and its runtimes must stay open: tensors outlive the interpreter.
 
@@ -25,6 +25,10 @@ const char* tg_pytorch_install_cpu(tg_runtime* runtime);
 // streams and an alignment of 512. PyTorch's own allocator keeps the blocks that it has, and serves
 // a GPU whose runtime is null. No GPU is started before its first allocation.
 const char* tg_pytorch_install_cuda(tg_runtime* const* runtimes, int32_t count);
+
+// These two give an installed allocator's Supply for one device, through which a total oversees it.
+void* tg_pytorch_cpu_supply();
+void* tg_pytorch_cuda_supply(int32_t device);
 
 // Call it before sharing a c10::StorageImpl with another process. CUDA's IPC cannot export the
 // pool's memory, so this moves the contents to a block of PyTorch's own allocator.

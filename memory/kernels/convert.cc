@@ -119,10 +119,9 @@ void ConvertOnHost(const ConvertJob& job) {
 absl::Status LaunchConvert(Backend& backend, StreamHandle stream, const ConvertJob& job) {
   const auto launch = [&](const ConvertParameters& p) {
     constexpr uint32_t kThreads = 256;
-    constexpr uint64_t kElementsPerThread = 4;
     constexpr uint64_t kMostBlocks = 4096;
     const auto blocks =
-        static_cast<uint32_t>(std::min(p.count / kElementsPerThread / kThreads + 1, kMostBlocks));
+        static_cast<uint32_t>(std::min(p.count / kConvertedAtOnce / kThreads + 1, kMostBlocks));
     return backend.Launch(stream, kConvert, {.blocks = blocks, .threads_per_block = kThreads},
                           std::as_bytes(std::span(&p, 1)));
   };

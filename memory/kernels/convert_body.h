@@ -180,9 +180,33 @@ TG_HOST_DEVICE ConvertAddresses Locate(const ConvertParameters& p, uint64_t inde
   return at;
 }
 
+inline constexpr uint64_t kConvertedAtOnce = 8;
+
+// Converts as many elements as it can in wide accesses, which needs both sides to be dense and
+// aligned. Returns how many that is for all threads together.
+template <typename Op>
+TG_HOST_DEVICE uint64_t ConvertPacks(const ConvertParameters& p, uint64_t thread,
+                                     uint64_t threads) {
+  using From = Pack<typename Op::From, kConvertedAtOnce>;
+  using To = Pack<typename Op::To, kConvertedAtOnce>;
+  if (p.rank != 1 || p.axes[0].from_stride != sizeof(typename Op::From) ||
+      p.axes[0].to_stride != sizeof(typename Op::To) || !From::IsAligned(p.from) ||
+      !To::IsAligned(p.to))
+    return 0;
+  const uint64_t packs = p.count / kConvertedAtOnce;
+  for (uint64_t i = thread; i < packs; i += threads) {
+    const From from = From::Load(p.from + i * sizeof(From));
+    To to;
+    for (uint64_t j = 0; j < kConvertedAtOnce; ++j) to.items[j] = Op::Apply(from.items[j]);
+    to.Store(p.to + i * sizeof(To));
+  }
+  return packs * kConvertedAtOnce;
+}
+
 TG_HOST_DEVICE void ConvertBody(const ConvertParameters& p, uint64_t thread, uint64_t threads) {
   Visit(p.conversion, [&](auto op) {
-    for (uint64_t i = thread; i < p.count; i += threads) {
+    const uint64_t done = ConvertPacks<decltype(op)>(p, thread, threads);
+    for (uint64_t i = done + thread; i < p.count; i += threads) {
       const ConvertAddresses at = Locate(p, i);
       ConvertOne<decltype(op)>(at.to, at.from);
     }

@@ -38,8 +38,9 @@ constexpr std::array kBodies{
     Entry<test::ChainParameters, test::Chain>("tg_test_chain"),
     Entry<tools::Crc32Parameters, tools::Crc32Body>("tg_crc32"),
     Entry<tools::PatternParameters, tools::PatternBody>("tg_pattern"),
-    Entry<internal::AdamWParameters, internal::AdamWBody>("tg_adamw"),
-    Entry<internal::SumSquaresParameters, internal::SumSquaresBody>("tg_sum_squares"),
+    Entry<internal::Batch<internal::AdamWParameters>, internal::AdamWBatchBody>("tg_adamw"),
+    Entry<internal::Batch<internal::SumSquaresParameters>, internal::SumSquaresBatchBody>(
+        "tg_sum_squares"),
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ import torch
 from devices import DEVICE
 from isolation import isolated
 from safetensors.torch import save_file
-from tidegate.torch import _offload, _residence
+from tidegate.torch import _budget_residence, _offload
 from torch import nn
 
 MIB = 1 << 20
@@ -199,7 +199,7 @@ def test_the_default_host_budget_honours_the_container():
 
 @pytest.mark.parametrize("available, stays", [(12 * MIB, True), (64 * MIB, False)])
 def test_remove_leaves_mapped_what_would_not_fit(offload, tmp_path, monkeypatch, available, stays):
-    monkeypatch.setattr(_residence, "available_memory", lambda: available)
+    monkeypatch.setattr(_budget_residence, "available_memory", lambda: available)
     model, handle = from_checkpoint(offload, tmp_path, budget="6MiB", trainable="home")
     handle.remove()
     assert is_mapped(model[0].weight) == stays

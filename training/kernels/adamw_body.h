@@ -6,6 +6,7 @@
 #ifndef TIDEGATE_TRAINING_KERNELS_ADAMW_BODY_H_
 #define TIDEGATE_TRAINING_KERNELS_ADAMW_BODY_H_
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -78,18 +79,69 @@ struct SumSquaresParameters {
   double* partial_sums;
 };
 
+// A thread sums this many lanes, which it reads in one load.
+inline constexpr uint64_t kLanesPerThread = 4;
+
 TG_HOST_DEVICE void SumSquaresBody(const SumSquaresParameters& p, uint64_t thread,
                                    uint64_t threads) {
-  for (uint64_t part = thread; part < CountPartialSums(p.count); part += threads) {
+  using Lanes = Pack<float, kLanesPerThread>;
+  // A lane's additions depend on each other. So a thread first loads this many rows, all at once,
+  // to keep the memory busy.
+  constexpr uint64_t kRows = 16;
+  for (uint64_t part = thread * kLanesPerThread; part < CountPartialSums(p.count);
+       part += threads * kLanesPerThread) {
     const uint64_t begin = part / kSumLanes * kSumBlock;
     const uint64_t end = begin + kSumBlock < p.count ? begin + kSumBlock : p.count;
-    double sum = 0;
-    for (uint64_t i = begin + part % kSumLanes; i < end; i += kSumLanes) {
-      const double value = p.values[i];
-      sum += value * value;
+    std::array<double, kLanesPerThread> sums = {};
+    uint64_t at = begin + part % kSumLanes;
+    for (; Lanes::IsAligned(p.values) && at + kRows * kSumLanes <= end; at += kRows * kSumLanes) {
+      std::array<Lanes, kRows> rows;
+      for (uint64_t row = 0; row < kRows; ++row)
+        rows[row] = Lanes::Load(p.values + at + row * kSumLanes);
+      for (uint64_t i = 0; i < kRows * kLanesPerThread; ++i) {
+        const double value = rows[i / kLanesPerThread].items[i % kLanesPerThread];
+        sums[i % kLanesPerThread] += value * value;
+      }
     }
-    p.partial_sums[part] = sum;
+    for (uint64_t lane = 0; lane < kLanesPerThread; ++lane) {
+      for (uint64_t i = at + lane; i < end; i += kSumLanes) {
+        const double value = p.values[i];
+        sums[lane] += value * value;
+      }
+      p.partial_sums[part + lane] = sums[lane];
+    }
   }
+}
+
+// Several tensors' work as one launch, whose threads are divided among them.
+template <typename Parameters>
+struct Batch {
+  // A kernel's parameters may take 4 KiB.
+  static constexpr uint32_t kMost = 4000 / (sizeof(Parameters) + sizeof(uint32_t));
+
+  std::array<Parameters, kMost> tensors;
+  // The thread after the last of each tensor. The last of these is the size of the grid.
+  std::array<uint32_t, kMost> ends;
+  uint32_t count;
+};
+
+template <typename Parameters, typename Body>
+TG_HOST_DEVICE void RunInBatch(const Batch<Parameters>& batch, uint64_t thread, Body body) {
+  uint32_t tensor = 0;
+  while (batch.ends[tensor] <= thread) ++tensor;
+  const uint32_t first = tensor == 0 ? 0 : batch.ends[tensor - 1];
+  const Parameters parameters = batch.tensors[tensor];
+  body(parameters, thread - first, batch.ends[tensor] - first);
+}
+
+TG_HOST_DEVICE void AdamWBatchBody(const Batch<AdamWParameters>& batch, uint64_t thread,
+                                   uint64_t /*threads*/) {
+  RunInBatch(batch, thread, [](const auto&... arguments) { AdamWBody(arguments...); });
+}
+
+TG_HOST_DEVICE void SumSquaresBatchBody(const Batch<SumSquaresParameters>& batch, uint64_t thread,
+                                        uint64_t /*threads*/) {
+  RunInBatch(batch, thread, [](const auto&... arguments) { SumSquaresBody(arguments...); });
 }
 
 }  // namespace tidegate::internal

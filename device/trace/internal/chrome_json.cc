@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 
 namespace tidegate::internal::trace {
@@ -150,6 +152,7 @@ class Writer {
       int64_t live = 0;
       int64_t pending = 0;
       int64_t reserved = 0;
+      std::map<std::string_view, int64_t> by_kind;
     };
     absl::flat_hash_map<int, Levels> all;
     for (const MemoryEvent& event : history_.memory) {
@@ -164,6 +167,13 @@ class Writer {
            absl::StrFormat(R"("name":"%s","args":{"live":%d,"pending":%d,"reserved":%d})",
                            event.device ? "device bytes" : "pinned bytes", levels.live,
                            levels.pending, levels.reserved));
+      if (!event.classified || event.what == What::kFreeCompleted) continue;
+      levels.by_kind[event.label] += is(What::kAllocated) - is(What::kFreeRequested);
+      const std::string kinds = absl::StrJoin(levels.by_kind, ",", [](std::string* to, auto kind) {
+        absl::StrAppend(to, Text(kind.first), ":", kind.second);
+      });
+      Emit("C", ProcessOf(event.device), 0, absl::ToInt64Nanoseconds(event.time - history_.origin),
+           absl::StrFormat(R"("name":"bytes by kind","args":{%s})", kinds));
     }
   }
 

@@ -41,6 +41,8 @@ struct MemoryEvent {
   std::string_view label;
   // Where the program allocated or freed the block.
   std::source_location where;
+  // Whether the label is a kind of block, whose bytes the timeline counts.
+  bool classified = false;
 };
 
 }  // namespace tidegate::internal

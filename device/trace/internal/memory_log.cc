@@ -40,6 +40,14 @@ const MemoryEvent* MemoryLog::Find(const void* address) const {
   return block != live_.end() && block->first <= number ? block->second : nullptr;
 }
 
+void MemoryLog::Classify(const void* address, std::string_view kind) {
+  const MemoryEvent* const found = Find(address);
+  if (found == nullptr) return;
+  MemoryEvent& allocation = *live_[found->address];
+  allocation.label = kind;
+  allocation.classified = true;
+}
+
 void MemoryLog::Advance(Blocks& blocks, const MemoryEvent& event) {
   auto block = FirstAfter(blocks, event.address);
   while (block != blocks.end() && block->first < EndOf(event)) {

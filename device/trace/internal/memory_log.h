@@ -19,6 +19,9 @@ class MemoryLog {
   // applies to every freed block that overlaps its range.
   void Add(const MemoryEvent& event);
 
+  // Gives the live block that holds the address its kind, as from its allocation.
+  void Classify(const void* address, std::string_view kind);
+
   // Returns the allocation of the live block that holds the address, or null.
   const MemoryEvent* Find(const void* address) const;
 
@@ -26,7 +29,7 @@ class MemoryLog {
 
  private:
   // Each block's last event, by its address.
-  using Blocks = absl::btree_map<uintptr_t, const MemoryEvent*>;
+  using Blocks = absl::btree_map<uintptr_t, MemoryEvent*>;
 
   // Removes the blocks that overlap `event` from `blocks`, and logs the next step for each: a live
   // block is freed, and a freed block completes.

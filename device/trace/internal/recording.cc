@@ -158,6 +158,12 @@ void Recording::AddMemory(MemoryEvent event, std::optional<StreamKey> stream) {
   memory_.Add(event);
 }
 
+void Recording::Classify(const void* address, std::string_view kind) {
+  if (!process_.valid()) return;
+  const MutexLock lock(mu_);
+  if (!ReachedLimit()) memory_.Classify(address, Intern(kind));
+}
+
 absl::StatusOr<History> Recording::Read() const {
   TG_RETURN_IF_ERROR(process_.Check());
   const MutexLock lock(mu_);

@@ -83,6 +83,7 @@ class Recording {
 
   // Adds a memory event, filling in its time and stream and copying its label.
   void AddMemory(MemoryEvent event, std::optional<StreamKey> stream = std::nullopt);
+  void Classify(const void* address, std::string_view kind);
 
   absl::StatusOr<History> Read() const;
 

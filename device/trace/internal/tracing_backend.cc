@@ -145,6 +145,9 @@ class TracingBackend final : public ForwardingBackend {
       case Notice::What::kFreeCompleted:
         NoteBlock(What::kFreeCompleted, notice);
         return;
+      case Notice::What::kClassified:
+        recording_->Classify(notice.address, notice.label);
+        return;
     }
   }
 

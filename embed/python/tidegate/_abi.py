@@ -406,6 +406,32 @@ class tg_verdict(SizedStruct):
     ]
 
 
+class tg_slot_copy(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("offset", ctypes.c_uint64),
+        ("address", ctypes.c_void_p),
+        ("size", ctypes.c_uint64),
+        ("after", ctypes.POINTER(ctypes.c_void_p)),
+        ("after_count", ctypes.c_uint64),
+        ("padded", ctypes.c_int64),
+    ]
+
+
+class tg_swap_usage(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("in_memory", ctypes.c_uint64),
+        ("spilled", ctypes.c_uint64),
+        ("passes", ctypes.c_double),
+        ("seconds", ctypes.c_double),
+        ("waited_seconds", ctypes.c_double),
+        ("first_pass_wait_seconds", ctypes.c_double),
+    ]
+
+
 class tg_adamw_update(SizedStruct):
     __slots__ = ()
     _fields_ = [
@@ -521,6 +547,9 @@ class Functions:
         )
         self.tg_tracer_write_snapshot = bind(
             "tg_tracer_write_snapshot", check, ctypes.c_void_p, ctypes.c_char_p
+        )
+        self.tg_tracer_classify = bind(
+            "tg_tracer_classify", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p
         )
         self.tg_stream_create = bind(
             "tg_stream_create",
@@ -921,6 +950,32 @@ class Functions:
             "tg_lease_address", check, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p
         )
         self.tg_lease_close = bind("tg_lease_close", check, ctypes.c_void_p)
+        self.tg_swap_open = bind(
+            "tg_swap_open", check, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.tg_swap_close = bind("tg_swap_close", check, ctypes.c_void_p)
+        self.tg_swap_next_pass = bind("tg_swap_next_pass", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_swap_trim = bind("tg_swap_trim", check, ctypes.c_void_p)
+        self.tg_swap_stats = bind("tg_swap_stats", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_open = bind(
+            "tg_slot_open",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_uint64,
+            ctypes.c_char_p,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+        )
+        self.tg_slot_close = bind("tg_slot_close", check, ctypes.c_void_p)
+        self.tg_slot_load = bind("tg_slot_load", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_store = bind("tg_slot_store", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_wait = bind("tg_slot_wait", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_query = bind("tg_slot_query", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_address = bind("tg_slot_address", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_slot_take_writes = bind(
+            "tg_slot_take_writes", check, ctypes.c_void_p, ctypes.c_void_p
+        )
         self.tg_adamw_open = bind("tg_adamw_open", check, ctypes.c_int32, ctypes.c_void_p)
         self.tg_adamw_close = bind("tg_adamw_close", check, ctypes.c_void_p)
         self.tg_adamw_step = bind("tg_adamw_step", check, ctypes.c_void_p, ctypes.c_void_p)
@@ -951,6 +1006,26 @@ class Functions:
             ctypes.c_void_p,
         )
         self.tg_adamw_partial_sums = bind("tg_adamw_partial_sums", ctypes.c_uint64, ctypes.c_uint64)
+        self.tg_adamw_step_many = bind(
+            "tg_adamw_step_many",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+        )
+        self.tg_adamw_sum_squares_many = bind(
+            "tg_adamw_sum_squares_many",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_void_p,
+        )
         self.tg_learning_rate_factor = bind(
             "tg_learning_rate_factor",
             ctypes.c_double,

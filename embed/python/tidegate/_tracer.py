@@ -16,7 +16,7 @@ class Traced:
     """The methods of what may have been made with `trace=True`."""
 
     def __init__(self, tracer: _c.Handle | None) -> None:
-        self._tracer = tracer
+        self.tracer = tracer
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the timeline so far, which ui.perfetto.dev opens."""
@@ -27,8 +27,8 @@ class Traced:
         api.tg_tracer_write_snapshot(self._recording(), _c.text(path))
 
     def _recording(self) -> _c.Handle:
-        if self._tracer is None:
+        if self.tracer is None:
             raise RuntimeError(
                 "nothing was recorded. Give trace=True to offload() or install_allocator()"
             )
-        return self._tracer
+        return self.tracer

@@ -132,10 +132,13 @@ void* CudaAllocator::getBaseAllocation(void* address, size_t* size) {
 }
 
 void CudaAllocator::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
-  if (data.get_deleter() != Free) {
-    native_.recordStream(data, stream);
-  } else if (GpuPool* const pool = OwnerOf(data.get())) {
+  GpuPool* const pool = OwnerOf(data.get());
+  // A copy-on-write storage has a block of the pool behind another deleter.
+  if (pool != nullptr &&
+      (data.get_deleter() == Free || AllocationAt(pool->runtime(), data.get()).size > 0)) {
     pool->RecordStream(data.get(), stream);
+  } else if (data.get_deleter() != Free) {
+    native_.recordStream(data, stream);
   }
 }
 
@@ -347,4 +350,9 @@ const char* tg_pytorch_install_cuda(tg_runtime* const* runtimes, int32_t count) 
   namespace pytorch = tidegate::pytorch;
   return pytorch::MessageOfFailure(
       [=] { pytorch::CudaAllocator::Install({runtimes, static_cast<size_t>(count)}); });
+}
+
+void* tg_pytorch_cuda_supply(int32_t device) {
+  namespace pytorch = tidegate::pytorch;
+  return static_cast<pytorch::Supply*>(pytorch::CudaAllocator::installed()->PoolOf(device));
 }

@@ -30,6 +30,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   c10::DataPtr AllocateNatively(size_t size) const;
   // Null if the memory is not from a pool.
   GpuPool* OwnerOf(const void* address) const;
+  // Null for a GPU that PyTorch's allocator serves.
+  GpuPool* PoolOf(c10::DeviceIndex device) const;
 
   // --- Blocks
 
@@ -154,8 +156,6 @@ class CudaAllocator final : public caching::CUDAAllocator {
   static void Free(void* address);
 
   c10::DeviceIndex CurrentDevice() const;
-  // Null for a GPU that PyTorch's allocator serves.
-  GpuPool* PoolOf(c10::DeviceIndex device) const;
   // Null unless the GPU's pool serves that mempool.
   GpuPool* PoolOf(c10::DeviceIndex device, MempoolId id) const;
   // Null if the request is for PyTorch's allocator.

@@ -41,42 +41,75 @@ GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllo
 
 void GpuPool::UpdateFastPath() {
   const MutexLock lock(mu_);
-  fast_path_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active();
+  fast_path_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active() &&
+               overseer_ == nullptr;
 }
 
 void GpuPool::FollowCaptures() {
   if (mempools_.DropEndedCaptures()) UpdateFastPath();
 }
 
-void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
-  if (!started_) {
-    if (const MutexLock lock(mu_); !started_) {
-      range_ = AddressRange::Of(runtime_);
-      started_ = true;
-    }
-    UpdateFastPath();
+void GpuPool::Start() {
+  if (started_) return;
+  if (const MutexLock lock(mu_); !started_) {
+    range_ = AddressRange::Of(runtime_);
+    started_ = true;
   }
+  UpdateFastPath();
+}
+
+void GpuPool::SetOverseer(Overseer* overseer) {
+  overseer_ = overseer;
+  // This takes no lock, since a forked child calls it to take the overseer away.
+  if (overseer == nullptr) return;
+  Start();
+  UpdateFastPath();
+}
+
+bool GpuPool::IsCapturing() {
+  FollowCaptures();
+  return mempools_.capturing();
+}
+
+void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
+  Start();
   FollowCaptures();
   const std::optional<MempoolId> route = mempools_.Route(stream);
   if (route && !mempools_.IsOurs(*route)) return nullptr;
 
-  void* address = TryAllocate(size, stream.handle, route);
+  void* address = TryMakingRoom(size, stream.handle, route);
   if (address == nullptr && !mempools_.capturing()) {
     // The pool has already used all that it can see to be free.
     statistics_.NoteRetry();
     RunFreeMemoryCallbacks();
     native_.emptyCache();
     if (mempools_.HasReleasable()) EmptyCache();
-    address = TryAllocate(size, stream.handle, route);
+    address = TryMakingRoom(size, stream.handle, route);
   }
-  if (address == nullptr) {
-    const std::string why = tg_last_error();
-    if (!route) address = mempools_.Borrow(stream.handle, size);
-    if (address == nullptr) ThrowOutOfMemory(size, stream.handle, why);
-  }
-  history_.NoteAllocation(address, size, stream.handle, route.value_or(MempoolId()));
-  ReportToProfiler(address, Rounded(size));
+  if (address != nullptr) return address;
+  Overseer* const overseer = overseer_;
+  const std::string why = overseer != nullptr && !route ? overseer->Explain(size) : tg_last_error();
+  if (!route) address = mempools_.Borrow(stream.handle, size);
+  if (address == nullptr) ThrowOutOfMemoryOn(size, stream.handle, why);
+  NoteAllocation(address, size, stream.handle, {});
   return address;
+}
+
+void* GpuPool::TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route) {
+  Overseer* const overseer = overseer_;
+  // Nothing can be evicted during a capture, since that records events.
+  if (overseer == nullptr || mempools_.capturing()) return TryAllocate(size, stream, route);
+  if (!route) return overseer->Allocate(size, stream);
+  if (void* const address = TryAllocate(size, stream, route)) return address;
+  // A mempool's blocks never move, but others can make way for them.
+  void* const room = overseer->Allocate(size, nullptr);
+  if (room == nullptr) return nullptr;
+  FreeSlowly(room);
+  return TryAllocate(size, stream, route);
+}
+
+void* GpuPool::TryAllocateBlock(size_t size, tg_stream stream) {
+  return TryAllocate(size, static_cast<cudaStream_t>(stream), std::nullopt);
 }
 
 void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route) {
@@ -84,10 +117,20 @@ void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<Mempo
   const tg_status status = route ? mempools_.Allocate(*route, stream, size, &address)
                                  : tg_pool_allocate(runtime_, size, stream, &address);
   if (status != TG_OUT_OF_MEMORY && status != TG_TIMEOUT) Check(status);
+  if (address != nullptr) NoteAllocation(address, size, stream, route.value_or(MempoolId()));
   return address;
 }
 
-void GpuPool::ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::string& why) {
+void GpuPool::NoteAllocation(void* address, size_t size, cudaStream_t stream, MempoolId id) {
+  history_.NoteAllocation(address, size, stream, id);
+  ReportToProfiler(address, Rounded(size));
+}
+
+void GpuPool::ThrowOutOfMemory(size_t size, const std::string& why) {
+  ThrowOutOfMemoryOn(size, TorchStream::Current(device_).handle, why);
+}
+
+void GpuPool::ThrowOutOfMemoryOn(size_t size, cudaStream_t stream, const std::string& why) {
   using c10::CachingAllocator::format_size;
   const size_t device_free = DeviceFreeBytes();
   const tg_memory_stats stats = StatsOf(runtime_);
@@ -108,6 +151,11 @@ void GpuPool::ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::stri
 }
 
 bool GpuPool::FreeSlowly(void* address) {
+  Overseer* const overseer = overseer_;
+  return FreeNow(overseer != nullptr ? overseer->Release(address) : address);
+}
+
+bool GpuPool::FreeNow(void* address) {
   tg_allocation_info info = {.struct_size = sizeof(info)};
   if (const tg_status status = tg_pool_find(runtime_, address, &info); status != TG_OK)
     return status != TG_INVALID_ARGUMENT;

@@ -1,7 +1,8 @@
 // The pool that serves PyTorch on one GPU. Thread-safe, and never destroyed.
 //
 // An ordinary block costs one call of the C interface to allocate and one to free, and no lock
-// here. Captures, MemPools, external streams, the history and the profiler take a slower path.
+// here. Captures, MemPools, external streams, the history, the profiler and an overseer take a
+// slower path.
 
 #ifndef TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
 #define TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
@@ -22,10 +23,11 @@
 #include "tidegate/torch/cuda/statistics.h"
 #include "tidegate/torch/cuda/types.h"
 #include "tidegate/torch/mutex.h"
+#include "tidegate/torch/supply.h"
 
 namespace tidegate::pytorch {
 
-class GpuPool {
+class GpuPool final : public Supply {
  public:
   // `native` is PyTorch's own allocator.
   GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllocator& native);
@@ -55,6 +57,13 @@ class GpuPool {
     // After a fork, during exit or on a failed device, the memory just stays.
     return tg_pool_free_sync(runtime_, address) != TG_INVALID_ARGUMENT;
   }
+
+  void SetOverseer(Overseer* overseer) override;
+  void* TryAllocateBlock(size_t size, tg_stream stream) override;
+  void FreeBlock(void* block) override { FreeNow(block); }
+  [[noreturn]] void ThrowOutOfMemory(size_t size, const std::string& why) override;
+  tg_stream CurrentStream() override { return TorchStream::Current(device_).handle; }
+  bool IsCapturing() override;
 
   bool Owns(const void* address) const;
   // Whether a graph that still exists may have the address of this live block.
@@ -89,8 +98,13 @@ class GpuPool {
   void* AllocateSlowly(size_t size, TorchStream stream);
   // Null if it does not fit. tg_last_error() then says why.
   void* TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route);
-  [[noreturn]] void ThrowOutOfMemory(size_t size, cudaStream_t stream, const std::string& why);
+  // The same, but through the overseer if there is one.
+  void* TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route);
+  [[noreturn]] void ThrowOutOfMemoryOn(size_t size, cudaStream_t stream, const std::string& why);
   bool FreeSlowly(void* address);
+  bool FreeNow(void* address);
+  void Start();
+  void NoteAllocation(void* address, size_t size, cudaStream_t stream, MempoolId id);
   void ReportToProfiler(void* address, int64_t change);
   size_t DeviceFreeBytes() const;
   // Lowers the budget as far towards the wanted one as live memory allows.
@@ -99,9 +113,10 @@ class GpuPool {
   const c10::DeviceIndex device_;
   tg_runtime* const runtime_;
   caching::CUDAAllocator& native_;
-  // Whether the fast paths apply: the pool has started, and there is no route, capture, history
-  // or release under way.
+  // Whether the fast paths apply: the pool has started, and there is no route, capture, history,
+  // overseer or release under way.
   std::atomic<bool> fast_path_ = false;
+  std::atomic<Overseer*> overseer_ = nullptr;
   std::atomic<int> releasing_ = 0;
   std::atomic<bool> started_ = false;
   AddressRange range_;  // Written once, before started_.

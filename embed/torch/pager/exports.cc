@@ -6,6 +6,7 @@
 #include "tidegate/torch/errors.h"
 #include "tidegate/torch/pager/derived.h"
 #include "tidegate/torch/pager/exposure.h"
+#include "tidegate/torch/pager/handle.h"
 #include "tidegate/torch/pager/interception.h"
 #include "tidegate/torch/pager/kernels.h"
 #include "tidegate/torch/pager/scratch.h"
@@ -15,18 +16,8 @@ using namespace tidegate::pytorch;  // NOLINT(google-*)
 
 namespace {
 
-template <typename T>
-void DeleteOwned(void* owned) {
-  delete static_cast<T*>(owned);
-}
-
-template <typename T>
-void Own(c10::StorageImpl* handle, std::unique_ptr<T> owned) {
-  handle->set_data_ptr_noswap({nullptr, owned.release(), DeleteOwned<T>, handle->device()});
-}
-
 const std::shared_ptr<Pager>& PagerIn(c10::StorageImpl* handle) {
-  return *static_cast<std::shared_ptr<Pager>*>(handle->data_ptr().get_context());
+  return OwnedBy<std::shared_ptr<Pager>>(handle);
 }
 
 c10::Storage Share(c10::StorageImpl* storage) {

@@ -2,8 +2,7 @@
 // extension.h.
 //
 // A `storage` is a c10::StorageImpl. A `handle` is an empty one that is given a pager or an
-// exposure to own. PyTorch then frees that without running Python code, which would swallow a
-// Ctrl-C.
+// exposure to own, as handle.h says.
 
 #ifndef TIDEGATE_EMBED_TORCH_PAGER_EXPORTS_H_
 #define TIDEGATE_EMBED_TORCH_PAGER_EXPORTS_H_

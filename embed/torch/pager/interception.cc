@@ -13,6 +13,8 @@
 #include "tidegate/torch/mutex.h"
 #include "tidegate/torch/pager/derived.h"
 #include "tidegate/torch/pager/kernels.h"
+#include "tidegate/torch/total/operators.h"
+#include "tidegate/torch/total/total.h"
 
 namespace tidegate::pytorch {
 namespace {
@@ -39,8 +41,7 @@ constexpr std::array<std::string_view, 5> kElementByElement = {
     "aten::_fused_adagrad"};
 
 template <void (*kRun)(const Call&)>
-void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Call call = {op, keys, *stack};
+void PageWeights(const Call& call) {
   // This comes first, since until then another thread may make an operand a paged one.
   const bool any_derived = DerivedStorages::any();
   if (any_derived) DerivedStorages::Get().ForgetShared(call);
@@ -55,9 +56,21 @@ void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   DerivedStorages::Get().Follow(call, [](const Call& same) { same.RunKernel(); });
 }
 
-template <void (*kRun)(const Call&)>
+// `kRun` is for a call with the weights of a model that has only a budget, and `kUnderTotal` for
+// any call once the process has a total.
+template <auto kRun, auto kUnderTotal = total::RunResident>
+void Dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Call call = {op, keys, *stack};
+  if (total::Total::any()) {
+    kUnderTotal(call, PageWeights<kRun>);
+  } else {
+    PageWeights<kRun>(call);
+  }
+}
+
+template <auto kRun, auto kUnderTotal = total::RunResident>
 c10::KernelFunction KernelFor() {
-  return c10::KernelFunction::makeFromBoxedFunction<&Intercept<kRun>>();
+  return c10::KernelFunction::makeFromBoxedFunction<&Dispatch<kRun, kUnderTotal>>();
 }
 
 // _to_copy, which is behind every cast, has a BackendSelect kernel of PyTorch's that this replaces.
@@ -68,7 +81,7 @@ void InterceptCast(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const c10::DispatchKey wanted = c10::computeDispatchKey(
       arguments[1].toOptional<c10::ScalarType>(), arguments[2].toOptional<c10::Layout>(),
       arguments[3].toOptional<c10::Device>());
-  Intercept<RunPaged>(op, keys | c10::DispatchKeySet(wanted), stack);
+  Dispatch<RunPaged>(op, keys | c10::DispatchKeySet(wanted), stack);
 }
 
 bool HasTensor(const c10::TypePtr& type) {
@@ -106,17 +119,18 @@ std::optional<c10::KernelFunction> ChooseKernel(const c10::OperatorHandle& op) {
       std::ranges::none_of(schema.arguments(), HasTensor, &c10::Argument::type))
     return std::nullopt;
   if (schema.overload_name().empty()) {
-    if (name == "aten::cat") return KernelFor<RunConcatenation>();
+    if (name == "aten::cat") return KernelFor<RunConcatenation, total::RunResidentConcatenation>();
     if (name == "aten::clone") return KernelFor<RunClone>();
-    if (name == "aten::zeros_like") return KernelFor<RunZerosLike>();
+    if (name == "aten::zeros_like") return KernelFor<RunZerosLike, total::RunAsItIs>();
     if (name == "aten::resize_" || name == "aten::resize_as_") return KernelFor<RunResize>();
   }
   if (LeavesElementsAlone(op)) return std::nullopt;
-  if (name.starts_with("c10d::")) return KernelFor<RunCollective>();
+  if (name.starts_with("c10d::")) return KernelFor<RunCollective, total::RunResidentCollective>();
   const bool over_lists =
       schema.arguments().front().type()->kind() == c10::TypeKind::ListType &&
       std::ranges::any_of(kElementByElement, [&](auto prefix) { return name.starts_with(prefix); });
-  return over_lists ? KernelFor<RunElementByElement>() : KernelFor<RunPaged>();
+  return over_lists ? KernelFor<RunElementByElement, total::RunResidentByElement>()
+                    : KernelFor<RunPaged>();
 }
 
 // The dispatcher calls it with its own lock held, so it cannot register anything itself.
@@ -133,35 +147,37 @@ class Silence final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-c10::RegistrationHandleRAII Register(const c10::OperatorName& name, c10::KernelFunction kernel) {
-  return c10::Dispatcher::singleton().registerImpl(name, c10::DispatchKey::BackendSelect,
-                                                   std::move(kernel), std::nullopt, nullptr,
-                                                   "registered by Tidegate's pager");
-}
-
 }  // namespace
+
+void Intercept(const c10::OperatorName& name, c10::KernelFunction kernel) {
+  // The dispatcher warns of a kernel that is replaced.
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  static Mutex mutex;
+  const MutexLock lock(mutex);
+  // Never destroyed, since another thread may be inside a kernel until the process ends.
+  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
+  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+      name, c10::DispatchKey::BackendSelect, std::move(kernel), std::nullopt, nullptr,
+      "registered by Tidegate's pager"));
+}
 
 void InterceptOperators() {
   if (!NewOperatorListener::any) return;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   static Mutex mutex;
   const MutexLock lock(mutex);
-  // Never destroyed, since another thread may be inside a kernel until the process ends.
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
-  if (registrations.empty()) {
-    registrations.push_back(
-        dispatcher.addRegistrationListener(std::make_unique<NewOperatorListener>()));
-    // The dispatcher warns of a kernel that is replaced.
-    Silence silence;
-    const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-    registrations.push_back(Register({"aten::_to_copy", ""},
-                                     c10::KernelFunction::makeFromBoxedFunction<InterceptCast>()));
+  static const c10::RegistrationHandleRAII* listener = nullptr;
+  if (listener == nullptr) {
+    listener =
+        new auto(dispatcher.addRegistrationListener(std::make_unique<NewOperatorListener>()));
+    Intercept({"aten::_to_copy", ""}, c10::KernelFunction::makeFromBoxedFunction<InterceptCast>());
   }
   NewOperatorListener::any = false;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     std::optional<c10::KernelFunction> kernel = op ? ChooseKernel(*op) : std::nullopt;
-    if (kernel) registrations.push_back(Register(name, *std::move(kernel)));
+    if (kernel) Intercept(name, *std::move(kernel));
   }
 }
 

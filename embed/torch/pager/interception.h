@@ -8,11 +8,16 @@
 #ifndef TIDEGATE_EMBED_TORCH_PAGER_INTERCEPTION_H_
 #define TIDEGATE_EMBED_TORCH_PAGER_INTERCEPTION_H_
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 namespace tidegate::pytorch {
 
 // Covers the operators that have been defined since the last call. It cannot be undone.
 // Thread-safe.
 void InterceptOperators();
+
+// Registers one kernel for that key, in place of any other, for the rest of the process.
+void Intercept(const c10::OperatorName& name, c10::KernelFunction kernel);
 
 }  // namespace tidegate::pytorch
 

@@ -61,10 +61,12 @@ torch::jit::Stack Slice(const Call& call, const torch::jit::Stack& arguments, si
   return slice;
 }
 
-bool IsElementPaged(const torch::jit::Stack& arguments, size_t index, size_t count) {
+bool RunsAlone(const torch::jit::Stack& arguments, size_t index, size_t count,
+               c10::function_ref<bool(const at::Tensor&)> needs_room) {
   return std::ranges::any_of(arguments, [&](const c10::IValue& argument) {
-    return argument.isList() && argument.toListRef().size() == count &&
-           AnyPaged({&argument.toListRef()[index], 1});
+    if (!argument.isList() || argument.toListRef().size() != count) return false;
+    const c10::IValue& element = argument.toListRef()[index];
+    return element.isTensor() && needs_room(element.toTensor());
   });
 }
 
@@ -97,7 +99,8 @@ void AwaitWork(const Call& call) {
 
 void RunPaged(const Call& call) { DerivedStorages::Get().Follow(call, RunOnDeviceCopies); }
 
-void RunElementByElement(const Call& call) {
+void SplitByElement(const Call& call, c10::function_ref<bool(const at::Tensor&)> needs_room,
+                    c10::function_ref<void(const Call&, bool alone)> run) {
   const torch::jit::Stack arguments = torch::jit::pop(call.stack, call.arguments().size());
   const size_t count = arguments.front().toListRef().size();
   for (const c10::IValue& argument : arguments) {
@@ -108,29 +111,35 @@ void RunElementByElement(const Call& call) {
   }
   std::vector<c10::List<at::Tensor>> results(call.op.schema().returns().size());
   for (size_t first = 0, end = 0; first < count; first = end) {
-    // Elements that are not paged stay together.
-    const bool paged = IsElementPaged(arguments, end++, count);
-    while (!paged && end < count && !IsElementPaged(arguments, end, count)) ++end;
+    const bool alone = RunsAlone(arguments, end++, count, needs_room);
+    while (!alone && end < count && !RunsAlone(arguments, end, count, needs_room)) ++end;
     torch::jit::Stack stack = Slice(call, arguments, first, end, count);
-    const std::shared_ptr<Pager> pager = paged ? PagerOf(stack) : nullptr;
-    const Call part = {call.op, call.keys, stack};
-    RunOnDeviceCopies(part);
-    if (paged) SendResultsHome(part, pager);
+    run({call.op, call.keys, stack}, alone);
     for (size_t i = 0; i < results.size(); ++i) results[i].append(stack[i].toTensorList());
   }
   for (c10::List<at::Tensor>& result : results) call.stack.emplace_back(std::move(result));
 }
 
+void RunElementByElement(const Call& call) {
+  const auto is_paged = [](const at::Tensor& tensor) { return FindPaged(tensor) != nullptr; };
+  SplitByElement(call, is_paged, [](const Call& part, bool paged) {
+    const std::shared_ptr<Pager> pager = paged ? PagerOf(part.stack) : nullptr;
+    RunOnDeviceCopies(part);
+    if (paged) SendResultsHome(part, pager);
+  });
+}
+
 void RunConcatenation(const Call& call) {
+  const auto paged = std::ranges::count_if(
+      TensorsIn(call.arguments()[0]), [](const at::Tensor* t) { return FindPaged(*t) != nullptr; });
+  if (paged < 2 || !ConcatenateOneByOne(call)) RunPaged(call);
+}
+
+bool ConcatenateOneByOne(const Call& call) {
   const std::vector<at::Tensor> inputs = call.arguments()[0].toTensorVector();
   int64_t dim = call.arguments()[1].toInt();
   if (dim < 0) dim += inputs.front().dim();
-  const auto paged =
-      std::ranges::count_if(inputs, [](const at::Tensor& t) { return FindPaged(t) != nullptr; });
-  if (paged < 2 || !IsPlainConcatenation(inputs, dim)) {
-    RunPaged(call);
-    return;
-  }
+  if (!IsPlainConcatenation(inputs, dim)) return false;
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<int64_t> sizes = inputs.front().sizes().vec();
@@ -144,6 +153,7 @@ void RunConcatenation(const Call& call) {
   }
   torch::jit::drop(call.stack, 2);
   call.stack.emplace_back(std::move(result));
+  return true;
 }
 
 void RunZerosLike(const Call& call) {

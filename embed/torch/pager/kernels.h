@@ -3,9 +3,18 @@
 #ifndef TIDEGATE_EMBED_TORCH_PAGER_KERNELS_H_
 #define TIDEGATE_EMBED_TORCH_PAGER_KERNELS_H_
 
+#include <c10/util/FunctionRef.h>
+
 #include "tidegate/torch/pager/arguments.h"
 
 namespace tidegate::pytorch {
+
+// Runs an operator over lists in parts. An element with a tensor that `needs_room` is a part alone,
+// and runs of the others stay together.
+void SplitByElement(const Call& call, c10::function_ref<bool(const at::Tensor&)> needs_room,
+                    c10::function_ref<void(const Call&, bool alone)> run);
+// Runs cat as one copy for each input. Returns false, having done nothing, if it cannot.
+bool ConcatenateOneByOne(const Call& call);
 
 // Any operator that is not one of those below.
 void RunPaged(const Call& call);

@@ -7,13 +7,7 @@
 #include <utility>
 
 #include "tidegate/torch/errors.h"
-
-// The extension is built without Python's headers, and finds these in the interpreter.
-extern "C" {
-[[gnu::weak, gnu::visibility("default")]] int PyGILState_Check();
-[[gnu::weak, gnu::visibility("default")]] void* PyEval_SaveThread();
-[[gnu::weak, gnu::visibility("default")]] void PyEval_RestoreThread(void* state);
-}
+#include "tidegate/torch/python.h"
 
 namespace tidegate::pytorch {
 namespace {
@@ -26,17 +20,6 @@ uint64_t Forks() {
 }
 
 thread_local std::map<const Pager*, size_t> shortfalls;
-
-// A few of PyTorch's functions keep the GIL while they run an operator. The thread whose lease is
-// in the way may need it.
-template <typename Wait>
-tg_status WithoutTheGil(Wait wait) {
-  if (PyGILState_Check == nullptr || PyGILState_Check() == 0) return wait();
-  void* const state = PyEval_SaveThread();
-  const tg_status status = wait();
-  PyEval_RestoreThread(state);
-  return status;
-}
 
 size_t RoundUp(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -100,10 +83,11 @@ std::optional<Lease> Pager::Acquire(const Members& members) {
   TORCH_CHECK(on_host() || setup_.current_stream(device().index(), &stream) == 0,
               "Tidegate: PyTorch has no current stream on ", device());
   tg_lease* lease = nullptr;
-  const tg_status status = WithoutTheGil([&] {
+  const tg_status status = [&] {
+    const WithoutTheGil released;
     return on_host() ? tg_lease_open_on_host(offloader_, unit->id(), TG_READ, &lease)
                      : tg_lease_open(offloader_, unit->id(), stream, TG_READ, &lease);
-  });
+  }();
   if (status == TG_OUT_OF_MEMORY && RoundUp(size + exposed_, setup_.granule) > budget_)
     NoteShortfall(size + exposed_);
   Check(status);

@@ -103,6 +103,11 @@ void Conceal(c10::StorageImpl& storage, const PagedStorage& paged) {
   if (link != nullptr && link->paged.get() == &paged && --link->exposures <= 0) Rest(storage);
 }
 
+void SetThrowsOnAccess(c10::StorageImpl& storage, bool throws) {
+  ThrowsOnAccess(storage) = false;
+  if (throws) storage.set_throw_on_mutable_data_ptr();
+}
+
 c10::Storage BorrowedStorage(void* address, size_t size, c10::Device device) {
   return {c10::Storage::use_byte_size_t(), size, c10::DataPtr(address, device)};
 }

@@ -32,6 +32,9 @@ void SwapMemory(c10::StorageImpl& first, c10::StorageImpl& second);
 void Expose(c10::StorageImpl& storage, std::byte* address);
 void Conceal(c10::StorageImpl& storage, const PagedStorage& paged);
 
+// Decides whether asking for the storage's mutable address throws.
+void SetThrowsOnAccess(c10::StorageImpl& storage, bool throws);
+
 // A storage with no memory yet, or over memory that it does not own.
 c10::Storage BorrowedStorage(void* address, size_t size, c10::Device device);
 // All of a storage, as a vector of bytes.

@@ -63,7 +63,11 @@ def _in_memory_order(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Ten
 
 def _gradient(parameter: torch.Tensor) -> torch.Tensor:
     assert parameter.grad is not None
-    return _in_memory_order(parameter.grad, parameter).float().contiguous()
+    return _in_memory_order(parameter.grad, parameter)
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.float().contiguous()
 
 
 class AdamW(torch.optim.Optimizer):
@@ -124,11 +128,17 @@ class AdamW(torch.optim.Optimizer):
             # Before any update, so that running out of memory for the state loses nothing.
             for _, parameter, _ in work:
                 self._prepare(parameter)
+            in_place = []
             for _, parameter, setting in work:
                 setting.gradient_norm = self.grad_norm
-                self._update(parameter, setting)
+                update = self._update_of(parameter, setting)
+                if all(t.is_contiguous() and t.dtype == parameter.dtype for t in update.tensors):
+                    in_place.append(update)
+                    continue
+                self._update_through_copies(parameter, update)
                 if parameter.is_cpu and is_paged(parameter):
                     freed.add(parameter.nbytes)
+            _adamw_pass.update(in_place, may_defer=True)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -189,8 +199,7 @@ class AdamW(torch.optim.Optimizer):
         return settings
 
     def _measure(self, parameters: list[tuple[str, torch.Tensor]]) -> None:
-        begun = [_adamw_pass.sum_squares(_gradient(parameter)) for _, parameter in parameters]
-        sums = [wait() for wait in begun]
+        sums = _adamw_pass.sums_of_squares([_gradient(p) for _, p in parameters], _dense)
         self.grad_norm = math.sqrt(math.fsum(sums))
         for (name, _), value in zip(parameters, sums, strict=True):
             if not math.isfinite(value):
@@ -205,6 +214,9 @@ class AdamW(torch.optim.Optimizer):
             **{key: zeros_beside(parameter, torch.float32) for key in _MOMENTS},
         }
         self.state[parameter] = state
+        step = state["step"]
+        if not (isinstance(step, torch.Tensor) and step.is_cpu and step.dtype == torch.float32):
+            state["step"] = _step_count(step)
         if parameter.dtype == torch.float32:
             state.pop(_MASTER, None)
         elif _MASTER not in state:
@@ -214,26 +226,30 @@ class AdamW(torch.optim.Optimizer):
             if key in state and not _is_beside(parameter, state[key]):
                 state[key] = _copy_beside(parameter, state[key])
 
-    def _update(self, parameter: torch.Tensor, settings: tg_adamw_update) -> None:
+    def _update_of(self, parameter: torch.Tensor, settings: tg_adamw_update) -> _adamw_pass.Update:
+        """Its tensors count as changed from here on."""
         state = self.state[parameter]
-        weights = state.get(_MASTER, parameter)
-        if weights is not parameter:
+        kept = [state.get(_MASTER, parameter), *(state[key] for key in _MOMENTS)]
+        torch.autograd.graph.increment_version(kept)
+        weights, *moments = (_in_memory_order(tensor, parameter) for tensor in kept)
+        return _adamw_pass.Update(
+            settings, state["step"], (weights, _gradient(parameter), *moments)
+        )
+
+    def _update_through_copies(self, parameter: torch.Tensor, update: _adamw_pass.Update) -> None:
+        """For a 16-bit parameter, or one that is laid out unlike its gradient or its state."""
+        master = self.state[parameter].get(_MASTER)
+        if master is not None:
             # What was written to the parameter since the last step wins.
-            torch.where(weights.to(parameter.dtype) == parameter, weights, parameter, out=weights)
-        kept = [weights, *(state[key] for key in _MOMENTS)]
-        views = [_in_memory_order(tensor, parameter) for tensor in kept]
-        dense = [view.contiguous() for view in views]
-        step = int(state["step"]) + 1
-        _adamw_pass.update(settings, step, dense[0], _gradient(parameter), *dense[1:])
-        state["step"] = _step_count(step)
-        for view, result in zip(views, dense, strict=True):
-            if result is not view:
+            torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)
+        gradient = update.tensors[1]
+        dense = tuple(map(_dense, update.tensors))
+        _adamw_pass.update([update._replace(tensors=dense)], may_defer=False)
+        for view, result in zip(update.tensors, dense, strict=True):
+            if result is not view and view is not gradient:
                 view.copy_(result)
-        if weights is not parameter:
-            parameter.copy_(weights)
-            kept.append(parameter)
-        for tensor in kept:
-            torch.autograd.graph.increment_version(tensor)
+        if master is not None:
+            parameter.copy_(master)
 
 
 def _step_count(step: float | torch.Tensor) -> torch.Tensor:

@@ -25,22 +25,38 @@ _STATS = "live", "pending", "reserved", "peak_live", "peak_reserved"
 class Pool(Traced):
     """The pool that serves PyTorch on one device."""
 
-    def __init__(self, runtime: Runtime, tracer: _c.Handle | None) -> None:
+    def __init__(self, device: Device, runtime: Runtime, tracer: _c.Handle | None) -> None:
         super().__init__(tracer)
-        self._runtime = runtime
+        self.runtime = runtime
+        self._device = device
 
     def stats(self) -> dict[str, int]:
         """Bytes as requested (live), freed but still in use (pending), and held (reserved)."""
-        stats = _abi.tg_memory_stats()
-        _c.api.tg_pool_stats(self._runtime, -1, ctypes.byref(stats))
+        stats = self._stats()
         return {f"{name}_bytes": getattr(stats, name) for name in _STATS}
 
+    def _stats(self) -> _abi.tg_memory_stats:
+        stats = _abi.tg_memory_stats()
+        _c.api.tg_pool_stats(self.runtime, -1, ctypes.byref(stats))
+        return stats
+
+    def budget(self) -> int:
+        """The most that it may hold, or 0 if there is no limit."""
+        return int(self._stats().budget)
+
+    def supply(self) -> _c.Pointer:
+        """The interface through which a total oversees it."""
+        kind = _kind_of(self._device)
+        function = _extension.load(kind)[f"tg_pytorch_{kind}_supply"]
+        function.restype = _c.Pointer
+        return _c.Pointer(function() if kind == "cpu" else function(self._device))
+
     def reset_peaks(self) -> None:
-        _c.api.tg_pool_reset_peaks(self._runtime, -1)
+        _c.api.tg_pool_reset_peaks(self.runtime, -1)
 
     def trim(self) -> None:
         """Gives back to the system what is free, and whose work ends within a millisecond."""
-        self._runtime.trim()
+        self.runtime.trim()
 
 
 # By process, since a forked child may install a pool of its own for the CPU. The runtimes must
@@ -144,7 +160,7 @@ def install_allocator(
         runtimes = {d: runtime_of("host" if d == "cpu" else f"cuda:{d}", tracer) for d in chosen}
         for runtime in runtimes.values():
             runtime.set_budget(limit)
-        pools = {device: Pool(runtime, tracer) for device, runtime in runtimes.items()}
+        pools = {device: Pool(device, runtime, tracer) for device, runtime in runtimes.items()}
         if "cuda" in kinds:
             _install_on_gpus(runtimes)
             installed.update((device, pool) for device, pool in pools.items() if device != "cpu")
@@ -153,6 +169,18 @@ def install_allocator(
             installed["cpu"] = pools["cpu"]
             os.register_at_fork(before=functools.partial(_trim_before_fork, os.getpid()))
     return pools
+
+
+def pool_of(device: Device, trace: bool) -> Pool:
+    """Installs the allocator for that kind of device, unless it is already."""
+    installed = _installed.get(os.getpid(), {})
+    if all(_kind_of(other) != _kind_of(device) for other in installed):
+        installed = install_allocator(devices=["cpu"] if device == "cpu" else None, trace=trace)
+    if device not in installed:
+        raise Error(
+            f"a total needs the allocator on cuda:{device}, which install_allocator() left out"
+        )
+    return installed[device]
 
 
 def _kind_of(device: Device) -> _extension.Kind:

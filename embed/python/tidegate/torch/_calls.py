@@ -1,4 +1,4 @@
-"""What happens around each call of an offloaded model, or of one of its modules."""
+"""What happens around each call of a model that has a budget, or of one of its modules."""
 
 import sys
 import threading
@@ -11,10 +11,10 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from tidegate.torch import _raw_pointers
+from tidegate.torch._budget_residence import BudgetResidence
 from tidegate.torch._inputs import call_on
 from tidegate.torch._memory import CPU
 from tidegate.torch._patches import Around, Method
-from tidegate.torch._residence import Residence
 from tidegate.torch._survey import Storage, entry_points
 
 
@@ -31,7 +31,7 @@ def _call_disabled(function: Method, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _uncompiled(function: Method, *arguments: Any) -> Any:
+def uncompiled(function: Method, *arguments: Any) -> Any:
     # Importing the compiler takes seconds, and until someone has, nothing is being compiled.
     loaded = "torch._dynamo" in sys.modules
     return _call_disabled(function, *arguments) if loaded else function(*arguments)
@@ -50,13 +50,13 @@ def _inner_layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from (m for m in module.children() if _is_stock(m) and not m._modules)
 
 
-def _may_use_raw_pointers(module: nn.Module) -> bool:
+def may_use_raw_pointers(module: nn.Module) -> bool:
     """PyTorch's own layers use only operators, but for the RNNs' check of their weights' layout."""
     return not _is_stock(module) or isinstance(module, nn.RNNBase)
 
 
 class Calls:
-    def __init__(self, residence: Residence) -> None:
+    def __init__(self, residence: BudgetResidence) -> None:
         self._residence = residence
         self._thread = _Thread()
         #: The modules that have been called from outside in this pass.
@@ -82,7 +82,7 @@ class Calls:
                 modules = [module for module in modules if id(module) not in inner]
         if residence.device != CPU and residence.pager is not None:
             exposed: dict[int, list[Storage]] = {
-                id(m): [] for m in modules if _may_use_raw_pointers(m)
+                id(m): [] for m in modules if may_use_raw_pointers(m)
             }
             for unit in residence.division.units:
                 leader = unit.modules[0]
@@ -107,10 +107,10 @@ class Calls:
         residence = self._residence
         if not residence.pages:
             if not is_compiling():
-                _uncompiled(residence.refresh)
+                uncompiled(residence.refresh)
             if not residence.pages:
                 return call_on(residence.device, method, args, kwargs)
-        return _uncompiled(self._call_eagerly, module, method, args, kwargs)
+        return uncompiled(self._call_eagerly, module, method, args, kwargs)
 
     def _call_exposing(
         self, module: nn.Module, method: Method, /, *args: Any, **kwargs: Any

@@ -19,6 +19,7 @@ _FLAGS = (
     *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-shared", "-pthread"),
     *("-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wl,--no-as-needed"),
 )
+_FOLDERS = {"cpu": ("cpu",), "cuda": ("cuda",), "pager": ("pager", "total")}
 # By kind. The CUDA runtime is found through libc10_cuda.so, so it may be CUDA 12's or 13's.
 _SONAMES = {
     "cpu": ("libtidegate.so.0", "libc10.so"),
@@ -49,7 +50,7 @@ class Recipe:
 
     def files(self, suffix: str) -> list[Path]:
         """The sources or the headers that all kinds share, and then this kind's own."""
-        folders = self.sources / "torch", self.sources / "torch" / self.kind
+        folders = (self.sources / "torch" / name for name in ("", *_FOLDERS[self.kind]))
         return [file for folder in folders for file in sorted(folder.glob(f"*{suffix}"))]
 
     def place_in(self, cache: Path) -> Path:

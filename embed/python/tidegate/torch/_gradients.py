@@ -1,5 +1,6 @@
 """Sends home the gradients of weights that live there, and on a GPU their optimizer's state."""
 
+import abc
 import functools
 from collections.abc import Iterable
 
@@ -27,12 +28,35 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(lambda *_: _note_step(False))
 
 
-class GradientHook:
+class GradientHook(abc.ABC):
     """Runs when a gradient has been accumulated.
 
     It must not refer to the model, because Python's collector cannot see a tensor's hooks.
     """
 
+    @abc.abstractmethod
+    def __call__(self, parameter: Tensor) -> None: ...
+
+    def install(self, parameter: Tensor) -> None:
+        """Also on a frozen one, since that may change at any time."""
+        differentiable = parameter.is_floating_point() or parameter.is_complex()
+        hooks = parameter._post_accumulate_grad_hooks or {}
+        if not differentiable or parameter.is_inference() or self in hooks.values():
+            return
+        was_trainable = parameter.requires_grad
+        try:
+            parameter.requires_grad = True
+            parameter.register_post_accumulate_grad_hook(self)
+        finally:
+            parameter.requires_grad = was_trainable
+
+    def remove(self, parameters: Iterable[Tensor]) -> None:
+        for hooks in (parameter._post_accumulate_grad_hooks or {} for parameter in parameters):
+            for key in [key for key, hook in hooks.items() if hook is self]:
+                del hooks[key]
+
+
+class HomeboundGradients(GradientHook):
     def __init__(self) -> None:
         self.has_run = False
         self._freed = FreedMemory()
@@ -53,21 +77,3 @@ class GradientHook:
             parameter.grad = copy_beside(parameter, gradient)
         if gradient.is_cpu:
             self._freed.add(gradient.nbytes)
-
-    def install(self, parameter: Tensor) -> None:
-        """Also on a frozen one, since that may change at any time."""
-        differentiable = parameter.is_floating_point() or parameter.is_complex()
-        hooks = parameter._post_accumulate_grad_hooks or {}
-        if not differentiable or parameter.is_inference() or self in hooks.values():
-            return
-        was_trainable = parameter.requires_grad
-        try:
-            parameter.requires_grad = True
-            parameter.register_post_accumulate_grad_hook(self)
-        finally:
-            parameter.requires_grad = was_trainable
-
-    def remove(self, parameters: Iterable[Tensor]) -> None:
-        for hooks in (parameter._post_accumulate_grad_hooks or {} for parameter in parameters):
-            for key in [key for key, hook in hooks.items() if hook is self]:
-                del hooks[key]

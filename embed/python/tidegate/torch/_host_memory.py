@@ -1,12 +1,23 @@
 """How much of the host's memory there is, and how much an offloaded model may take."""
 
 import ctypes
+import mmap
 import os
 from ctypes import c_uint64
+from typing import NamedTuple
 
 from tidegate import _c
 from tidegate._c import api
 from tidegate._runtime import runtime_of
+
+
+class HostOptions(NamedTuple):
+    """Where homes are: in memory up to a limit, and then in a spill file."""
+
+    limit: int
+    spill_dir: str | None
+    #: Whether other models count against the same limit.
+    shared: bool
 
 
 def release_freed_memory() -> None:
@@ -14,6 +25,14 @@ def release_freed_memory() -> None:
     runtime_of("host").trim()
     # The C library keeps it, and seldom uses it again, because it is aligned.
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def page_out(address: int, size: int) -> None:
+    """Takes the clean pages of a mapped file out of the process's memory. It loses no write."""
+    head, madv_pageout = address % mmap.PAGESIZE, 21
+    ctypes.CDLL(None).madvise(
+        _c.Pointer(address - head), ctypes.c_size_t(size + head), madv_pageout
+    )
 
 
 class FreedMemory:

@@ -2,11 +2,9 @@
 
 import ctypes
 import enum
-import functools
 import os
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,8 +14,9 @@ from tidegate._c import Pointer, api
 from tidegate._offloader import Offloader
 from tidegate._runtime import runtime_of
 from tidegate.torch import _extension
-from tidegate.torch._host_memory import shared_homes
+from tidegate.torch._host_memory import HostOptions, shared_homes
 from tidegate.torch._memory import CPU, Geometry, storage_id
+from tidegate.torch._native import address_of, addresses_of, call, empty_storage, function
 
 _STAGING = 24 << 20
 _LEAST_PINNED = 1 << 20
@@ -32,15 +31,6 @@ class Kind(enum.IntEnum):
     SCRATCH = 2
     #: Of another offloaded model.
     FOREIGN_WEIGHT = 3
-
-
-class HostOptions(NamedTuple):
-    """Where homes are: in memory up to a limit, and then in a spill file."""
-
-    limit: int
-    spill_dir: str | None
-    #: Whether other models count against the same limit.
-    shared: bool
 
 
 class _Options(ctypes.Structure):
@@ -66,32 +56,6 @@ class _Parts(ctypes.Structure):
 _in_use = False
 
 
-@functools.cache
-def _function(name: str, result: Any = c_char_p) -> Any:
-    function = _extension.load("pager")[f"tg_pytorch_{name}"]
-    function.restype = result
-    return function
-
-
-def _call(name: str, *arguments: object) -> None:
-    if (message := _function(name)(*arguments)) is not None:
-        text = message.decode(errors="backslashreplace").removeprefix("Tidegate: ")
-        raise _c.exception_for(_function("failed_status", c_int32)())(text)
-
-
-def _address(storage: UntypedStorage | None) -> Pointer:
-    return Pointer(None if storage is None else storage._cdata)
-
-
-def _addresses(storages: Sequence[UntypedStorage]) -> tuple[object, c_size_t]:
-    return (Pointer * len(storages))(*(s._cdata for s in storages)), c_size_t(len(storages))
-
-
-def _empty(device: torch.device = CPU) -> UntypedStorage:
-    """Calling UntypedStorage would be slower, and the default device must not apply."""
-    return torch.empty(0, device=device).untyped_storage()
-
-
 class Pager:
     """Pages one model's storages. It lives on, natively, for as long as any of them does."""
 
@@ -106,8 +70,8 @@ class Pager:
         global _in_use
         self.device = device
         self._process = os.getpid()
-        self._handle = _empty()
-        self._as_parameter_ = _address(self._handle)
+        self._handle = empty_storage()
+        self._as_parameter_ = address_of(self._handle)
         # The cache takes what the homes leave of the limit. Staging is needed even with none left.
         pinned = max(host.limit, _LEAST_PINNED) if host.limit else 0
         options = _Options(
@@ -129,7 +93,7 @@ class Pager:
         options.runtime, options.owns_runtime = runtime._as_parameter_, tracer is not None
         if options.owns_runtime:
             runtime.disown()
-        _call("pager_open", self, byref(options))
+        call("pager_open", self, byref(options))
 
     @property
     def inherited(self) -> bool:
@@ -137,39 +101,39 @@ class Pager:
         return os.getpid() != self._process
 
     def set_budget(self, budget: int) -> None:
-        _call("pager_set_budget", self, c_uint64(budget))
+        call("pager_set_budget", self, c_uint64(budget))
 
     def new_weight(self, name: str, home: _abi.tg_home_info) -> UntypedStorage:
-        storage = _empty(self.device)
-        _call("new_weight", self, _address(storage), _c.text(name), byref(home))
+        storage = empty_storage(self.device)
+        call("new_weight", self, address_of(storage), _c.text(name), byref(home))
         return storage
 
     def add_unit(self, name: str, weights: Sequence[UntypedStorage]) -> None:
-        _call("pager_add_unit", self, _c.text(name), *_addresses(weights))
+        call("pager_add_unit", self, _c.text(name), *addresses_of(weights))
 
     def send_home(self, storage: UntypedStorage) -> None:
         """Makes an ordinary storage a scratch one. Nobody may have its address."""
-        copy = _empty(self.device)
-        _call("new_scratch", self, _address(copy), _address(storage), c_uint64())
+        copy = empty_storage(self.device)
+        call("new_scratch", self, address_of(copy), address_of(storage), c_uint64())
         swap_memory(storage, copy)
 
     def begin_call(self, ends_pass: bool) -> None:
-        _call("begin_call", self, ends_pass)
+        call("begin_call", self, ends_pass)
 
     def end_call(self, nested: bool) -> int:
         """The budget that the pager turned out to need, or 0 if it had enough."""
         shortfall = c_uint64()
-        _call("end_call", self, nested, byref(shortfall))
+        call("end_call", self, nested, byref(shortfall))
         return shortfall.value
 
     def weights_lost(self) -> int:
-        return int(_function("pager_weights_lost", c_uint64)(self))
+        return int(function("pager_weights_lost", c_uint64)(self))
 
     def park(self) -> None:
-        _call("pager_park", self)
+        call("pager_park", self)
 
     def retire(self) -> None:
-        _call("pager_retire", self)
+        call("pager_retire", self)
 
     @property
     def offloader(self) -> Offloader:
@@ -188,57 +152,57 @@ class Pager:
 
     def _parts(self) -> _Parts:
         parts = _Parts()
-        _call("pager_parts_of", self, byref(parts))
+        call("pager_parts_of", self, byref(parts))
         return parts
 
 
 def kind_of(storage: UntypedStorage, pager: Pager | None = None) -> Kind:
     if not _in_use:
         return Kind.ORDINARY
-    return Kind(_function("kind_of", c_int32)(pager, _address(storage)))
+    return Kind(function("kind_of", c_int32)(pager, address_of(storage)))
 
 
 def is_paged(value: Tensor | UntypedStorage) -> bool:
     if not _in_use or (isinstance(value, Tensor) and not torch._C._has_storage(value)):
         return False
     address = storage_id(value) if isinstance(value, Tensor) else value._cdata
-    return bool(_function("kind_of", c_int32)(None, Pointer(address)))
+    return bool(function("kind_of", c_int32)(None, Pointer(address)))
 
 
 def number_of(weight: UntypedStorage) -> int:
     """Its place in the offloader's plan."""
     number = c_uint32()
-    _call("number_of", _address(weight), byref(number))
+    call("number_of", address_of(weight), byref(number))
     return number.value
 
 
 def note_address_taken(storage: UntypedStorage) -> None:
     if _in_use:
-        _function("note_address_taken", None)(_address(storage))
+        function("note_address_taken", None)(address_of(storage))
 
 
 def note_optimizer_step(begins: bool) -> None:
-    _function("note_optimizer_step", None)(begins)
+    function("note_optimizer_step", None)(begins)
 
 
 def is_unchanged_copy(tensor: Tensor) -> bool:
     """Whether the present call has computed it from weights, and has not written to it since."""
-    return bool(_function("is_unchanged_copy", c_int32)(_address(tensor.untyped_storage())))
+    return bool(function("is_unchanged_copy", c_int32)(address_of(tensor.untyped_storage())))
 
 
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
-    _call("swap_memory", _address(first), _address(second))
+    call("swap_memory", address_of(first), address_of(second))
 
 
 def bring_back(storage: UntypedStorage) -> None:
     """Makes a paged storage an ordinary one. On the CPU, nobody may have its address."""
-    _call("bring_back", _address(storage))
+    call("bring_back", address_of(storage))
 
 
 def _scratch(beside: Tensor, source: UntypedStorage | None, size: int = 0) -> UntypedStorage:
-    storage = _empty(beside.device)
-    neighbour = _address(beside.untyped_storage())
-    _call("new_scratch", neighbour, _address(storage), _address(source), c_uint64(size))
+    storage = empty_storage(beside.device)
+    neighbour = address_of(beside.untyped_storage())
+    call("new_scratch", neighbour, address_of(storage), address_of(source), c_uint64(size))
     return storage
 
 
@@ -255,24 +219,19 @@ def zeros_beside(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return Geometry.of(like).over(_scratch(parameter, None, like.nbytes))
 
 
-class Exposures(list[UntypedStorage]):
-    """Keeps paged storages' own data pointers valid, until it is cleared or dies."""
-
-    def add(self, written: Sequence[UntypedStorage], read: Sequence[UntypedStorage] = ()) -> None:
-        if _in_use:
-            self.append(_empty())
-            storages = _addresses([*written, *read])
-            _call("expose", _address(self[-1]), *storages, c_size_t(len(written)))
-
-    def __enter__(self) -> "Exposures":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.clear()
+def expose(
+    written: Sequence[UntypedStorage], read: Sequence[UntypedStorage]
+) -> UntypedStorage | None:
+    """Keeps paged storages' own data pointers valid, until the result dies."""
+    if not _in_use:
+        return None
+    handle = empty_storage()
+    call("expose", address_of(handle), *addresses_of([*written, *read]), c_size_t(len(written)))
+    return handle
 
 
 def export_home(paged: UntypedStorage) -> int:
     """The host address of its current contents."""
     address = Pointer()
-    _call("export_home", _address(paged), byref(address))
+    call("export_home", address_of(paged), byref(address))
     return address.value or 0

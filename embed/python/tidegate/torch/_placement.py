@@ -55,9 +55,8 @@ class Sources:
     def on_device(self, storage: Storage, device: torch.device) -> UntypedStorage:
         return self._contents(storage).to(device, copy=not self.replace(storage)).untyped_storage()
 
-    def at_home(self, storage: Storage, pager: Pager) -> UntypedStorage:
-        """Its home is the checkpoint itself if that has the bytes as they are needed."""
-        home = tg_home_info(size=storage.size)
+    def in_checkpoint(self, storage: Storage) -> tg_home_info | None:
+        """The checkpoint itself as its home, if that has the bytes as they are needed."""
         weight, entry = storage.first, self._values.get(storage.first)
         if (
             isinstance(entry, Entry)
@@ -67,10 +66,16 @@ class Sources:
             and (entry.dtype, entry.size) == (weight.tensor.dtype, storage.size)
             and entry.offset % entry.dtype.itemsize == 0
         ):
-            home.path, home.offset = entry.path, entry.offset
-        else:
-            contents = self._contents(storage).to(CPU)
-            home.contents, home.in_memory = contents.data_ptr(), storage.is_small_buffer
+            return tg_home_info(size=storage.size, path=entry.path, offset=entry.offset)
+        return None
+
+    def at_home(self, storage: Storage, pager: Pager) -> UntypedStorage:
+        if (home := self.in_checkpoint(storage)) is not None:
+            return pager.new_weight(storage.name, home)
+        contents = self._contents(storage).to(CPU)
+        home = tg_home_info(
+            size=storage.size, contents=contents.data_ptr(), in_memory=storage.is_small_buffer
+        )
         return pager.new_weight(storage.name, home)
 
 

@@ -17,7 +17,8 @@ import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
 from tidegate._errors import Error
-from tidegate.torch._pager import Exposures, export_home, is_paged, note_address_taken
+from tidegate.torch._exposures import Exposures
+from tidegate.torch._pager import export_home, is_paged, note_address_taken
 
 # An attribute of a storage.
 _EXPORTED = "_tidegate_exported"
@@ -75,7 +76,7 @@ def _address_on_a_gpu(paged: UntypedStorage) -> int:
     return int(torch._C.StorageBase.data_ptr(paged))  # type: ignore[attr-defined]
 
 
-def _storage_of(tensor: object) -> UntypedStorage | None:
+def storage_of(tensor: object) -> UntypedStorage | None:
     if not isinstance(tensor, Tensor):
         return None
     with torch._C.DisableTorchFunction():
@@ -107,7 +108,7 @@ def is_exported(storage: UntypedStorage) -> bool:
 def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(export)
     def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (storage := _storage_of(tensor)) is not None:
+        if (storage := storage_of(tensor)) is not None:
             vars(_refuse_on_a_gpu(storage))[_EXPORTED] = True
         return export(tensor, *args, **kwargs)
 
@@ -136,7 +137,7 @@ def watch_addresses() -> None:
 
     @functools.wraps(tensor_address)
     def data_ptr(tensor: Tensor) -> int:
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         if storage is None or not _is_paged_on_a_gpu(storage) or tensor.numel() == 0:
             return tensor_address(tensor)
         return _address_on_a_gpu(storage) + int(tensor.storage_offset()) * tensor.element_size()

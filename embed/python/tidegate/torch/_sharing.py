@@ -14,6 +14,8 @@ import torch
 
 from tidegate import _c
 from tidegate.torch import _extension
+from tidegate.torch._exposures import Exposures
+from tidegate.torch._pager import is_paged
 
 # These pickle their arguments later, on another thread. A move there would race with the caller's
 # next write to the tensor.
@@ -26,7 +28,9 @@ _SENDERS: dict[type, list[str]] = {
 
 
 def _move(storage: torch.UntypedStorage) -> None:
-    _extension.call("cuda", "tg_pytorch_make_shareable", _c.Pointer(storage._cdata))
+    with Exposures() as exposures:
+        exposures.add([] if is_paged(storage) else [storage])
+        _extension.call("cuda", "tg_pytorch_make_shareable", _c.Pointer(storage._cdata))
 
 
 def _share_cuda(storage: torch.UntypedStorage) -> Any:

@@ -1,0 +1,64 @@
+"""Keeps the flat buffers of DistributedDataParallel small enough for a total.
+
+It broadcasts the model in pieces of 250 MiB, and its first step reduces all gradients in one
+bucket. Each of those is one tensor, which has to be on the device whole.
+"""
+
+import functools
+import inspect
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tidegate.torch._total import total_of
+
+_DEFAULT_BUCKET = 25 << 20
+
+
+def _largest_buffer(module: nn.Module, group: Any) -> int | None:
+    """None if DDP's own sizes will do. The ranks must agree, though their totals may differ."""
+    parameters = list(module.parameters())
+    total = total_of(parameters[0].device) if parameters else None
+    if total is None or not dist.is_initialized():
+        return None
+    limit = torch.tensor([total.limit], device=total.device)
+    dist.all_reduce(limit, dist.ReduceOp.MIN, group)
+    largest = int(limit) // 8
+    return largest if sum(parameter.nbytes for parameter in parameters) > 2 * largest else None
+
+
+@functools.cache
+def watch_ddp() -> None:
+    """For the rest of the process."""
+    if not dist.is_available():
+        return
+    initialise = DistributedDataParallel.__init__
+    broadcast, assign = dist._broadcast_coalesced, dist._compute_bucket_assignment_by_size
+
+    @functools.wraps(initialise)
+    def with_small_buffers(*args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(initialise).bind(*args, **kwargs)
+        given = bound.arguments
+        mesh = given.get("device_mesh")
+        group = given.get("process_group") if mesh is None else mesh.get_group(0)
+        if (largest := _largest_buffer(given["module"], group)) is None:
+            return initialise(*args, **kwargs)
+        if given.get("bucket_cap_mb") is None and largest < _DEFAULT_BUCKET:
+            given["bucket_cap_mb"] = largest / (1 << 20)
+
+        def in_pieces(group: Any, tensors: Any, size: int, *rest: Any) -> None:
+            broadcast(group, tensors, min(size, largest), *rest)
+
+        def in_buckets(parameters: Any, sizes: list[int], *rest: Any) -> Any:
+            return assign(parameters, [min(size, largest) for size in sizes], *rest)
+
+        with mock.patch.multiple(
+            dist, _broadcast_coalesced=in_pieces, _compute_bucket_assignment_by_size=in_buckets
+        ):
+            initialise(*bound.args, **bound.kwargs)
+
+    DistributedDataParallel.__init__ = with_small_buffers  # type: ignore[method-assign]

@@ -1,0 +1,270 @@
+"""One limit on all of PyTorch's tensors on a device, which the models there share."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_int32, c_uint64
+
+import torch
+from torch import UntypedStorage
+
+from tidegate import _abi, _c
+from tidegate._c import Pointer, api
+from tidegate._errors import BudgetError, Error
+from tidegate.torch import _allocator, _buffers
+from tidegate.torch._budget import in_words
+from tidegate.torch._host_memory import HostOptions, available_memory, shared_homes
+from tidegate.torch._memory import CPU
+from tidegate.torch._native import address_of, call, empty_storage, function
+
+
+class KindFigures(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_uint64) for name in ("bytes", "resident", "peak_resident", "loaded", "stored")
+    )
+
+
+class Figures(ctypes.Structure):
+    """As in embed/torch/total/total.h."""
+
+    _fields_ = (
+        ("kinds", KindFigures * len(_buffers.Kind)),
+        ("untracked", c_uint64),
+        ("resident_total", c_uint64),
+        ("smallest_total", c_uint64),
+        ("misses", c_uint64),
+        ("recomputes", c_uint64),
+    )
+
+
+class Total:
+    """There is one for each device and process. It is in force while it has members."""
+
+    def __init__(self, device: torch.device, trace: bool) -> None:
+        self.device = device
+        self.pool = _allocator.pool_of("cpu" if device == CPU else device.index, trace)
+        #: In bytes, and whether that was given or is what the device had free.
+        self.limit, self.is_explicit = 0, False
+        #: The pool grows by this much.
+        self.granule = 2 << 20 if device == CPU else self.pool.runtime.granule()
+        #: How many steps have ended.
+        self.steps = 0
+        self._as_parameter_ = Pointer()
+        self._spaces: dict[HostOptions, _c.Handle] = {}
+        self._space: _c.Handle | None = None
+        self._budget_before = 0
+        index = -1 if device == CPU else device.index
+        call("total_open", index, self.pool.supply(), self.pool.runtime, byref(self._as_parameter_))
+        _buffers.note_in_use()
+
+    @property
+    def has_members(self) -> bool:
+        return bool(function("total_members", c_int32)(self))
+
+    @property
+    def is_planning(self) -> bool:
+        """Whether its tensors have come near enough to the limit that they may have to move."""
+        return bool(function("total_is_planning", c_int32)(self))
+
+    def limit_for(self, wanted: int | None, weights_here: int) -> int:
+        """What join() would make the limit. `weights_here` are outside the pool so far."""
+        if wanted is not None or (self.has_members and self.is_explicit):
+            return self.limit if wanted is None else wanted
+        # The rest is for what is no tensor: the program, and libraries' workspaces.
+        if self.device == CPU:
+            free = available_memory() + self.pool.stats()["reserved_bytes"] + weights_here
+            free -= min(max(free // 16, 128 << 20), free // 2)
+        else:
+            free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+            free -= min(1 << 30, free // 16)
+        return min(free, self._budget_without_members() or free)
+
+    def join(
+        self, limit: int, is_explicit: bool, budget: int | None, host: HostOptions, new_host: bool
+    ) -> "Member":
+        """`new_host` says that the options were given, and are not just the defaults."""
+        self.settle()
+        is_first = not self.has_members
+        self._budget_before = self._budget_without_members()
+        if is_first or new_host:
+            self._use_space(host)
+        member = Member(self, budget, self._budget_before)
+        before = self.limit, self.is_explicit
+        try:
+            self.limit, self.is_explicit = limit, is_explicit or (before[1] and not is_first)
+            self.apply_limit()
+        except BaseException:
+            self.limit, self.is_explicit = before
+            member.leave()
+            raise
+        if is_first:
+            self.pool.reset_peaks()
+            self.end_step()
+        return member
+
+    def _budget_without_members(self) -> int:
+        return self._budget_before if self.has_members else self.pool.budget()
+
+    def outside_bytes(self) -> int:
+        """What is on the device and counts, but is not in the pool."""
+        streaming = sum(size for device, size in other_pools.values() if device == self.device)
+        if self.device == CPU:
+            return streaming
+        reserved = torch.cuda.memory_reserved(self.device)
+        return streaming + reserved - self.pool.stats()["reserved_bytes"]
+
+    def apply_limit(self, outside: int = 0) -> None:
+        limit = self.limit - outside
+        # Planning costs a little for each operator, and is of no use to a program that fits.
+        plan_above = limit // 4 if self.is_explicit else limit // 4 * 3
+        try:
+            call("total_set_limit", self, c_uint64(max(limit, 1)), c_uint64(max(plan_above, 0)))
+        except BudgetError:
+            taken = outside + self.pool.stats()["reserved_bytes"]
+            raise refusal(
+                self.limit, "tensors that cannot move take", taken, 2 * self.granule
+            ) from None
+
+    def _use_space(self, host: HostOptions) -> None:
+        if self.has_members and host in self._spaces:
+            return
+        outer = shared_homes(host.limit) if host.shared else None
+        arguments = host.limit, _c.text(host.spill_dir)
+        homes = (
+            _c.Handle("homes", outer, *arguments, how="open_within")
+            if outer is not None
+            else _c.Handle("homes", *arguments)
+        )
+        space = _c.Handle("swap", self.pool.runtime, homes)
+        space.disown()
+        cache_limit = 0 if self.device == CPU else host.limit // 2
+        call("total_set_space", self, space, c_uint64(cache_limit))
+        self._spaces = {**(self._spaces if self.has_members else {}), host: space}
+        self._space = space
+
+    def usage(self) -> _abi.tg_swap_usage:
+        """The times are those of the newest space, and the bytes those of all that still exist."""
+        usage, in_memory, spilled = _abi.tg_swap_usage(), 0, 0
+        for space in self._spaces.values():
+            if _c.library.tg_swap_stats(space, byref(usage)) == _abi.TG_OK:
+                in_memory, spilled = in_memory + usage.in_memory, spilled + usage.spilled
+        api.tg_swap_stats(self._space, byref(usage))
+        usage.in_memory, usage.spilled = in_memory, spilled
+        return usage
+
+    def figures(self) -> Figures:
+        figures = Figures()
+        call("total_figures", self, byref(figures))
+        return figures
+
+    def begin_call(self) -> None:
+        call("total_begin_call", self)
+
+    def end_step(self) -> None:
+        self.steps += 1
+        call("total_end_step", self)
+
+    def settle(self) -> None:
+        """Makes the optimizer's updates that are still waiting for their weights' next use."""
+        call("total_settle", self)
+
+    def dissolve(self) -> None:
+        """With no members left, brings all tensors back if they fit, and else keeps a limit."""
+        if self.has_members:
+            return
+        figures = self.figures()
+        away = sum(kind.bytes - kind.resident for kind in figures.kinds)
+        self.limit, self.is_explicit = self.limit_for(None, 0), False
+        if away == 0 or 2 * away < self.limit - self.pool.stats()["reserved_bytes"]:
+            call("total_dissolve", self)
+        else:
+            self.apply_limit()
+
+    def new_weight(self, name: str, home: _abi.tg_home_info) -> UntypedStorage:
+        storage = empty_storage(self.device)
+        call("total_new_weight", self, address_of(storage), _c.text(name), byref(home))
+        return storage
+
+
+class Member:
+    """One model's place in a total, until it leaves or dies."""
+
+    def __init__(self, total: Total, budget: int | None, budget_after: int) -> None:
+        self._handle: UntypedStorage | None = empty_storage()
+        self._as_parameter_ = address_of(self._handle)
+        call("total_join", total, self, c_uint64(budget or 0), c_uint64(budget_after))
+
+    def leave(self) -> None:
+        self._handle = None
+
+    def take(self, storage: UntypedStorage, name: str, fixed: bool) -> bool:
+        """Makes it one of the model's weights. Returns False if its memory is not from the pool."""
+        taken = c_int32()
+        call("total_take_weight", self, address_of(storage), _c.text(name), fixed, byref(taken))
+        return bool(taken.value)
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """On the device: now, and at most."""
+        now, peak = c_uint64(), c_uint64()
+        call("total_weight_bytes", self, byref(now), byref(peak))
+        return now.value, peak.value
+
+    def park(self) -> None:
+        call("total_park", self)
+
+
+def refusal(limit: int, cause: str, size: int, margin: int) -> BudgetError:
+    smallest = size + margin
+    error = BudgetError(
+        f"the total of {in_words(limit)} is too small: {cause} {in_words(size)}. The smallest "
+        f"total that can work is {in_words(smallest)} ({smallest} bytes). Raise total_budget."
+    )
+    error.smallest_budget = smallest
+    return error
+
+
+#: The device and the size of the pool of each model that streams within a budget of its own.
+other_pools: weakref.WeakKeyDictionary[object, tuple[torch.device, int]] = (
+    weakref.WeakKeyDictionary()
+)
+_totals: dict[torch.device, Total] = {}
+#: Held while a model joins or leaves.
+changing = threading.RLock()
+
+
+def _settle_before_fork() -> None:
+    for total in list(_totals.values()):
+        total.settle()
+
+
+def _forget_in_child() -> None:
+    global changing
+    changing = threading.RLock()
+    _totals.clear()
+
+
+os.register_at_fork(before=_settle_before_fork, after_in_child=_forget_in_child)
+
+
+def open_total(device: torch.device, trace: bool) -> Total:
+    """It installs the allocator if need be."""
+    if device not in _totals:
+        _totals[device] = Total(device, trace)
+    if trace and _totals[device].pool.tracer is None:
+        raise Error(
+            "trace=True comes too late: the allocator is already installed without it. Give it to "
+            "the first call of offload() or install_allocator()"
+        )
+    return _totals[device]
+
+
+def total_of(device: torch.device) -> Total | None:
+    """None unless one is in force there."""
+    total = _totals.get(device)
+    return total if total is not None and total.has_members else None
+
+
+def totals() -> Iterator[Total]:
+    return (total for total in list(_totals.values()) if total.has_members)

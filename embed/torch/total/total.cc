@@ -1,0 +1,498 @@
+#include "tidegate/torch/total/total.h"
+
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <limits>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "tidegate/torch/errors.h"
+#include "tidegate/torch/total/deferred_work.h"
+#include "tidegate/torch/total/home_trimmer.h"
+#include "tidegate/torch/total/operation.h"
+#include "tidegate/torch/total/phase.h"
+
+namespace tidegate::pytorch::total {
+namespace {
+
+using State = Buffer::State;
+
+// The CPU's comes first.
+std::array<std::atomic<Total*>, 1 + std::numeric_limits<c10::DeviceIndex>::max()> totals;
+
+std::atomic<Total*>& PlaceOf(c10::Device device) {
+  return totals[device.is_cpu() ? 0 : 1 + device.index()];
+}
+
+// A child's tensors are ordinary ones, over what their blocks and homes held at the fork.
+void ForgetTotalsInChild() {
+  for (std::atomic<Total*>& place : totals) {
+    if (Total* const total = place.exchange(nullptr))
+      total->swapper().supply().SetOverseer(nullptr);
+  }
+}
+
+std::string InMib(size_t bytes) {
+  return c10::str(std::ceil(static_cast<double>(bytes) * 10 / (1 << 20)) / 10, " MiB");
+}
+
+}  // namespace
+
+Total::Total(c10::Device device, Supply& supply, tg_runtime* runtime)
+    : swapper_({device, &supply, runtime, OnDeathAway}, lock_),
+      room_(swapper_, forecast_, [this](Buffer& buffer) { OnTripped(buffer); }),
+      holds_(room_) {}
+
+Total* Total::Of(c10::Device device) {
+  if (!device.is_cpu() && !(device.is_cuda() && device.has_index())) return nullptr;
+  Total* const total = PlaceOf(device).load(std::memory_order_acquire);
+  return total != nullptr && total->in_force_.load(std::memory_order_acquire) ? total : nullptr;
+}
+
+Total& Total::Open(c10::Device device, Supply& supply, tg_runtime* runtime) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, ForgetTotalsInChild);
+  if (PlaceOf(device) == nullptr) {
+    PlaceOf(device) = new Total(device, supply, runtime);
+    supply.SetOverseer(PlaceOf(device));
+    any_ = true;
+  }
+  return *PlaceOf(device);
+}
+
+// --- The allocator's calls
+
+void* Total::Allocate(size_t size, tg_stream stream) {
+  if (size < kSmallestMovable || !in_force_) {
+    void* const block = swapper_.supply().TryAllocateBlock(size, stream);
+    if (block != nullptr || !in_force_) return block;
+  }
+  const std::scoped_lock lock(lock_);
+  const Block block = Claim(size, stream, nullptr);
+  if (block && size >= kSmallestMovable) {
+    swapper_.Add(block, size, KindOfNewBuffers());
+    Operation::NoteAllocation(static_cast<ptrdiff_t>(size));
+  }
+  return block.data;
+}
+
+Block Total::Claim(size_t size, tg_stream stream, Model* model) {
+  // An operator's own helper threads wait here for it in vain, so this cannot be long.
+  constexpr std::chrono::seconds kPatience(5);
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  while (true) {
+    if (const Block block = room_.Claim(size, stream, model)) return block;
+    if (size > room_.limit()) return {};
+    if (holds_.EndOne(swapper_, lock_)) continue;
+    // Other threads' operators will let go of their buffers, unless those wait too.
+    const int own = Operation::current() != nullptr ? 1 : 0;
+    if (running_ - starved_ <= own || std::chrono::steady_clock::now() > deadline) return {};
+    starved_ += own;
+    lock_.ReleasedFor([] {
+      const WithoutTheGil released;
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    });
+    starved_ -= own;
+  }
+}
+
+void* Total::Release(void* address) {
+  const std::scoped_lock lock(lock_);
+  const std::shared_ptr<Buffer> buffer = swapper_.TakeAddress(address);
+  if (buffer == nullptr) return address;
+  if (!buffer->storage) Operation::NoteAllocation(-static_cast<ptrdiff_t>(buffer->size));
+  return Bury(*buffer);
+}
+
+void Total::OnDeathAway(void* context) {
+  Total* const total = PlaceOf(Swapper::DeviceOfContext(context));
+  // In a forked child the buffer is the parent's.
+  if (total == nullptr || !total->swapper_.OwnsContext(context)) return;
+  const std::scoped_lock lock(total->lock_);
+  if (void* const block = total->Bury(*total->swapper_.TakeContext(context)))
+    total->swapper_.supply().FreeBlock(block);
+}
+
+void* Total::Bury(Buffer& buffer) {
+  room_.Unlist(buffer);
+  forecast_.NoteDeath(buffer.trail);
+  return swapper_.Retire(buffer);
+}
+
+std::string Total::Explain(size_t size) {
+  if (!in_force_ || room_.limit() == kNoLimit) return tg_last_error();
+  const Operation* const operation = Operation::current();
+  const size_t results = operation != nullptr ? operation->BytesStillToMake() : 0;
+  const std::scoped_lock lock(lock_);
+  room_.Recount();
+  // Each of the operator's tensors may lie across the edges of two granules, and so may the rest.
+  const size_t tensors = operation != nullptr ? operation->CountTensors() : 0;
+  const size_t missing = operation != nullptr ? operation->BytesAway() : 0;
+  const size_t more = missing > 0 ? missing + results : std::max(size, results);
+  const size_t fixed = room_.used() - room_.Evictable();
+  const size_t granule = room_.granule();
+  size_t smallest = (fixed + more) / granule * granule + (tensors + 3) * granule;
+  tg_memory_stats pool = {.struct_size = sizeof(pool)};
+  if (smallest <= room_.limit() && tg_pool_stats(swapper_.runtime(), -1, &pool) == TG_OK) {
+    if (pool.reserved + more + 2 * granule < room_.limit())
+      return c10::str("the device has less room than the total of ", InMib(room_.limit()),
+                      ", because something else uses it. Lower total_budget.");
+    // Small tensors are scattered over more granules than they fill.
+    smallest = std::max(pool.reserved + more, room_.limit()) / granule * granule + 2 * granule;
+  }
+  return c10::str("the total of ", InMib(room_.limit()), " is too small for ",
+                  operation != nullptr ? operation->name() : "this allocation",
+                  ": its own tensors, and those that cannot move, take ", InMib(fixed + more),
+                  ". The smallest total that works for it is ", InMib(smallest), " (", smallest,
+                  " bytes). Raise total_budget, or use a smaller batch.");
+}
+
+// --- Settings
+
+void Total::SetLimit(size_t limit, size_t plan_above) {
+  const std::scoped_lock lock(lock_);
+  room_.ShrinkTo(limit, nullptr);
+  tg_status status = TG_OK;
+  // The buffers may lie in more granules than they fill.
+  while ((status = tg_pool_set_budget(swapper_.runtime(), -1, limit)) == TG_OUT_OF_MEMORY &&
+         room_.Evictable() > 0)
+    room_.ShrinkTo(room_.used() - std::min(room_.Evictable(), room_.granule()), nullptr);
+  Check(status);
+  room_.SetLimit(limit, plan_above);
+  in_force_ = true;
+}
+
+void Total::SetSpace(std::shared_ptr<tg_swap> space, size_t cache_limit) {
+  const std::scoped_lock lock(lock_);
+  swapper_.SetSpace(std::move(space), cache_limit);
+}
+
+void Total::Join(size_t budget_after) {
+  const std::scoped_lock lock(lock_);
+  if (members_++ > 0) return;
+  budget_after_ = budget_after;
+  swapper_.ledger().Reset();
+  misses_ = largest_operator_ = 0;
+  recomputes_ = false;
+}
+
+void Total::Leave(const Model& model) {
+  if (PlaceOf(swapper_.device()) != this) return;
+  const std::scoped_lock lock(lock_);
+  for (const auto& buffers : {swapper_.Residents(), swapper_.Absentees()}) {
+    for (const std::shared_ptr<Buffer>& buffer : buffers) {
+      if (buffer->model.get() == &model) swapper_.Classify(*buffer, Kind::kOther, nullptr);
+    }
+  }
+  if (--members_ > 0) return;
+  tg_pool_set_budget(swapper_.runtime(), -1, budget_after_);
+  room_.SetLimit(budget_after_ != 0 ? budget_after_ : kNoLimit, kNoLimit);
+}
+
+int Total::members() {
+  const std::scoped_lock lock(lock_);
+  return members_;
+}
+
+void Total::Dissolve() {
+  DeferredWork::RunAll(*this);
+  const std::scoped_lock lock(lock_);
+  if (members_ > 0) return;
+  for (const std::shared_ptr<Buffer>& buffer : swapper_.Absentees()) {
+    const auto storage = buffer->storage ? buffer->storage->lock() : nullptr;
+    if (!storage) continue;
+    Operation operation("remove()", /*op=*/0);
+    operation.Add(*storage, Access::kRead);
+    operation.Begin();
+  }
+  if (!swapper_.Absentees().empty()) return;
+  for (const std::shared_ptr<Buffer>& buffer : swapper_.Residents())
+    swapper_.LeaveHomeForGood(*buffer);
+  room_.EndPlanning();
+  tg_swap_trim(swapper_.space().get());
+  in_force_ = false;
+}
+
+Total::Figures Total::figures() {
+  const std::scoped_lock lock(lock_);
+  room_.Recount();
+  const Ledger& ledger = swapper_.ledger();
+  const size_t untracked = room_.used() - ledger.resident();
+  const size_t margin = untracked + 4 * room_.granule();
+  return {.kinds = ledger.kinds(),
+          .untracked = untracked,
+          .resident_total = (ledger.peak_bytes() + margin) / 30 * 32,
+          .smallest_total = largest_operator_ + margin + 2 * room_.granule(),
+          .misses = misses_,
+          .recomputes = recomputes_};
+}
+
+// --- Work
+
+std::shared_ptr<Buffer> Total::Find(c10::StorageImpl& storage) {
+  return swapper_.Find(storage, /*attach=*/true);
+}
+
+void Total::Pin(std::span<const Operand> operands, Moment moment, PinnedBuffers& pinned) {
+  const std::scoped_lock lock(lock_);
+  // A kernel's temporaries are known by their addresses, and so must not move.
+  const bool attach = Operation::MayAttach();
+  for (size_t i = 0; i < operands.size() && !deferred_.empty(); ++i) {
+    const std::shared_ptr<Buffer> buffer = swapper_.Find(*operands[i].storage, attach);
+    if (buffer != nullptr) DeferredWork::RunFor(*buffer, *this);
+  }
+  const size_t first = pinned.size();
+  c10::SmallVector<c10::StorageImpl*, 6> storages;
+  for (const auto& [storage, access] : operands) {
+    std::shared_ptr<Buffer> buffer = swapper_.Find(*storage, attach);
+    if (buffer == nullptr) continue;
+    room_.Unlist(*buffer);
+    ++buffer->pins;
+    pinned.push_back({std::move(buffer), access});
+    storages.push_back(storage);
+  }
+  const std::span<PinnedBuffer> added = std::span(pinned.begin(), pinned.end()).subspan(first);
+  if (moment.op != 0) {
+    holds_.Tick();
+    if (room_.planning()) Predict(added, moment);
+  }
+  if (added.empty()) return;
+
+  tg_stream stream = swapper_.supply().CurrentStream();
+  if (swapper_.supply().IsCapturing()) {
+    for (const PinnedBuffer& one : added) {
+      TORCH_CHECK(!one.buffer->is_away(),
+                  "Tidegate: a CUDA graph cannot capture a tensor that has "
+                  "left the device. Raise total_budget, or do without the graph");
+    }
+    for (size_t i = 0; i < added.size(); ++i) {
+      Swapper::Wake(*added[i].buffer, *storages[i]);
+      holds_.Lend(*added[i].buffer, LoanTerm::kForever);
+    }
+    return;
+  }
+  bool waits = false;
+  for (PinnedBuffer& one : added) {
+    if (one.access == Access::kNone) continue;
+    if (!one.buffer->block) Fetch(one, stream);
+    waits = waits || (one.buffer->is_away() && !Swapper::IsIdle(*one.buffer));
+  }
+  if (waits && moment.op != 0) room_.LookAhead();
+  for (size_t i = 0; i < added.size(); ++i) {
+    if (added[i].access != Access::kNone) Arrive(added[i], *storages[i], stream);
+  }
+}
+
+void Total::Predict(std::span<PinnedBuffer> buffers, Moment moment) {
+  const auto weight = std::ranges::find_if(
+      buffers, [](const PinnedBuffer& one) { return one.buffer->trail.weight != 0; });
+  Buffer* const anchor = weight != buffers.end() ? weight->buffer.get() : nullptr;
+  const bool trains = c10::GradMode::is_enabled();
+  if (anchor != nullptr && moment.counted) {
+    if (anchor->trail.step != forecast_.step())
+      anchor->first_used_in_call = phase == Phase::kModelCall && !InBackwardPass();
+    recomputes_ = recomputes_ || (trains && InBackwardPass());
+  }
+  forecast_.Advance(moment.op, anchor != nullptr ? &anchor->trail : nullptr, trains,
+                    moment.counted);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    buffers[i].buffer->loaded_in_vain = false;
+    forecast_.Use(buffers[i].buffer->trail, i, buffers[i].access);
+  }
+}
+
+void Total::Fetch(PinnedBuffer& pinned, tg_stream stream) {
+  Buffer& buffer = *pinned.buffer;
+  const std::shared_ptr<Model> model = buffer.model;
+  const Block block = Claim(buffer.size, stream, model.get());
+  if (!block && model != nullptr && model->resident + buffer.size > model->budget) {
+    const size_t needed = model->resident + Operation::BytesAwayOf(*model, buffer);
+    swapper_.supply().ThrowOutOfMemory(
+        buffer.size, c10::str("budget ", InMib(model->budget), " is too small for the weights of ",
+                              Operation::NameOfCurrent(),
+                              ". The smallest budget that works for it "
+                              "is ",
+                              InMib(needed), " (", needed, " bytes). Raise the budget."));
+  }
+  if (!block) swapper_.supply().ThrowOutOfMemory(buffer.size, Explain(buffer.size));
+  // Another thread may have fetched it meanwhile.
+  if (buffer.block) {
+    swapper_.supply().FreeBlock(block.start);
+    return;
+  }
+  const bool load = pinned.access != Access::kOverwrite || buffer.pins > 1;
+  swapper_.Give(buffer, block, load);
+  pinned.unfilled = !load;
+  misses_ += load ? 1 : 0;
+}
+
+void Total::Arrive(const PinnedBuffer& pinned, c10::StorageImpl& storage, tg_stream stream) {
+  Buffer& buffer = *pinned.buffer;
+  while (buffer.is_away()) {
+    TORCH_CHECK(buffer.block, "Tidegate: another thread could not load ", buffer.label());
+    const uint64_t copies = buffer.copies;
+    const bool loaded = swapper_.Await(buffer, stream);
+    if (!buffer.is_away() || buffer.copies != copies) continue;
+    if (!loaded) {
+      const std::string error = tg_last_error();
+      if (buffer.block) swapper_.Drop(buffer);
+      TORCH_CHECK(false, "Tidegate: ", error);
+    }
+    if (buffer.block && (pinned.unfilled || !swapper_.ReloadIfWritten(buffer)))
+      swapper_.Install(buffer, storage);
+  }
+  const bool written = Swapper::Wake(buffer, storage) || pinned.access != Access::kRead;
+  const bool is_new_stream = std::ranges::find(buffer.streams, stream) == buffer.streams.end();
+  // If the store has failed the buffer is dirty, as it is about to be anyway.
+  if (is_new_stream || (written && buffer.state != State::kDirty)) swapper_.Await(buffer, stream);
+  if (is_new_stream) swapper_.NoteStream(buffer, stream);
+  if (written && !pinned.unfilled) buffer.state = State::kDirty;
+}
+
+void Total::Unpin(PinnedBuffers& pinned, std::span<c10::StorageImpl* const> results, Moment moment,
+                  bool succeeded) {
+  if (PlaceOf(swapper_.device()) != this) return;
+  const std::scoped_lock lock(lock_);
+  const bool plans = moment.op != 0 && room_.planning();
+  // The results' places follow those of any operands.
+  size_t position = 1024;
+  for (c10::StorageImpl* storage : results) {
+    std::shared_ptr<Buffer> buffer = Find(*storage);
+    if (buffer == nullptr || buffer->listed || buffer->pins > 0) continue;
+    if (plans) forecast_.Use(buffer->trail, position++, Access::kOverwrite);
+    ++buffer->pins;
+    pinned.push_back({std::move(buffer), Access::kRead});
+  }
+  const bool may_move = plans && succeeded && !swapper_.supply().IsCapturing();
+  for (const auto& [buffer, access, unfilled] : std::exchange(pinned, {})) {
+    if (unfilled && buffer->block && buffer->state != State::kDead) {
+      // Work that has failed may have written nothing, and the home still has the old contents.
+      if (succeeded || !swapper_.Drop(*buffer)) buffer->state = State::kDirty;
+    }
+    --buffer->pins;
+    room_.List(*buffer);
+    if (may_move && buffer->listed && buffer->trail.will_leave && buffer->state == State::kDirty &&
+        room_.is_short())
+      swapper_.Store(*buffer);
+  }
+  if (may_move) room_.LookAhead();
+}
+
+bool Total::HasRoomFor(size_t more) {
+  const std::scoped_lock lock(lock_);
+  return !room_.is_short() && more <= room_.spare() && swapper_.ledger().away() == 0;
+}
+
+void Total::EndOperator(size_t bytes) {
+  --running_;
+  if (bytes > largest_operator_.load(std::memory_order_relaxed)) largest_operator_ = bytes;
+}
+
+void Total::EndStep() {
+  const std::scoped_lock lock(lock_);
+  if (swapper_.supply().IsCapturing()) return;
+  forecast_.EndStep();
+  tg_swap_next_pass(swapper_.space().get(), swapper_.OrHost(swapper_.supply().CurrentStream()));
+  holds_.EndStepLoans();
+  HomeTrimmer::Get().Clear();
+}
+
+// --- Storages
+
+void Total::OnTripped(Buffer& buffer) {
+  buffer.armed = false;
+  holds_.Lend(buffer, LoanTerm::kLaunch);
+}
+
+void* Total::Lend(c10::StorageImpl& storage, LoanTerm term) {
+  const bool outside = term == LoanTerm::kStep || term == LoanTerm::kAtHome;
+  // Running one of them later could need the room of what has been lent by then.
+  if (outside) DeferredWork::RunAll(*this);
+  const std::scoped_lock lock(lock_);
+  const std::shared_ptr<Buffer> buffer = Find(storage);
+  if (buffer == nullptr) return nullptr;
+  DeferredWork::RunFor(*buffer, *this);
+  // A program that saves takes every address first. Homes can be lent without a limit.
+  const bool prefers_home = term == LoanTerm::kAtHome || (outside && buffer->is_away()) ||
+                            holds_.lent_bytes() + buffer->size > room_.limit() / 4;
+  if (prefers_home && term != LoanTerm::kForever && swapper_.device().is_cpu() &&
+      room_.planning() && buffer->pins == 0) {
+    if (void* const home = LendHome(storage)) return home;
+  }
+  PinnedBuffers pinned;
+  const auto unpin = c10::make_scope_exit([&] { Unpin(pinned, {}, {}, /*succeeded=*/true); });
+  const Operand operand = {&storage, Access::kWrite};
+  Pin({&operand, 1}, {}, pinned);
+  holds_.Lend(*buffer, outside ? LoanTerm::kStep : term);
+  return buffer->block.data;
+}
+
+void* Total::LendHome(c10::StorageImpl& storage) {
+  const std::shared_ptr<Buffer> buffer = Find(storage);
+  room_.List(*buffer);
+  if (!buffer->is_away()) {
+    // Whoever has tripped the wire may have written, but no longer holds the address.
+    if (Swapper::Wake(*buffer, storage)) {
+      swapper_.Await(*buffer, nullptr);
+      buffer->state = State::kDirty;
+    }
+    room_.Evict(*buffer);
+    // Without room on the disk it stays.
+    if (!buffer->is_away()) swapper_.Rest(*buffer);
+  }
+  if (!buffer->is_away()) return nullptr;
+  std::byte* const home = Swapper::HomeOf(*buffer);
+  HomeTrimmer::Get().Watch({home, buffer->size});
+  return home;
+}
+
+bool Total::Classify(c10::StorageImpl& storage, Kind kind) {
+  const std::scoped_lock lock(lock_);
+  const std::shared_ptr<Buffer> buffer = Find(storage);
+  if (buffer != nullptr && buffer->model == nullptr && buffer->kind != kind)
+    swapper_.Classify(*buffer, kind, nullptr);
+  if (buffer != nullptr) room_.List(*buffer);
+  return buffer != nullptr;
+}
+
+bool Total::TakeWeight(c10::StorageImpl& storage, const std::string& name,
+                       const std::shared_ptr<Model>& model, bool fixed) {
+  const std::scoped_lock lock(lock_);
+  std::shared_ptr<Buffer> buffer = Find(storage);
+  if (buffer == nullptr && storage.nbytes() < kSmallestMovable) buffer = swapper_.AddSmall(storage);
+  if (buffer == nullptr) return false;
+  if (buffer->model == nullptr) {
+    room_.Unlist(*buffer);
+    ++buffer->pins;
+    const auto unpin = c10::make_scope_exit([&] { --buffer->pins; });
+    if (buffer->block)
+      room_.ShrinkTo(model->budget - std::min(model->budget, buffer->size), model.get());
+    buffer->name = name;
+    buffer->trail.weight = buffer->id;
+    swapper_.Classify(*buffer, Kind::kWeights, model);
+  }
+  room_.List(*buffer);
+  if (fixed) Lend(storage, LoanTerm::kForever);
+  return true;
+}
+
+void Total::NewWeightInFile(c10::StorageImpl& storage, const std::string& name, size_t size,
+                            const char* path, uint64_t offset) {
+  const std::scoped_lock lock(lock_);
+  swapper_.AddInFile(storage, name, size, path, offset);
+}
+
+void Total::Park(Model& model) {
+  DeferredWork::RunAll(*this);
+  const std::scoped_lock lock(lock_);
+  holds_.EndStepLoans();
+  room_.ShrinkTo(0, &model);
+  Check(tg_pool_trim(swapper_.runtime(), -1, nullptr));
+}
+
+}  // namespace tidegate::pytorch::total
