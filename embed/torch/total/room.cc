@@ -203,9 +203,16 @@ void Room::LookAhead() {
 }
 
 bool Room::LoadAhead(Buffer& buffer) {
-  if (!MakeRoom(buffer.size, buffer.model.get(), buffer.trail.due + Forecast::kSoon)) return false;
+  const uint64_t spared_until = buffer.trail.due + Forecast::kSoon;
+  if (!MakeRoom(buffer.size, buffer.model.get(), spared_until)) return false;
   if (!buffer.listed || buffer.block) return true;
-  const Block block = swapper_.TryAllocate(buffer.size, swapper_.supply().CurrentStream());
+  tg_stream stream = swapper_.supply().CurrentStream();
+  Block block = swapper_.TryAllocate(buffer.size, stream);
+  // There are enough free bytes, but they are in pieces.
+  while (!block && EvictOne({granule_, nullptr, spared_until})) {
+    if (!buffer.listed || buffer.block) return true;
+    block = swapper_.TryAllocate(buffer.size, stream);
+  }
   Unlist(buffer);
   try {
     if (block) swapper_.Give(buffer, block, /*load=*/true);
