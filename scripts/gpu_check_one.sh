@@ -179,6 +179,22 @@ check_speed() {
   in_python offload_vs_accelerate.py "${options[@]}" --json | tee "$figures"
 }
 
+check_total() {
+  local options=(--device=cuda:0 --rows=llama-1b)
+  need_modules torch transformers || return
+  if $stand_in; then
+    options=(--device=cpu --rows=tiny --rounds=1)
+  else
+    need_cuda_pytorch || return
+  fi
+  in_python total_budget.py "${options[@]}" --json | tee "$figures"
+}
+
+check_kernels() {
+  if $stand_in; then export TIDEGATE_BENCH_VALUES=$((1 << 18)); fi
+  BENCHMARK_FILTER='^BM_Kernel' check_bench
+}
+
 check_thrust() {
   if ! $stand_in; then
     on_gpu thrust_scan

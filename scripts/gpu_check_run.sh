@@ -23,6 +23,9 @@ offload     150  Compares offloaded transformers models with resident ones. With
                  PyTorch computes on the CPU, here and in the next
 speed       400  Times decoding, forward passes, LoRA and QLoRA beside the resident model,
                  Accelerate and diffusers' group offloading. A run of all checks has no time for it
+total       500  Times the training of a 1B model under a total, beside the plain run, FSDP's CPU
+                 offload and save_on_cpu. Needs 64 GiB on the host. A run of all has no time for it
+kernels      30  Times the norm, AdamW and cast kernels beside a copy in the device's memory
 bench        45  The benchmarks that reach the driver; BENCHMARK_FILTER chooses others"
 # With the time to stop a check and write the report, a plain run stays under eight minutes.
 DEADLINE=460

@@ -59,7 +59,7 @@ stress_fuzz() {
 
 stress_models() {
   (TIDEGATE_STRESS_MODEL_PROGRAMS=${TIDEGATE_STRESS_MODEL_PROGRAMS:-500} \
-    run_pytest tests/python/test_random_programs.py --quiet)
+    run_pytest tests/python/test_{random_programs,total_random}.py --quiet)
   (run_pytest --device cpu --pretrained tests/python/test_quantised.py -k qlora --quiet)
 }
 

@@ -10,7 +10,7 @@ import pytest
 
 # Each process is forked from one that has imported these, which saves seconds.
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["pytest", "torch", "tidegate.torch"])
+_server.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "tidegate.torch"])
 
 
 def _run(module, name, arguments, parent):

@@ -129,14 +129,19 @@ class Program:
 ACTIONS = [name for name in vars(Program) if not name.startswith("_")]
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_a_random_program(offload, seed):
+def compare(seed, offload, between=lambda: None):
     plain, offloaded = Program(seed, None), Program(seed, offload)
     actions = random.Random(seed).choices(ACTIONS + ["backward", "step", "evaluate"], k=STEPS)
     for done, action in enumerate([*actions, "export", "save"]):
+        between()
         try:
             steps.assert_same(getattr(offloaded, action)(), getattr(plain, action)())
         except AssertionError as error:
             raise AssertionError(f"in {action}, after {actions[:done]}") from error
     stats = offloaded._handle.stats()
     assert stats["peak_device_bytes"] <= stats["budget_bytes"]
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_a_random_program(offload, seed):
+    compare(seed, offload)

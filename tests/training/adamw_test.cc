@@ -288,5 +288,36 @@ TEST_P(AdamWOnDeviceTest, GivesTheHostsBitsEvenAfterTheHandleIsGone) {
   }
 }
 
+TEST_P(AdamWOnDeviceTest, ManyTensorsOfAnySizeAndAlignmentHaveTheBitsOfEachAlone) {
+  const State& start = Start();
+  const AdamWSlice all = {Upload(start.weights), Upload(start.gradient), Upload(start.first),
+                          Upload(start.second),  Upload(start.bf16),     kCount};
+  const AdamW adamw = Must(AdamW::Create(1));
+  State expected = start;
+  std::vector<double> sums;
+  std::vector<AdamWUpdate> updates;
+  std::vector<std::span<const float>> gradients;
+  // More than either kernel takes in one launch, and one of them empty.
+  for (size_t at = 0, size = 0; at < kCount; at += size, size += 19) {
+    const AdamWSlice own = expected.Slice(at, size);
+    const AdamWStep& step = kSteps[updates.size() % 2];
+    std::ranges::copy(PlainPartialSums({own.gradient, own.count}), std::back_inserter(sums));
+    adamw.Update(own, step);
+    updates.push_back({{all.weights + at, all.gradient + at, all.first_moment + at,
+                        all.second_moment + at, all.bf16_weights + at, own.count},
+                       step});
+    gradients.emplace_back(all.gradient + at, own.count);
+  }
+  ASSERT_GT(updates.size(), internal::Batch<internal::SumSquaresParameters>::kMost);
+  double* const device_sums = Upload(std::vector<double>(sums.size(), -1));
+  ASSERT_OK(adamw.SumSquaresOfEach(*backend_, stream_, gradients, device_sums));
+  ASSERT_OK(adamw.Update(*backend_, stream_, updates));
+
+  const State state = {Download(all.weights), Download(all.gradient), Download(all.first_moment),
+                       Download(all.second_moment), Download(all.bf16_weights)};
+  EXPECT_TRUE(state == expected);
+  EXPECT_TRUE(SameBits(Download(device_sums, sums.size()), sums));
+}
+
 }  // namespace
 }  // namespace tidegate::test

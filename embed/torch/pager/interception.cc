@@ -120,6 +120,7 @@ std::optional<c10::KernelFunction> ChooseKernel(const c10::OperatorHandle& op) {
     return std::nullopt;
   if (schema.overload_name().empty()) {
     if (name == "aten::cat") return KernelFor<RunConcatenation, total::RunResidentConcatenation>();
+    if (name == "aten::copy_") return KernelFor<RunPaged, total::RunResidentCopy>();
     if (name == "aten::clone") return KernelFor<RunClone>();
     if (name == "aten::zeros_like") return KernelFor<RunZerosLike, total::RunAsItIs>();
     if (name == "aten::resize_" || name == "aten::resize_as_") return KernelFor<RunResize>();

@@ -29,7 +29,8 @@ class RecentHomes {
     size_t size;
   };
 
-  void Remove(const std::shared_ptr<PagedStorage>& paged) TG_LOCKS_REQUIRED(mu_);
+  // Returns whether it was there.
+  bool Remove(const std::shared_ptr<PagedStorage>& paged) TG_LOCKS_REQUIRED(mu_);
   // Puts the oldest away while there are more than `count` and they take more than `bytes`.
   void Shrink(size_t count, size_t bytes);
 
@@ -37,6 +38,8 @@ class RecentHomes {
   // Oldest first.
   std::deque<Entry> entries_ TG_GUARDED_BY(mu_);
   size_t bytes_ TG_GUARDED_BY(mu_) = 0;
+  // The sizes of the homes that have been touched since the C library last gave memory back.
+  size_t untrimmed_ TG_GUARDED_BY(mu_) = 0;
 };
 
 }  // namespace tidegate::pytorch

@@ -1,8 +1,8 @@
 // A total's functions for Python, in the manner of pager/exports.h.
 //
 // A `total` is the result of tg_pytorch_total_open(). A `member` is a handle that stands for one
-// offloaded model. Functions that take only a storage do nothing unless a total is in force on its
-// device.
+// offloaded model. Functions that take only a storage do nothing unless its device has
+// had a total.
 
 #ifndef TIDEGATE_EMBED_TORCH_TOTAL_EXPORTS_H_
 #define TIDEGATE_EMBED_TORCH_TOTAL_EXPORTS_H_

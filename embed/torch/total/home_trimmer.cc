@@ -24,6 +24,11 @@ size_t MappedFileBytes() {
 
 }  // namespace
 
+void PageOut(std::span<const std::byte> bytes) {
+  const size_t head = reinterpret_cast<uintptr_t>(bytes.data()) % kBytesOfAPage;
+  madvise(const_cast<std::byte*>(bytes.data()) - head, bytes.size() + head, kAdvicePageOut);
+}
+
 HomeTrimmer& HomeTrimmer::Get() {
   // Never destroyed, since its thread may outlive main().
   static HomeTrimmer& trimmer = *[] {
@@ -34,9 +39,8 @@ HomeTrimmer& HomeTrimmer::Get() {
 }
 
 void HomeTrimmer::Watch(std::span<std::byte> home) {
-  const size_t head = reinterpret_cast<uintptr_t>(home.data()) % kBytesOfAPage;
   const std::scoped_lock lock(mutex_);
-  homes_.emplace(home.data() - head, home.size() + head);
+  homes_.emplace(home.data(), home.size());
   if (!std::exchange(running_, true)) std::thread([this] { Run(); }).detach();
 }
 
@@ -63,7 +67,7 @@ void HomeTrimmer::Run() {
     least = std::min(least, mapped);
     if (mapped < least + kAllowedGrowth) continue;
     // If a home is gone and its addresses are another's, this advice is harmless to that.
-    for (const auto& [start, size] : homes_) madvise(start, size, kAdvicePageOut);
+    for (const auto& [start, size] : homes_) PageOut({start, size});
     least = MappedFileBytes();
     last_growth = std::chrono::steady_clock::now();
   }

@@ -15,6 +15,9 @@
 
 namespace tidegate::pytorch::total {
 
+// Takes the clean pages of a mapped file out of the process's memory. It loses no write.
+void PageOut(std::span<const std::byte> bytes);
+
 class HomeTrimmer {
  public:
   static HomeTrimmer& Get();
@@ -26,7 +29,7 @@ class HomeTrimmer {
   void Run();
 
   std::mutex mutex_;
-  // The first page and the size of each.
+  // The start and the size of each.
   std::set<std::pair<std::byte*, size_t>> homes_;
   bool running_ = false;
 };

@@ -15,6 +15,7 @@
 #include "tidegate/torch/pager/interception.h"
 #include "tidegate/torch/pager/kernels.h"
 #include "tidegate/torch/pager/storage_link.h"
+#include "tidegate/torch/total/home_trimmer.h"
 #include "tidegate/torch/total/operation.h"
 
 namespace tidegate::pytorch::total {
@@ -200,6 +201,19 @@ void RunResident(const Call& call, Next next) {
   next(call);
   if (operation.is_outermost()) AddResults(call, operation);
   operation.End();
+}
+
+void RunResidentCopy(const Call& call, Next next) {
+  const at::Tensor source = call.arguments()[1].toTensor();
+  RunResident(call, next);
+  // safetensors maps its file, which would stay in memory until the last tensor has been copied.
+  if (!source.is_cpu() || !source.has_storage() || source.storage().resizable() ||
+      source.layout() != c10::kStrided || !source.is_contiguous())
+    return;
+  const at::Tensor& target = call.results().front().toTensor();
+  Total* const total = target.is_cpu() && target.has_storage() ? Total::Of(c10::kCPU) : nullptr;
+  if (total != nullptr && total->IsWeightShortOfRoom(*target.storage().unsafeGetStorageImpl()))
+    PageOut({static_cast<const std::byte*>(source.const_data_ptr()), source.nbytes()});
 }
 
 void RunResidentByElement(const Call& call, Next next) {

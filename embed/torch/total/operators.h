@@ -11,6 +11,8 @@ using Next = void (*)(const Call&);
 
 // Any operator that is not one of those below.
 void RunResident(const Call& call, Next next);
+// copy_, by which a checkpoint is loaded into a weight.
+void RunResidentCopy(const Call& call, Next next);
 // One that treats each element of its lists on its own. If memory is short it runs once for each.
 void RunResidentByElement(const Call& call, Next next);
 // cat. If memory is short it copies one input at a time.

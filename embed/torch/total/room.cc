@@ -26,10 +26,9 @@ Room::Room(Swapper& swapper, const Forecast& forecast, std::function<void(Buffer
 
 void Room::SetLimit(size_t limit, size_t plan_above) {
   limit_ = limit;
-  soft_limit_ = limit - std::max(limit / 32, std::min(4 * granule_, limit / 4));
+  soft_limit_ = limit - std::max(limit / 16, std::min(4 * granule_, limit / 4));
   plan_above_ = plan_above;
   window_ = std::min(limit / 10, kLargestWindow);
-  last_eviction_ = 0;
   Recount();
 }
 
@@ -40,6 +39,7 @@ void Room::BeginPlanning() {
 
 void Room::EndPlanning() {
   planning_ = false;
+  last_eviction_ = 0;
   for (const std::shared_ptr<Buffer>& buffer : swapper_.Residents()) {
     Unlist(*buffer);
     const auto storage = buffer->storage ? buffer->storage->lock() : nullptr;
@@ -160,6 +160,7 @@ Block Room::Claim(size_t size, tg_stream stream, Model* model) {
   MakeRoom(size, model, 0);
   while (model == nullptr || model->resident + size <= model->budget) {
     if (const Block block = swapper_.TryAllocate(size, stream)) return block;
+    if (limit_ == kNoLimit && !planning_) break;
     BeginPlanning();
     Recount();
     if (!EvictOne({.bytes = granule_})) break;

@@ -122,6 +122,13 @@ std::vector<std::shared_ptr<Buffer>> Swapper::Absentees() const {
 
 void Swapper::Classify(Buffer& buffer, Kind kind, std::shared_ptr<Model> model) {
   ledger_.Remove(buffer);
+  // A gradient's store may begin before autograd has shown what it is.
+  if (kind == Kind::kGradients && buffer.copies == 1 && !buffer.in_checkpoint) {
+    uint64_t& stored = ledger_.of(buffer.kind).stored;
+    const uint64_t moved = std::min<uint64_t>(stored, buffer.size);
+    stored -= moved;
+    ledger_.of(kind).stored += moved;
+  }
   buffer.kind = kind;
   buffer.model = std::move(model);
   ledger_.Add(buffer);

@@ -50,8 +50,7 @@ Total::Total(c10::Device device, Supply& supply, tg_runtime* runtime)
 
 Total* Total::Of(c10::Device device) {
   if (!device.is_cpu() && !(device.is_cuda() && device.has_index())) return nullptr;
-  Total* const total = PlaceOf(device).load(std::memory_order_acquire);
-  return total != nullptr && total->in_force_.load(std::memory_order_acquire) ? total : nullptr;
+  return PlaceOf(device).load(std::memory_order_acquire);
 }
 
 Total& Total::Open(c10::Device device, Supply& supply, tg_runtime* runtime) {
@@ -68,9 +67,8 @@ Total& Total::Open(c10::Device device, Supply& supply, tg_runtime* runtime) {
 // --- The allocator's calls
 
 void* Total::Allocate(size_t size, tg_stream stream) {
-  if (size < kSmallestMovable || !in_force_) {
-    void* const block = swapper_.supply().TryAllocateBlock(size, stream);
-    if (block != nullptr || !in_force_) return block;
+  if (size < kSmallestMovable) {
+    if (void* const block = swapper_.supply().TryAllocateBlock(size, stream)) return block;
   }
   const std::scoped_lock lock(lock_);
   const Block block = Claim(size, stream, nullptr);
@@ -87,7 +85,7 @@ Block Total::Claim(size_t size, tg_stream stream, Model* model) {
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   while (true) {
     if (const Block block = room_.Claim(size, stream, model)) return block;
-    if (size > room_.limit()) return {};
+    if (size > room_.limit() || !room_.planning()) return {};
     if (holds_.EndOne(swapper_, lock_)) continue;
     // Other threads' operators will let go of their buffers, unless those wait too.
     const int own = Operation::current() != nullptr ? 1 : 0;
@@ -125,7 +123,7 @@ void* Total::Bury(Buffer& buffer) {
 }
 
 std::string Total::Explain(size_t size) {
-  if (!in_force_ || room_.limit() == kNoLimit) return tg_last_error();
+  if (room_.limit() == kNoLimit) return tg_last_error();
   const Operation* const operation = Operation::current();
   const size_t results = operation != nullptr ? operation->BytesStillToMake() : 0;
   const std::scoped_lock lock(lock_);
@@ -164,7 +162,6 @@ void Total::SetLimit(size_t limit, size_t plan_above) {
     room_.ShrinkTo(room_.used() - std::min(room_.Evictable(), room_.granule()), nullptr);
   Check(status);
   room_.SetLimit(limit, plan_above);
-  in_force_ = true;
 }
 
 void Total::SetSpace(std::shared_ptr<tg_swap> space, size_t cache_limit) {
@@ -191,7 +188,7 @@ void Total::Leave(const Model& model) {
   }
   if (--members_ > 0) return;
   tg_pool_set_budget(swapper_.runtime(), -1, budget_after_);
-  room_.SetLimit(budget_after_ != 0 ? budget_after_ : kNoLimit, kNoLimit);
+  room_.SetLimit(kNoLimit, kNoLimit);
 }
 
 int Total::members() {
@@ -215,7 +212,6 @@ void Total::Dissolve() {
     swapper_.LeaveHomeForGood(*buffer);
   room_.EndPlanning();
   tg_swap_trim(swapper_.space().get());
-  in_force_ = false;
 }
 
 Total::Figures Total::figures() {
@@ -485,6 +481,12 @@ void Total::NewWeightInFile(c10::StorageImpl& storage, const std::string& name, 
                             const char* path, uint64_t offset) {
   const std::scoped_lock lock(lock_);
   swapper_.AddInFile(storage, name, size, path, offset);
+}
+
+bool Total::IsWeightShortOfRoom(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(lock_);
+  const std::shared_ptr<Buffer> buffer = swapper_.Find(storage, /*attach=*/false);
+  return room_.planning() && buffer != nullptr && buffer->model != nullptr;
 }
 
 void Total::Park(Model& model) {

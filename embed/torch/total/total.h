@@ -68,7 +68,7 @@ class Total final : public Overseer {
 
   // Whether any device has ever had one in this process.
   static bool any() { return any_.load(std::memory_order_acquire); }
-  // Null unless one is in force there.
+  // Null unless it has had one. That goes on following tensors, for the sake of a later limit.
   static Total* Of(c10::Device device);
   // The device's own, which is made if need be.
   static Total& Open(c10::Device device, Supply& supply, tg_runtime* runtime);
@@ -86,7 +86,7 @@ class Total final : public Overseer {
   void Join(size_t budget_after);
   void Leave(const Model& model);
   int members();
-  // If no model is left, brings everything back and stops following operators.
+  // If no model is left, brings everything back.
   void Dissolve();
   Figures figures();
 
@@ -120,6 +120,8 @@ class Total final : public Overseer {
                   const std::shared_ptr<Model>& model, bool fixed);
   void NewWeightInFile(c10::StorageImpl& storage, const std::string& name, size_t size,
                        const char* path, uint64_t offset);
+  // Whether it is a weight, and the total may have to evict.
+  bool IsWeightShortOfRoom(c10::StorageImpl& storage);
   // Evicts all of the model's weights that can move.
   void Park(Model& model);
   // Null if its memory is no buffer. REQUIRES: the lock is held.
@@ -156,7 +158,6 @@ class Total final : public Overseer {
   Holds holds_;
   std::vector<std::shared_ptr<DeferredWork>> deferred_;
 
-  std::atomic<bool> in_force_ = false;
   int members_ = 0;
   size_t budget_after_ = 0;
   // The operators that have begun and not ended, and how many of them are waiting for room.

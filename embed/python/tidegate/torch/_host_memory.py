@@ -6,9 +6,12 @@ import os
 from ctypes import c_uint64
 from typing import NamedTuple
 
+from torch import Tensor
+
 from tidegate import _c
 from tidegate._c import api
 from tidegate._runtime import runtime_of
+from tidegate.torch._memory import data_address
 
 
 class HostOptions(NamedTuple):
@@ -27,12 +30,13 @@ def release_freed_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def page_out(address: int, size: int) -> None:
-    """Takes the clean pages of a mapped file out of the process's memory. It loses no write."""
-    head, madv_pageout = address % mmap.PAGESIZE, 21
-    ctypes.CDLL(None).madvise(
-        _c.Pointer(address - head), ctypes.c_size_t(size + head), madv_pageout
-    )
+def page_out_if_mapped(copied: Tensor) -> None:
+    """Takes a vector of bytes. A mapped checkpoint stays in memory until its last tensor goes."""
+    if copied.is_cpu and not copied.untyped_storage().resizable():
+        address, madv_pageout = data_address(copied) + int(copied.storage_offset()), 21
+        head = address % mmap.PAGESIZE
+        pages = _c.Pointer(address - head), ctypes.c_size_t(copied.nbytes + head)
+        ctypes.CDLL(None).madvise(*pages, madv_pageout)
 
 
 class FreedMemory:

@@ -1,7 +1,9 @@
 """Follows the steps of training for the totals: gradients, optimizers, and where a step ends."""
 
 import functools
+import gc
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch.optim.optimizer import (
 from tidegate.torch._buffers import Kind, Phase, classify, enter_phase
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._gradients import GradientHook
+from tidegate.torch._host_memory import page_out_if_mapped
 from tidegate.torch._memory import bytes_of
 from tidegate.torch._pager import is_paged, swap_memory
 from tidegate.torch._raw_pointers import is_exported, storage_of
@@ -27,13 +30,31 @@ def adopt(tensor: object, kind: Kind) -> None:
     storage = storage_of(tensor)
     if storage is None or classify(storage, kind) or is_paged(storage):
         return
-    if is_exported(storage) or (storage.device.type == "cpu" and storage.is_shared()):
+    # An array holds the storage too, beside the tensor and this function.
+    has_array = is_exported(storage) and torch._C._storage_Use_Count(storage._cdata) > 2
+    if has_array or (storage.device.type == "cpu" and storage.is_shared()):
         return
     copy = bytes_of(storage).clone().untyped_storage()
+    page_out_if_mapped(bytes_of(storage))
     with Exposures() as exposures:
         exposures.add([copy])
         swap_memory(storage, copy)
     classify(storage, kind)
+
+
+def _adopt_state(optimizer: Optimizer) -> None:
+    for entry in optimizer.state.values():
+        for value in entry.values() if isinstance(entry, dict) else ():
+            adopt(value, Kind.OPTIMIZER)
+
+
+def adopt_optimizers_of(weights: Iterable[Tensor]) -> None:
+    """Those that have stepped already. Nothing but the collector knows where they are."""
+    trainable = {id(weight) for weight in weights if weight.requires_grad}
+    for found in gc.get_objects() if trainable else ():
+        state = vars(found).get("state", ()) if issubclass(type(found), Optimizer) else ()
+        if not trainable.isdisjoint(map(id, state)):
+            _adopt_state(found)
 
 
 @dataclass
@@ -127,9 +148,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     if watched.before_unfinished is not None and watched.adopted == id(state):
         _drop_half_made_state(state, watched.before_unfinished)
     if watched.adopted != id(state):
-        for entry in state.values():
-            for value in entry.values() if isinstance(entry, dict) else ():
-                adopt(value, Kind.OPTIMIZER)
+        _adopt_state(optimizer)
     watched.adopted, watched.before_unfinished = id(state), len(state)
     enter_phase(Phase.OPTIMIZER_STEP)
 

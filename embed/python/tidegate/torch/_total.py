@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int32, c_uint64
@@ -54,7 +55,9 @@ class Total:
         self._as_parameter_ = Pointer()
         self._spaces: dict[HostOptions, _c.Handle] = {}
         self._space: _c.Handle | None = None
-        self._budget_before = 0
+        #: Whether tensors from before the total come on top of it.
+        self.has_older_tensors = False
+        self._looked_in = self._pool_limit = self._budget_before = 0
         index = -1 if device == CPU else device.index
         call("total_open", index, self.pool.supply(), self.pool.runtime, byref(self._as_parameter_))
         _buffers.note_in_use()
@@ -79,7 +82,7 @@ class Total:
         else:
             free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
             free -= min(1 << 30, free // 16)
-        return min(free, self._budget_without_members() or free)
+        return min(free, self._allocators_budget() or free)
 
     def join(
         self, limit: int, is_explicit: bool, budget: int | None, host: HostOptions, new_host: bool
@@ -87,45 +90,69 @@ class Total:
         """`new_host` says that the options were given, and are not just the defaults."""
         self.settle()
         is_first = not self.has_members
-        self._budget_before = self._budget_without_members()
+        self._budget_before = self._allocators_budget()
         if is_first or new_host:
             self._use_space(host)
         member = Member(self, budget, self._budget_before)
         before = self.limit, self.is_explicit
         try:
             self.limit, self.is_explicit = limit, is_explicit or (before[1] and not is_first)
-            self.apply_limit()
+            self._set_pool_limit(limit)
         except BaseException:
             self.limit, self.is_explicit = before
             member.leave()
             raise
         if is_first:
-            self.pool.reset_peaks()
             self.end_step()
         return member
 
-    def _budget_without_members(self) -> int:
-        return self._budget_before if self.has_members else self.pool.budget()
+    def _allocators_budget(self) -> int:
+        """What install_allocator() or the memory fraction has set, or 0."""
+        budget = self.pool.budget()
+        return self._budget_before if budget == self._pool_limit else budget
 
     def outside_bytes(self) -> int:
-        """What is on the device and counts, but is not in the pool."""
+        """What PyTorch holds on the device outside the pool, as far as that can be known."""
         streaming = sum(size for device, size in other_pools.values() if device == self.device)
         if self.device == CPU:
             return streaming
         reserved = torch.cuda.memory_reserved(self.device)
         return streaming + reserved - self.pool.stats()["reserved_bytes"]
 
-    def apply_limit(self, outside: int = 0) -> None:
-        limit = self.limit - outside
+    def count_older_tensors(self, warns: bool = False) -> None:
+        """Those from before the total cannot move, since anyone may have their addresses.
+
+        They count, unless they would take most of it. That is so while a second model is still
+        waiting for its own call of offload().
+        """
+        if self.device != CPU and self.has_older_tensors:
+            torch.cuda.empty_cache()
+        outside, in_pool = self.outside_bytes(), self.figures().untracked
+        counts = outside + in_pool <= self.limit // 2 or not self.is_explicit
+        wanted = max(self.limit - outside, self.granule) if counts else self.limit + in_pool
+        if wanted != self._pool_limit:
+            self._set_pool_limit(wanted)
+        self.has_older_tensors = not counts or self._pool_limit > wanted
+        if self.has_older_tensors and warns:
+            warnings.warn(
+                f"{in_words(outside + in_pool)} of tensors on {self.device} are older than the "
+                f"total of {in_words(self.limit)}. They cannot move, and come on top of it. Delete "
+                "them, or make them after offload().",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _set_pool_limit(self, limit: int) -> None:
         # Planning costs a little for each operator, and is of no use to a program that fits.
-        plan_above = limit // 4 if self.is_explicit else limit // 4 * 3
+        plan_above = c_uint64(limit // 4 if self.is_explicit else limit // 4 * 3)
         try:
-            call("total_set_limit", self, c_uint64(max(limit, 1)), c_uint64(max(plan_above, 0)))
+            call("total_set_limit", self, c_uint64(limit), plan_above)
         except BudgetError:
-            taken = outside + self.pool.stats()["reserved_bytes"]
-            raise refusal(
-                self.limit, "tensors that cannot move take", taken, 2 * self.granule
-            ) from None
+            # What is left in the pool cannot move.
+            self.pool.trim()
+            limit += self.pool.stats()["reserved_bytes"]
+            call("total_set_limit", self, c_uint64(limit), plan_above)
+        self._pool_limit = limit
 
     def _use_space(self, host: HostOptions) -> None:
         if self.has_members and host in self._spaces:
@@ -161,6 +188,9 @@ class Total:
 
     def begin_call(self) -> None:
         call("total_begin_call", self)
+        if self.has_older_tensors and self._looked_in != self.steps:
+            self._looked_in = self.steps
+            self.count_older_tensors(warns=True)
 
     def end_step(self) -> None:
         self.steps += 1
@@ -180,7 +210,7 @@ class Total:
         if away == 0 or 2 * away < self.limit - self.pool.stats()["reserved_bytes"]:
             call("total_dissolve", self)
         else:
-            self.apply_limit()
+            self._set_pool_limit(self.limit)
 
     def new_weight(self, name: str, home: _abi.tg_home_info) -> UntypedStorage:
         storage = empty_storage(self.device)
@@ -213,16 +243,6 @@ class Member:
 
     def park(self) -> None:
         call("total_park", self)
-
-
-def refusal(limit: int, cause: str, size: int, margin: int) -> BudgetError:
-    smallest = size + margin
-    error = BudgetError(
-        f"the total of {in_words(limit)} is too small: {cause} {in_words(size)}. The smallest "
-        f"total that can work is {in_words(smallest)} ({smallest} bytes). Raise total_budget."
-    )
-    error.smallest_budget = smallest
-    return error
 
 
 #: The device and the size of the pool of each model that streams within a budget of its own.

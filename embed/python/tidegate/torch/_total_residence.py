@@ -11,13 +11,13 @@ from tidegate.torch._buffers import SMALLEST_MOVABLE, Kind
 from tidegate.torch._checkpoint import Entry
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._fingerprint import Fingerprint
-from tidegate.torch._host_memory import page_out, release_freed_memory
-from tidegate.torch._memory import CPU, data_address
+from tidegate.torch._host_memory import page_out_if_mapped, release_freed_memory
+from tidegate.torch._memory import CPU
 from tidegate.torch._placement import Sources, keeps_former_memory, move, repoint
 from tidegate.torch._residence import Residence, plain_tensors
-from tidegate.torch._steps import GradientWatch, adopt
+from tidegate.torch._steps import GradientWatch, adopt, adopt_optimizers_of
 from tidegate.torch._survey import Storage, Weight, find_storages, find_weights
-from tidegate.torch._total import Member, Total, refusal
+from tidegate.torch._total import Member, Total
 
 
 def check_room(
@@ -42,7 +42,12 @@ def check_room(
     # The pool grows by granules, and keeps small tensors in granules of their own.
     margin = 3 * granule + -needed % granule
     if needed + margin > limit:
-        raise refusal(limit, cause, needed, margin)
+        error = BudgetError(
+            f"the total of {in_words(limit)} is too small: {cause} {in_words(needed)}. The "
+            f"smallest total that can work is {needed + margin} bytes. Raise total_budget."
+        )
+        error.smallest_budget = needed + margin
+        raise error
 
 
 class TotalResidence(Residence):
@@ -75,10 +80,11 @@ class TotalResidence(Residence):
             self.update()
         else:
             self._place(weights, Sources(values))
+        adopt_optimizers_of(weight.tensor for weight in weights)
         release_freed_memory()
         if self.device != CPU:
             torch.cuda.empty_cache()
-        self.total.apply_limit(self.total.outside_bytes())
+        self.total.count_older_tensors()
         self.total.pool.reset_peaks()
 
     def update(self) -> None:
@@ -151,9 +157,7 @@ class TotalResidence(Residence):
 
     def _move_into_the_pool(self, storage: Storage, sources: Sources) -> None:
         memory = sources.on_device(storage, self.device)
-        if self.device == CPU and not storage.memory.resizable():
-            # It may be part of a mapped checkpoint, which stays mapped until its last tensor goes.
-            page_out(data_address(storage.current()) + storage.start, storage.size)
+        page_out_if_mapped(storage.current())
         with Exposures() as exposures:
             exposures.add([memory])
             move(storage, memory)
