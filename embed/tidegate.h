@@ -772,14 +772,15 @@ tg_status tg_swap_stats(tg_swap* swap, tg_swap_usage* usage);
 tg_status tg_slot_open(tg_swap* swap, const char* name, uint64_t size, const char* path,
                        uint64_t offset, tg_slot** slot);
 tg_status tg_slot_close(tg_slot* slot);
-// Both return once the copy has begun. Keep its memory alive until it has ended. A full disk shows
-// in tg_slot_store() itself.
+// Both return once the copy has begun. Keep its memory alive until after tg_slot_wait(). A full
+// disk shows in tg_slot_store() itself.
 tg_status tg_slot_load(tg_slot* slot, const tg_slot_copy* copy);
 tg_status tg_slot_store(tg_slot* slot, const tg_slot_copy* copy);
 // Makes the stream's future work follow the slot's copies. The caller itself waits for those with
 // files and pageable memory, and gets their error until the next copy begins.
 tg_status tg_slot_wait(tg_slot* slot, const tg_stream* stream);
-tg_status tg_slot_query(tg_slot* slot, int32_t* complete);
+// Says whether that, for a stream, would return without blocking the caller.
+tg_status tg_slot_query(tg_slot* slot, int32_t* ready);
 // Where the device is the host, ordinary code can read and write the slot at this address, which
 // only a store of all of it changes. It is null on a GPU, and while the slot has no contents.
 tg_status tg_slot_address(tg_slot* slot, void** address);

@@ -48,8 +48,8 @@ struct SwapCopy {
 // The home of one buffer. Its copies run in the order of the calls.
 class SwapSlot {
  public:
-  // Both return once the copy has begun. Keep its memory alive until Wait() or Query() says that it
-  // has ended. A full disk shows in Store() itself. A slot with no contents, or with those of a
+  // Both return once the copy has begun. Keep its memory alive until after Wait().
+  // A full disk shows in Store() itself. A slot with no contents, or with those of a
   // file, must first be stored whole.
   absl::Status Load(const SwapCopy& copy) const;
   absl::Status Store(const SwapCopy& copy) const;
@@ -58,7 +58,7 @@ class SwapSlot {
   // itself waits for those with files and pageable memory. Their error is returned until the next
   // copy begins.
   absl::Status Wait(const std::optional<Stream>& stream) const;
-  // Whether Wait() would hold nobody up.
+  // Whether Wait() for a stream would return without blocking the caller.
   absl::StatusOr<bool> Query() const;
 
   // Where the device is the host, ordinary code can read and write the slot at this address, which

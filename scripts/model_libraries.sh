@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # The packages of third_party/model-libraries.txt, in a folder that any PyTorch's Python can use.
 
-MODEL_LIBRARIES=$CACHE/model-libraries
+# dill, with which datasets hashes, tells libraries from user code by "site-packages" in their path.
+MODEL_LIBRARIES=$CACHE/model-site-packages
 
 # Installs them if need be, and makes them importable.
 use_model_libraries() {

@@ -55,10 +55,8 @@ ROWS = {
 def configure(model: str) -> Any:
     if model == "gpt2-355m":
         return transformers.GPT2Config(n_layer=24, n_head=16, n_embd=1024)
-    names = (
-        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
-        "num_key_value_heads"
-    ).split()
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    names += ["num_attention_heads", "num_key_value_heads"]
     shape = {
         "smollm2": (49152, 576, 1536, 30, 9, 3),
         "llama-1b": (32000, 2048, 5632, 22, 32, 4),
@@ -211,7 +209,7 @@ class Disk:
 
 
 def fewest_bytes(figures: dict[str, Any]) -> tuple[int, int]:
-    """What is alive at the peak and does not fit is read in each step. Unless frozen, it is written."""
+    """What is alive at the peak and does not fit is read each step, and unless frozen written."""
     peak = figures["resident_budget_bytes"] * 15 // 16
     excess = max(peak - figures["total_budget_bytes"], 0)
     return excess, max(excess - figures["frozen_bytes"], 0)

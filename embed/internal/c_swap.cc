@@ -157,8 +157,8 @@ tg_status tg_slot_wait(tg_slot* slot, const tg_stream* stream) {
   });
 }
 
-tg_status tg_slot_query(tg_slot* slot, int32_t* complete) {
-  return Guard(complete, [=]() -> absl::StatusOr<int32_t> {
+tg_status tg_slot_query(tg_slot* slot, int32_t* ready) {
+  return Guard(ready, [=]() -> absl::StatusOr<int32_t> {
     TG_ASSIGN_OR_RETURN(const SlotHandle* const handle, FindInThisProcess(slots, slot));
     return handle->slot.Query();
   });

@@ -1,4 +1,4 @@
-"""Two ranks under totals equal two plain ranks. One pair of processes runs this file for all cases."""
+"""Two ranks under totals equal two plain ranks. One pair of processes runs all cases."""
 
 import contextlib
 import datetime

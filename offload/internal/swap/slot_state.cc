@@ -105,9 +105,10 @@ absl::Status SlotState::Wait(const std::optional<Stream>& stream) {
 
 absl::StatusOr<bool> SlotState::Query() {
   MutexLock lock(mu_);
-  const Fence copies = copies_;
+  Fence on_host;
+  for (const auto& transfer : transfers_) on_host.Add(transfer->done);
   lock.Unlock();
-  return channel_->sync().Query(copies);
+  return channel_->sync().Query(on_host);
 }
 
 std::byte* SlotState::address() {
