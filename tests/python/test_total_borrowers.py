@@ -101,6 +101,77 @@ def test_more_addresses_than_fit_are_all_valid_at_once():
     assert handle.stats()["stored_bytes"] > 32 * MIB
 
 
+@on_the_cpu
+@isolated
+def test_an_operator_between_taking_an_address_and_using_it_is_seen_both_ways():
+    handle = offload(Net(depth=1))
+    tensor = counting()
+    crowd_out()
+    loaded = handle.stats()["loaded_bytes"]
+    values = floats_at(tensor.data_ptr())
+    tensor.mul_(2)
+    assert values[3] == 6
+    values[4] = -1
+    assert tensor[3:6].tolist() == [6, -1, 10]
+    assert handle.stats()["loaded_bytes"] == loaded
+    crowd_out()
+    assert tensor[3:6].tolist() == [6, -1, 10]
+
+
+@isolated
+def test_an_operator_may_write_more_than_its_schema_says():
+    library = torch.library.Library("sloppy", "DEF")
+    library.define("bump(Tensor state) -> ()")
+
+    def bump(state):
+        address = torch._C._data_address(state)
+        raw = torch._C._construct_storage_from_data_pointer(address, DEVICE, state.nbytes)
+        state.new_empty(0).set_(raw).add_(1)
+
+    library.impl("bump", bump, DEVICE.type.upper())
+    handle = offload(Net(depth=1))
+    state = counting()
+    crowd_out()
+    torch.ops.sloppy.bump(state)
+    crowd_out()
+    assert state[:2].tolist() == [1, 2]
+    assert handle.stats()["loaded_bytes"] > 0
+
+
+@pytest.mark.gpu
+@isolated
+def test_a_block_is_not_reused_while_a_second_stream_reads_it():
+    import emulated_gpu
+
+    handle = offload(Net(depth=1))
+    side, tensor = torch.cuda.Stream(), counting()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        tensor.sum()
+    # Enough that it is stored ahead, and too little that it leaves.
+    others = []
+    while handle.stats()["stored_bytes"] < 2 * MIB:
+        others.append(torch.zeros(COUNT // 8, device=DEVICE))
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        result = tensor[:4].clone()
+    crowd_out()
+    torch.cuda.synchronize()
+    assert result.tolist() == [0, 1, 2, 3]
+    assert not emulated_gpu.take_races()
+
+
+@pytest.mark.gpu
+@isolated
+def test_tied_weights_have_one_address_right_after_a_step():
+    offload(model := Net())
+    train(model, tidegate.torch.AdamW(model.parameters()), range(2))
+    state = {"first": model.embedding.weight, "buffer": counting(), **model.state_dict()}
+    addresses = {name: tensor.untyped_storage().data_ptr() for name, tensor in state.items()}
+    assert addresses["first"] == addresses["head.weight"]
+    assert len(set(addresses.values())) == len(state) - 2
+
+
 @pytest.mark.parametrize("route", ["safetensors", "torch.save", "legacy", "pickle"])
 @isolated
 def test_saving_right_after_a_step(route, tmp_path):

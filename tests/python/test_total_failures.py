@@ -113,3 +113,27 @@ def test_a_full_disk_is_an_error_that_loses_nothing(kind, part):
     expected = use(Net().to(DEVICE), failing=False)
     offload(model := Net(), host_budget=0)
     assert_equal(use(model, failing=True), expected)
+
+
+@isolated
+def test_an_update_in_slices_goes_on_after_the_disk_has_failed():
+    def use(model, failing):
+        optimizer = tidegate.torch.AdamW(model.parameters())
+        batch = torch.arange(7001, device=DEVICE)[::50]
+        for _ in range(3):
+            model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if failing:
+            # The weight is on the device, so its update begins before a store fails.
+            with full_disk(), pytest.raises(RuntimeError, match="cannot write"):
+                model(batch)
+        return state_of(model, optimizer)
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Embedding(7001, 257)
+
+    expected = use(build().to(DEVICE), failing=False)
+    offload(model := build(), 24 << 20, host_budget=0)
+    assert_equal(use(model, failing=True), expected)

@@ -231,6 +231,10 @@ def test_trainable_weights_can_be_kept_on_the_device():
     resident = {unit["name"] for unit in handle.plan()["units"] if unit["resident"]}
     assert "blocks.0.1.weight" in resident
     assert "blocks.1.1.weight" not in resident
+    handle.remove()
+    handle = offload(handle._residence.model)
+    handle.park()
+    assert handle.stats()["kinds"]["weights"]["device_bytes"] < MIB // 4
 
 
 @isolated

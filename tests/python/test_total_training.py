@@ -169,7 +169,8 @@ def test_our_update_waits_for_the_next_forward_pass_and_nobody_can_tell():
         return io.BytesIO(file.getvalue())
 
     assert_unchanged(use).remove()
-    handle = offload(model := Net())
+    # Here each bias is large enough to move too.
+    handle = offload(model := Net(depth=3, width=1024), 64 * MIB)
     optimizer = tidegate.torch.AdamW(model.parameters())
     train(model, optimizer, range(2))
     loss_of(model, 2).backward()

@@ -31,6 +31,8 @@ bool Writes(const Call& call, size_t argument) {
     return alias->isWrite() ||
            std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite);
   }
+  // cuDNN's RNNs keep their generator in it.
+  if (declared.name() == "dropout_state") return true;
   if (!declared.name().starts_with("running_") ||
       std::ranges::find(kUpdateStatistics, schema.name()) == kUpdateStatistics.end())
     return false;

@@ -44,6 +44,11 @@ class Window {
   float* data() const { return static_cast<float*>(memory_.get()); }
   void Copy(bool to_home, size_t offset, size_t size) {
     const std::scoped_lock lock(total_.lock());
+    // A load that ran ahead would have the old contents.
+    if (buffer_->block) {
+      total_.swapper().Await(*buffer_, buffer_->block.stream);
+      total_.swapper().Drop(*buffer_);
+    }
     total_.swapper().CopyPart(*buffer_, to_home, offset, memory_.get(), size);
   }
   tg_status Wait() {
@@ -98,22 +103,22 @@ class Batch final : public DeferredWork {
       operation.Add(*update.storages[kWeight], Access::kWrite);
     // The weights come first, since making room for them decides what else is away.
     operation.Begin();
-    std::array<std::shared_ptr<Buffer>, kArrays> sliced;
     for (const TensorUpdate& update : updates_) {
       for (size_t array = kGradient; array < kArrays; ++array) {
-        if (updates_.size() == 1) sliced[array] = BufferToSlice(update, array);
+        if (updates_.size() == 1 && done_ == 0) sliced_[array] = BufferToSlice(update, array);
         const Access access = array == kGradient ? Access::kRead : Access::kWrite;
-        operation.Add(*update.storages[array], sliced[array] != nullptr ? Access::kNone : access);
+        operation.Add(*update.storages[array], sliced_[array] != nullptr ? Access::kNone : access);
       }
     }
     operation.Begin();
-    if (std::ranges::count(sliced, nullptr) == kArrays) {
+    if (std::ranges::count(sliced_, nullptr) == kArrays) {
       std::vector<tg_adamw_update> whole;
+      whole.reserve(updates_.size());
       for (const TensorUpdate& update : updates_)
         whole.push_back(SliceOf(update, {}, 0, SizeOf(update)));
       Launch(whole);
     } else {
-      UpdateInSlices(sliced);
+      UpdateInSlices();
     }
     operation.End();
   }
@@ -131,35 +136,39 @@ class Batch final : public DeferredWork {
     return buffer->block ? nullptr : buffer;
   }
 
-  void UpdateInSlices(const std::array<std::shared_ptr<Buffer>, kArrays>& sliced) {
+  // After an error the windows stay, with what has not been stored, for the next attempt.
+  void UpdateInSlices() {
     const TensorUpdate& update = updates_.front();
     const size_t bytes = SizeOf(update);
-    const size_t largest = std::min<size_t>(total().limit() / 32, size_t{16} << 20);
-    const size_t slice = std::max(largest / kSliceAlignment, size_t{1}) * kSliceAlignment;
-    Windows windows;
-    for (size_t array = 0; array < kArrays; ++array) {
-      if (sliced[array] != nullptr) windows[array].emplace(total(), sliced[array], slice);
-    }
-    const auto copy = [&](bool to_home, size_t offset, size_t size) {
-      for (size_t array = to_home ? kFirstMoment : kGradient; array < kArrays; ++array) {
-        if (windows[array]) windows[array]->Copy(to_home, offset, size);
+    if (done_ == 0) {
+      const size_t largest = std::min<size_t>(total().limit() / 32, size_t{16} << 20);
+      slice_ = std::max(largest / kSliceAlignment, size_t{1}) * kSliceAlignment;
+      for (size_t array = 0; array < kArrays; ++array) {
+        windows_[array].reset();
+        if (sliced_[array] != nullptr) windows_[array].emplace(total(), sliced_[array], slice_);
       }
-    };
-    const auto wait = [&] {
-      for (std::optional<Window>& window : windows) Check(window ? window->Wait() : TG_OK);
-    };
-    // After a fork the first store needs room on the disk. This one finds out, and changes nothing.
-    copy(/*to_home=*/false, 0, kSliceAlignment);
-    wait();
-    copy(/*to_home=*/true, 0, kSliceAlignment);
-    while (done_ < bytes) {
-      const size_t size = std::min(slice, bytes - done_);
-      copy(/*to_home=*/false, done_, size);
-      wait();
-      Launch({SliceOf(update, windows, done_, size)});
-      copy(/*to_home=*/true, std::exchange(done_, done_ + size), size);
     }
-    wait();
+    while (true) {
+      if (unstored_ > 0) CopySlice(/*to_home=*/true, done_ - unstored_, unstored_);
+      unstored_ = 0;
+      if (done_ == bytes) break;
+      const size_t size = std::min(slice_, bytes - done_);
+      CopySlice(/*to_home=*/false, done_, size);
+      Launch({SliceOf(update, windows_, done_, size)});
+      done_ += size;
+      unstored_ = size;
+    }
+    for (std::optional<Window>& window : windows_) window.reset();
+  }
+
+  void CopySlice(bool to_home, size_t offset, size_t size) {
+    const auto windows = std::span(windows_).subspan(to_home ? kFirstMoment : kGradient);
+    for (std::optional<Window>& window : windows) {
+      // This also lets a copy that is tried again start with no error from the last attempt.
+      if (window) window->Wait();
+      if (window) window->Copy(to_home, offset, size);
+    }
+    for (std::optional<Window>& window : windows) Check(window ? window->Wait() : TG_OK);
   }
 
   static tg_adamw_update SliceOf(const TensorUpdate& update, const Windows& windows, size_t offset,
@@ -194,8 +203,13 @@ class Batch final : public DeferredWork {
   const std::vector<TensorUpdate> updates_;
   std::vector<c10::Storage> storages_;
   std::optional<c10::Stream> stream_;
-  // How far the slices have got.
+  // Null for an array that is used whole.
+  std::array<std::shared_ptr<Buffer>, kArrays> sliced_;
+  Windows windows_;
+  // The size of a slice, how many bytes have been updated, and how many of those are not yet home.
+  size_t slice_ = 0;
   size_t done_ = 0;
+  size_t unstored_ = 0;
 };
 
 // The buffers of the updates, or none unless all can wait and share nothing with other work.

@@ -90,8 +90,12 @@ struct Buffer : std::enable_shared_from_this<Buffer> {
 
   // While this is above zero the buffer stays where it is.
   int pins = 0;
-  // One of the pins is for good.
+  // Whether one of the pins is for good, and whether one is for as long as it is a model's weight.
   bool fixed = false;
+  bool kept = false;
+  // The pins of work at its home, and the operator until which the home's address is lent.
+  int pins_at_home = 0;
+  uint64_t home_lent_until = 0;
   bool listed = false;
   Trail trail;
   // It was loaded ahead and evicted unused, so its next load waits until it is nearly due.

@@ -51,7 +51,10 @@ class LastingPins {
     operation.Begin();
     operation.ForEachPart([this](Total& total, const PinnedBuffers& pinned) {
       const std::scoped_lock lock(total.lock());
-      for (const PinnedBuffer& one : pinned) ++one.buffer->pins;
+      for (const PinnedBuffer& one : pinned) {
+        ++one.buffer->pins;
+        one.buffer->pins_at_home += one.at_home ? 1 : 0;
+      }
       parts_.emplace_back(&total, pinned);
     });
     operation.End();
@@ -150,10 +153,10 @@ const char* tg_pytorch_total_park(c10::StorageImpl* member) {
 }
 
 const char* tg_pytorch_total_take_weight(c10::StorageImpl* member, c10::StorageImpl* storage,
-                                         const char* name, int32_t fixed, int32_t* taken) {
+                                         const char* name, int32_t kept, int32_t* taken) {
   return MessageOfFailure([=] {
     const auto& membership = OwnedBy<total::Membership>(member);
-    *taken = membership.total().TakeWeight(*storage, name, membership.model(), fixed != 0) ? 1 : 0;
+    *taken = membership.total().TakeWeight(*storage, name, membership.model(), kept != 0) ? 1 : 0;
   });
 }
 

@@ -51,9 +51,9 @@ const char* tg_pytorch_total_join(tg_pytorch_total* total, c10::StorageImpl* mem
 // The bytes of its weights on the device: now, and at most.
 const char* tg_pytorch_total_weight_bytes(c10::StorageImpl* member, uint64_t* now, uint64_t* peak);
 const char* tg_pytorch_total_park(c10::StorageImpl* member);
-// `taken` is false if the storage's memory is not from the pool. A `fixed` weight never moves.
+// `taken` is false if the storage's memory is not from the pool. A `kept` weight never moves.
 const char* tg_pytorch_total_take_weight(c10::StorageImpl* member, c10::StorageImpl* storage,
-                                         const char* name, int32_t fixed, int32_t* taken);
+                                         const char* name, int32_t kept, int32_t* taken);
 // Gives an empty storage a part of a checkpoint for its contents.
 const char* tg_pytorch_total_new_weight(tg_pytorch_total* total, c10::StorageImpl* storage,
                                         const char* name, const tg_home_info* home);

@@ -1,6 +1,7 @@
 #include "tidegate/torch/total/forecast.h"
 
 #include <initializer_list>
+#include <utility>
 
 namespace tidegate::pytorch::total {
 namespace {
@@ -25,6 +26,7 @@ uint64_t HashOf(std::initializer_list<uint64_t> words) {
 
 void Forecast::Advance(uint64_t op, Trail* weight, bool trains, bool counted) {
   op_ = op;
+  counted_ = counted;
   ++now_;
   ++cursor_;
   ++offset_;
@@ -36,11 +38,7 @@ void Forecast::Advance(uint64_t op, Trail* weight, bool trains, bool counted) {
   uint64_t use = 0;
   if (counted) {
     counting_ = counting_ || trains;
-    if (weight->step != step_) {
-      weight->step = step_;
-      weight->uses = 0;
-    }
-    if (weight->uses == 0) weight->first_used_at = now_;
+    if (std::exchange(weight->counted_in_step, step_) != step_) weight->uses = 0;
     if (counting_) use = 1 + weight->uses++ % kMostUsesInAStep;
   }
   anchor_ = HashOf({weight->weight, op, use});
@@ -55,6 +53,9 @@ void Forecast::Use(Trail& trail, size_t position, Access access) {
   Learn(trail, access);
   trail.place = HashOf({anchor_, offset_, op_, position});
   trail.used_at = now_;
+  if (trail.weight != 0 && counted_ &&
+      (std::exchange(trail.last_step, step_) != step_ || !counting_))
+    trail.first_used_at = now_;
   trail.has_left = false;
   const auto known = next_uses_.find(trail.place);
   trail.predicted = known != next_uses_.end();

@@ -26,6 +26,9 @@ enum class Access : uint8_t {
   kWrite,
   // All of it is written, and none read.
   kOverwrite,
+  // An operator from outside PyTorch may write what its schema says that it reads. A weight counts
+  // as read all the same, since storing it in every pass would cost too much.
+  kUndeclared,
   // It need not be on the device: it is used at home, or is freed.
   kNone,
 };
@@ -46,8 +49,10 @@ struct Trail {
 
   // Nonzero for a weight, whose uses are counted in each step.
   uint64_t weight = 0;
-  uint64_t step = 0;
+  uint64_t counted_in_step = 0;
   uint64_t uses = 0;
+  // The step of its last use, and the time of its first use in that.
+  uint64_t last_step = 0;
   uint64_t first_used_at = 0;
 };
 
@@ -85,6 +90,7 @@ class Forecast {
   bool counting_ = false;
 
   uint64_t op_ = 0;
+  bool counted_ = true;
   uint64_t anchor_ = 0;
   uint32_t offset_ = 0;
   // How many anchors in a row have been new.

@@ -38,6 +38,13 @@ void Holds::Lend(Buffer& buffer, LoanTerm term) {
   loans_.push_back(std::move(loan));
 }
 
+void Holds::LendHome(Buffer& buffer) {
+  room_.Unlist(buffer);
+  buffer.home_lent_until = operators_ + kOperatorsOfALaunch;
+  buffer.trail.needed = false;
+  room_.List(buffer);
+}
+
 template <typename Predicate>
 void Holds::EndLoansIf(Predicate predicate) {
   std::vector<std::shared_ptr<Buffer>> ended;
@@ -64,6 +71,14 @@ void Holds::Tick() {
     return loan.buffer->state == Buffer::State::kDead ||
            (!loan.for_step && loan.made_at + kOperatorsOfALaunch < operators_);
   });
+  // By then a wait holds the stream up little, if at all.
+  constexpr uint64_t kOperatorsOfACollective = 256;
+  const auto is_due = [this](const Collective& collective) {
+    return collective.kept_work != nullptr &&
+           collective.made_at + kOperatorsOfACollective < operators_;
+  };
+  while (std::ranges::any_of(collectives_, is_due) && !swapper_.supply().IsCapturing())
+    WaitForCollective();
   for (size_t i = 0; i < collectives_.size();) {
     if (!collectives_[i].work.expired()) {
       ++i;
@@ -76,26 +91,29 @@ void Holds::Tick() {
 }
 
 void Holds::AddCollective(std::vector<std::shared_ptr<Buffer>> buffers, const c10::IValue& work,
-                          bool waitable, Swapper& swapper, Lock& lock) {
+                          bool waitable) {
   const c10::IValue& capsule = work.toObjectRef().getSlot(0);
-  // Without one it is already ordered on the current stream.
-  if (buffers.empty() || capsule.toCapsule() == nullptr) return;
+  // Without one it is already ordered on the current stream. A capture has fixed its buffers.
+  if (buffers.empty() || capsule.toCapsule() == nullptr || swapper_.supply().IsCapturing()) return;
   for (const std::shared_ptr<Buffer>& buffer : buffers) ++buffer->pins;
   Collective added = {std::move(buffers),
                       c10::weak_intrusive_ptr<torch::CustomClassHolder>(capsule.toCapsule()),
-                      work.toObjectRef().type(), waitable};
+                      waitable && !swapper_.device().is_cpu() ? capsule.toCapsule() : nullptr,
+                      work.toObjectRef().type(),
+                      waitable,
+                      operators_};
   // DDP keeps each bucket's Work until the next step, and would hold all gradients on the device.
-  while (room_.is_short() && WaitForCollective(swapper, lock)) {
+  while (room_.is_short() && WaitForCollective()) {
   }
   collectives_.push_back(std::move(added));
 }
 
-bool Holds::WaitForCollective(Swapper& swapper, Lock& lock) {
+bool Holds::WaitForCollective() {
   const auto oldest = std::ranges::find_if(collectives_, &Collective::waitable);
   if (oldest == collectives_.end()) return false;
   const Collective collective = std::move(*oldest);
   collectives_.erase(oldest);
-  lock.ReleasedFor([&] {
+  lock_.ReleasedFor([&] {
     const auto work = collective.work.lock();
     if (work == nullptr) return;
     const auto object =
@@ -109,14 +127,14 @@ bool Holds::WaitForCollective(Swapper& swapper, Lock& lock) {
   });
   for (const std::shared_ptr<Buffer>& buffer : collective.buffers) {
     // On a GPU it is this stream that has waited.
-    if (buffer->block) swapper.NoteStream(*buffer, swapper.supply().CurrentStream());
+    if (buffer->block) swapper_.NoteStream(*buffer, swapper_.supply().CurrentStream());
     Unpin(*buffer);
   }
   return true;
 }
 
-bool Holds::EndOne(Swapper& swapper, Lock& lock) {
-  if (WaitForCollective(swapper, lock)) return true;
+bool Holds::EndOne() {
+  if (WaitForCollective()) return true;
   if (loans_.empty()) return false;
   // A launch's borrower is the likelier to be done.
   auto loan = std::ranges::find_if(

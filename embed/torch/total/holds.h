@@ -32,22 +32,28 @@ enum class LoanTerm : uint8_t {
 
 class Holds {
  public:
-  explicit Holds(Room& room) : room_(room) {}
+  Holds(Room& room, Swapper& swapper, Lock& lock) : room_(room), swapper_(swapper), lock_(lock) {}
 
   size_t lent_bytes() const { return lent_bytes_; }
   // The buffer counts as written. REQUIRES: its storage points at its block.
   void Lend(Buffer& buffer, LoanTerm term);
   void EndStepLoans();
+  // For a launch's term, operators work at the home too, so that the borrower sees what they do.
+  // REQUIRES: it is away, and has no block.
+  void LendHome(Buffer& buffer);
+  bool IsLentAtHome(const Buffer& buffer) const {
+    return buffer.pins_at_home > 0 || buffer.home_lent_until > operators_;
+  }
 
   // Keeps the buffers pinned until the collective's Work is gone or has been waited for. Waiting
   // for one that is not `waitable` could block the call that the other side is waiting for.
   void AddCollective(std::vector<std::shared_ptr<Buffer>> buffers, const c10::IValue& work,
-                     bool waitable, Swapper& swapper, Lock& lock);
+                     bool waitable);
 
   // Counts an operator, and ends what has expired.
   void Tick();
   // Ends the oldest hold that can be ended. Returns false if there is none.
-  bool EndOne(Swapper& swapper, Lock& lock);
+  bool EndOne();
 
  private:
   struct Loan {
@@ -59,16 +65,22 @@ class Holds {
   struct Collective {
     std::vector<std::shared_ptr<Buffer>> buffers;
     c10::weak_intrusive_ptr<torch::CustomClassHolder> work;
+    // On a GPU the Work may be dropped while its stream still runs, so only a wait ends the hold.
+    c10::intrusive_ptr<torch::CustomClassHolder> kept_work;
     c10::ClassTypePtr type;
     bool waitable;
+    uint64_t made_at;
   };
 
   void Unpin(Buffer& buffer);
   template <typename Predicate>
   void EndLoansIf(Predicate predicate);
-  bool WaitForCollective(Swapper& swapper, Lock& lock);
+  // For the oldest that is waitable. Returns false if there is none.
+  bool WaitForCollective();
 
   Room& room_;
+  Swapper& swapper_;
+  Lock& lock_;
   uint64_t operators_ = 0;
   // Both are oldest first.
   std::deque<Loan> loans_;

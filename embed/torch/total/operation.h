@@ -39,7 +39,9 @@ class Operation {
   bool is_outermost() const { return current() == this; }
   std::string name() const { return std::string(name_); }
 
-  // It skips what is under no total, or too small to move. A storage may be added more than once.
+  // False for what is under no total, or too small to move.
+  bool Follows(const c10::StorageImpl& storage) { return PartOf(storage) != nullptr; }
+  // It skips what it does not follow. A storage may be added more than once.
   void Add(c10::StorageImpl& storage, Access access);
   // Whether what has been added since the last Begin() is a good part of a total.
   bool IsLarge() const;

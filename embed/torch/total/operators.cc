@@ -55,15 +55,20 @@ bool Overwrites(const Call& call, const at::Tensor& tensor) {
          tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
 }
 
-void AddOperands(const Call& call, Operation& operation, bool writes_all) {
+Access AccessTo(const Call& call, size_t argument, const at::Tensor& tensor) {
+  if (Writes(call, argument)) return Overwrites(call, tensor) ? Access::kOverwrite : Access::kWrite;
+  const std::string& name = call.op.schema().name();
+  // A collective's schema does not say what it writes.
+  if (name.starts_with("c10d::")) return name == "c10d::send" ? Access::kRead : Access::kWrite;
+  return name.starts_with("aten::") ? Access::kRead : Access::kUndeclared;
+}
+
+void AddOperands(const Call& call, Operation& operation) {
   const std::span<c10::IValue> arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
     ForEachTensor(arguments[i], [&](const at::Tensor& tensor) {
       ForEachStorage(tensor, [&](c10::StorageImpl& storage) {
-        const bool writes = writes_all || Writes(call, i);
-        operation.Add(storage, !writes                    ? Access::kRead
-                               : Overwrites(call, tensor) ? Access::kOverwrite
-                                                          : Access::kWrite);
+        if (operation.Follows(storage)) operation.Add(storage, AccessTo(call, i, tensor));
       });
     });
   }
@@ -188,7 +193,7 @@ void LazyClone(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 
 void RunResident(const Call& call, Next next) {
   Operation operation(call.op.schema().name(), IdOf(call.op));
-  AddOperands(call, operation, /*writes_all=*/false);
+  AddOperands(call, operation);
   // Only a large operator can fail to fit, and the kernel consumes its arguments.
   if (operation.is_outermost() && operation.IsLarge()) {
     const std::span<c10::IValue> arguments = call.arguments();
@@ -243,7 +248,7 @@ void RunResidentConcatenation(const Call& call, Next next) {
 void RunResidentCollective(const Call& call, Next next) {
   const std::string& name = call.op.schema().name();
   Operation operation(name, IdOf(call.op));
-  AddOperands(call, operation, /*writes_all=*/name != "c10d::send");
+  AddOperands(call, operation);
   operation.Begin();
   next(call);
   const bool waitable = name != "c10d::send" && !name.starts_with("c10d::recv");
@@ -253,8 +258,7 @@ void RunResidentCollective(const Call& call, Next next) {
       std::vector<std::shared_ptr<Buffer>> buffers;
       for (const PinnedBuffer& one : pinned) buffers.push_back(one.buffer);
       const std::scoped_lock lock(total.lock());
-      total.holds().AddCollective(std::move(buffers), work, waitable, total.swapper(),
-                                  total.lock());
+      total.holds().AddCollective(std::move(buffers), work, waitable);
     });
   }
   operation.End();

@@ -240,6 +240,10 @@ bool Swapper::Drop(Buffer& buffer) {
   }
   buffer.state = State::kAway;
   void* const start = buffer.block.start;
+  // They may have read it after its store began.
+  for (tg_stream stream : buffer.streams) {
+    if (stream != buffer.block.stream) tg_pool_record_stream(runtime(), start, -1, stream);
+  }
   SetBlock(buffer, {});
   supply().FreeBlock(start);
   return true;

@@ -46,7 +46,7 @@ std::string InMib(size_t bytes) {
 Total::Total(c10::Device device, Supply& supply, tg_runtime* runtime)
     : swapper_({device, &supply, runtime, OnDeathAway}, lock_),
       room_(swapper_, forecast_, [this](Buffer& buffer) { OnTripped(buffer); }),
-      holds_(room_) {}
+      holds_(room_, swapper_, lock_) {}
 
 Total* Total::Of(c10::Device device) {
   if (!device.is_cpu() && !(device.is_cuda() && device.has_index())) return nullptr;
@@ -86,7 +86,7 @@ Block Total::Claim(size_t size, tg_stream stream, Model* model) {
   while (true) {
     if (const Block block = room_.Claim(size, stream, model)) return block;
     if (size > room_.limit() || !room_.planning()) return {};
-    if (holds_.EndOne(swapper_, lock_)) continue;
+    if (holds_.EndOne()) continue;
     // Other threads' operators will let go of their buffers, unless those wait too.
     const int own = Operation::current() != nullptr ? 1 : 0;
     if (running_ - starved_ <= own || std::chrono::steady_clock::now() > deadline) return {};
@@ -183,7 +183,10 @@ void Total::Leave(const Model& model) {
   const std::scoped_lock lock(lock_);
   for (const auto& buffers : {swapper_.Residents(), swapper_.Absentees()}) {
     for (const std::shared_ptr<Buffer>& buffer : buffers) {
-      if (buffer->model.get() == &model) swapper_.Classify(*buffer, Kind::kOther, nullptr);
+      if (buffer->model.get() != &model) continue;
+      swapper_.Classify(*buffer, Kind::kOther, nullptr);
+      buffer->pins -= std::exchange(buffer->kept, false) ? 1 : 0;
+      room_.List(*buffer);
     }
   }
   if (--members_ > 0) return;
@@ -249,7 +252,15 @@ void Total::Pin(std::span<const Operand> operands, Moment moment, PinnedBuffers&
     if (buffer == nullptr) continue;
     room_.Unlist(*buffer);
     ++buffer->pins;
-    pinned.push_back({std::move(buffer), access});
+    PinnedBuffer one = {std::move(buffer), access};
+    if (access == Access::kUndeclared)
+      one.access = one.buffer->model != nullptr ? Access::kRead : Access::kWrite;
+    one.at_home = access != Access::kNone && !one.buffer->block && holds_.IsLentAtHome(*one.buffer);
+    if (one.at_home) {
+      ++one.buffer->pins_at_home;
+      Swapper::Wake(*one.buffer, *storage);
+    }
+    pinned.push_back(std::move(one));
     storages.push_back(storage);
   }
   const std::span<PinnedBuffer> added = std::span(pinned.begin(), pinned.end()).subspan(first);
@@ -274,13 +285,14 @@ void Total::Pin(std::span<const Operand> operands, Moment moment, PinnedBuffers&
   }
   bool waits = false;
   for (PinnedBuffer& one : added) {
-    if (one.access == Access::kNone) continue;
+    if (one.access == Access::kNone || one.at_home) continue;
     if (!one.buffer->block) Fetch(one, stream);
     waits = waits || (one.buffer->is_away() && !Swapper::IsIdle(*one.buffer));
   }
   if (waits && moment.op != 0) room_.LookAhead();
   for (size_t i = 0; i < added.size(); ++i) {
-    if (added[i].access != Access::kNone) Arrive(added[i], *storages[i], stream);
+    if (added[i].access != Access::kNone && !added[i].at_home)
+      Arrive(added[i], *storages[i], stream);
   }
 }
 
@@ -289,16 +301,16 @@ void Total::Predict(std::span<PinnedBuffer> buffers, Moment moment) {
       buffers, [](const PinnedBuffer& one) { return one.buffer->trail.weight != 0; });
   Buffer* const anchor = weight != buffers.end() ? weight->buffer.get() : nullptr;
   const bool trains = c10::GradMode::is_enabled();
-  if (anchor != nullptr && moment.counted) {
-    if (anchor->trail.step != forecast_.step())
-      anchor->first_used_in_call = phase == Phase::kModelCall && !InBackwardPass();
+  if (anchor != nullptr && moment.counted)
     recomputes_ = recomputes_ || (trains && InBackwardPass());
-  }
   forecast_.Advance(moment.op, anchor != nullptr ? &anchor->trail : nullptr, trains,
                     moment.counted);
   for (size_t i = 0; i < buffers.size(); ++i) {
-    buffers[i].buffer->loaded_in_vain = false;
-    forecast_.Use(buffers[i].buffer->trail, i, buffers[i].access);
+    Buffer& buffer = *buffers[i].buffer;
+    if (buffer.trail.weight != 0 && moment.counted && buffer.trail.last_step != forecast_.step())
+      buffer.first_used_in_call = phase == Phase::kModelCall && !InBackwardPass();
+    buffer.loaded_in_vain = false;
+    forecast_.Use(buffer.trail, i, buffers[i].access);
   }
 }
 
@@ -365,7 +377,13 @@ void Total::Unpin(PinnedBuffers& pinned, std::span<c10::StorageImpl* const> resu
     pinned.push_back({std::move(buffer), Access::kRead});
   }
   const bool may_move = plans && succeeded && !swapper_.supply().IsCapturing();
-  for (const auto& [buffer, access, unfilled] : std::exchange(pinned, {})) {
+  for (const auto& [buffer, access, unfilled, at_home] : std::exchange(pinned, {})) {
+    if (at_home) {
+      buffer->trail.needed = false;
+      // This bounds what the work leaves in memory. After an error the next load tries again.
+      int32_t written = 0;
+      if (--buffer->pins_at_home == 0) tg_slot_take_writes(buffer->slot.get(), &written);
+    }
     if (unfilled && buffer->block && buffer->state != State::kDead) {
       // Work that has failed may have written nothing, and the home still has the old contents.
       if (succeeded || !swapper_.Drop(*buffer)) buffer->state = State::kDirty;
@@ -416,8 +434,8 @@ void* Total::Lend(c10::StorageImpl& storage, LoanTerm term) {
   // A program that saves takes every address first. Homes can be lent without a limit.
   const bool prefers_home = term == LoanTerm::kAtHome || (outside && buffer->is_away()) ||
                             holds_.lent_bytes() + buffer->size > room_.limit() / 4;
-  if (prefers_home && term != LoanTerm::kForever && swapper_.device().is_cpu() &&
-      room_.planning() && buffer->pins == 0) {
+  if ((prefers_home && swapper_.device().is_cpu() && room_.planning() && buffer->pins == 0) ||
+      (!buffer->block && holds_.IsLentAtHome(*buffer))) {
     if (void* const home = LendHome(storage)) return home;
   }
   PinnedBuffers pinned;
@@ -431,6 +449,7 @@ void* Total::Lend(c10::StorageImpl& storage, LoanTerm term) {
 void* Total::LendHome(c10::StorageImpl& storage) {
   const std::shared_ptr<Buffer> buffer = Find(storage);
   room_.List(*buffer);
+  if (buffer->state == State::kLoading) room_.Evict(*buffer);
   if (!buffer->is_away()) {
     // Whoever has tripped the wire may have written, but no longer holds the address.
     if (Swapper::Wake(*buffer, storage)) {
@@ -441,7 +460,8 @@ void* Total::LendHome(c10::StorageImpl& storage) {
     // Without room on the disk it stays.
     if (!buffer->is_away()) swapper_.Rest(*buffer);
   }
-  if (!buffer->is_away()) return nullptr;
+  if (buffer->block) return nullptr;
+  holds_.LendHome(*buffer);
   std::byte* const home = Swapper::HomeOf(*buffer);
   HomeTrimmer::Get().Watch({home, buffer->size});
   return home;
@@ -457,7 +477,7 @@ bool Total::Classify(c10::StorageImpl& storage, Kind kind) {
 }
 
 bool Total::TakeWeight(c10::StorageImpl& storage, const std::string& name,
-                       const std::shared_ptr<Model>& model, bool fixed) {
+                       const std::shared_ptr<Model>& model, bool kept) {
   const std::scoped_lock lock(lock_);
   std::shared_ptr<Buffer> buffer = Find(storage);
   if (buffer == nullptr && storage.nbytes() < kSmallestMovable) buffer = swapper_.AddSmall(storage);
@@ -473,7 +493,14 @@ bool Total::TakeWeight(c10::StorageImpl& storage, const std::string& name,
     swapper_.Classify(*buffer, Kind::kWeights, model);
   }
   room_.List(*buffer);
-  if (fixed) Lend(storage, LoanTerm::kForever);
+  if (!kept || buffer->kept) return true;
+  buffer->home_lent_until = 0;
+  Operation operation("offload()", /*op=*/0);
+  operation.Add(storage, Access::kWrite);
+  operation.Begin();
+  ++buffer->pins;
+  buffer->kept = true;
+  operation.End();
   return true;
 }
 

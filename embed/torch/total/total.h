@@ -40,6 +40,8 @@ struct PinnedBuffer {
   Access access;
   // It has a block but not its contents, which the work is about to replace.
   bool unfilled = false;
+  // The work uses its home, whose address has been lent.
+  bool at_home = false;
 };
 using PinnedBuffers = c10::SmallVector<PinnedBuffer, 6>;
 
@@ -117,7 +119,7 @@ class Total final : public Overseer {
   // Returns false if its memory is not from the pool.
   bool Classify(c10::StorageImpl& storage, Kind kind);
   bool TakeWeight(c10::StorageImpl& storage, const std::string& name,
-                  const std::shared_ptr<Model>& model, bool fixed);
+                  const std::shared_ptr<Model>& model, bool kept);
   void NewWeightInFile(c10::StorageImpl& storage, const std::string& name, size_t size,
                        const char* path, uint64_t offset);
   // Whether it is a weight, and the total may have to evict.

@@ -14,21 +14,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tidegate.torch._patches import is_wrapped
 from tidegate.torch._total import total_of
 
 _DEFAULT_BUCKET = 25 << 20
 
 
-def _largest_buffer(module: nn.Module, group: Any) -> int | None:
-    """None if DDP's own sizes will do. The ranks must agree, though their totals may differ."""
-    parameters = list(module.parameters())
-    total = total_of(parameters[0].device) if parameters else None
-    if total is None or not dist.is_initialized():
+def _smallest_total(module: nn.Module, group: Any) -> int | None:
+    """That of all ranks, which must agree on sizes. None if the module is under no total."""
+    parameter = next(module.parameters(), None)
+    total = None if parameter is None else total_of(parameter.device)
+    is_offloaded = any(is_wrapped(part, "_apply") for part in module.modules())
+    if total is None or not is_offloaded or not dist.is_initialized():
         return None
     limit = torch.tensor([total.limit], device=total.device)
     dist.all_reduce(limit, dist.ReduceOp.MIN, group)
-    largest = int(limit) // 8
-    return largest if sum(parameter.nbytes for parameter in parameters) > 2 * largest else None
+    return int(limit)
 
 
 @functools.cache
@@ -45,16 +46,21 @@ def watch_ddp() -> None:
         given = bound.arguments
         mesh = given.get("device_mesh")
         group = given.get("process_group") if mesh is None else mesh.get_group(0)
-        if (largest := _largest_buffer(given["module"], group)) is None:
+        if (total := _smallest_total(given["module"], group)) is None:
             return initialise(*args, **kwargs)
-        if given.get("bucket_cap_mb") is None and largest < _DEFAULT_BUCKET:
+        largest = total // 8
+        # From three ranks on, other buckets add in another order. So they change only if they must.
+        too_large = (
+            2 * sum(p.nbytes for p in given["module"].parameters() if p.requires_grad) > total
+        )
+        if too_large and given.get("bucket_cap_mb") is None and total < 4 * _DEFAULT_BUCKET:
             given["bucket_cap_mb"] = largest / (1 << 20)
 
         def in_pieces(group: Any, tensors: Any, size: int, *rest: Any) -> None:
             broadcast(group, tensors, min(size, largest), *rest)
 
         def in_buckets(parameters: Any, sizes: list[int], *rest: Any) -> Any:
-            return assign(parameters, [min(size, largest) for size in sizes], *rest)
+            return assign(parameters, [min(s, largest) if too_large else s for s in sizes], *rest)
 
         with mock.patch.multiple(
             dist, _broadcast_coalesced=in_pieces, _compute_bucket_assignment_by_size=in_buckets

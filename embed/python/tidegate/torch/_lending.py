@@ -18,6 +18,8 @@ from tidegate.torch._buffers import Term, is_away, is_buffer, lend, may_move, pi
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._memory import Geometry
 from tidegate.torch._raw_pointers import storage_of
+from tidegate.torch._steps import leave_failed_step
+from tidegate.torch._total import total_of
 
 _Method = Callable[..., Any]
 # Added to the address of a StorageImpl, it gives one that no device has.
@@ -31,15 +33,28 @@ def _movable_storage(value: object) -> UntypedStorage | None:
 
 def _term() -> Term:
     """Another thread may be saving while the main one trains."""
+    leave_failed_step()
     return Term.STEP if threading.current_thread() is threading.main_thread() else Term.AT_HOME
 
 
-def _lending(method: _Method, term: Term | None = None) -> _Method:
+def _lending(method: _Method) -> _Method:
     @functools.wraps(method)
     def lent(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (storage := _movable_storage(tensor)) is not None:
-            lend(storage, _term() if term is None else term)
+            lend(storage, _term())
         return method(tensor, *args, **kwargs)
+
+    return lent
+
+
+def _lending_for_good(method: _Method) -> _Method:
+    """For an interface that does not say when its user is done."""
+
+    @functools.wraps(method)
+    def lent(tensor: Tensor) -> Any:
+        if (storage := _movable_storage(tensor)) is not None and storage.is_cuda:
+            lend(storage, Term.FOREVER)
+        return method(tensor)
 
     return lent
 
@@ -49,6 +64,9 @@ def _identifying(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def address(storage: UntypedStorage) -> Any:
+        if storage.is_cuda and (total := total_of(storage.device)) is not None:
+            # An update that ran between two questions could change the answer.
+            total.settle()
         if storage.is_cuda and is_away(storage):
             return _NOWHERE + storage._cdata
         if may_move(storage):
@@ -111,7 +129,7 @@ def watch_borrowers() -> None:
         (Tensor, "apply_", _holding(Tensor.apply_, writes=True)),
         (Tensor, "numpy", _exporting(Tensor.numpy)),
         (Tensor, "__dlpack__", _exporting(Tensor.__dlpack__)),
-        (Tensor, "__cuda_array_interface__", property(_lending(interface, Term.FOREVER))),
+        (Tensor, "__cuda_array_interface__", property(_lending_for_good(interface))),
         (torch, "to_dlpack", to_dlpack),
         (torch.utils.dlpack, "to_dlpack", to_dlpack),
         (UntypedStorage, "data_ptr", _identifying(UntypedStorage.data_ptr)),

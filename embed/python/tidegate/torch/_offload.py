@@ -118,14 +118,14 @@ def offload(
         take_in = partial(own.take_in, weights, values, division)
     else:
         values = _find_values(model, weights, checkpoint)
-        fixes = trainable == "device"
+        keeps = trainable == "device"
         with _total.changing:
             total = _open_total(target, trace)
             here = sum(s.size for s in storages if s.memory.device == target)
             room = total.limit_for(total_limit, here)
-            check_room(storages, room, total.granule, limit, fixes)
+            check_room(storages, room, total.granule, limit, keeps)
             member = total.join(room, total_limit is not None, limit, host, chooses_host)
-        shared = TotalResidence(model, weights, total, member, fixes)
+        shared = TotalResidence(model, weights, total, member, keeps)
         handle, streamed = TotalHandle(shared, limit), storages
         take_in = partial(shared.take_in, weights, values)
     try:

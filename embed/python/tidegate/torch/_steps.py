@@ -2,9 +2,13 @@
 
 import functools
 import gc
+import sys
+import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 import torch
@@ -104,6 +108,7 @@ _progress = _Progress()
 
 def note_call(total: Total, last_called_in: int | None) -> int:
     """Takes and returns the number of the step in which a model has been called."""
+    leave_failed_step()
     if last_called_in == total.steps and _progress.is_over():
         _progress.end_step()
     _progress.step.records |= torch.is_grad_enabled()
@@ -130,6 +135,24 @@ class _Watched:
 _watched: weakref.WeakKeyDictionary[Optimizer, _Watched] = weakref.WeakKeyDictionary()
 
 
+class _Thread(threading.local):
+    #: That of the function which runs an optimizer's step and its hooks, while a step is open.
+    step_code: CodeType | None = None
+
+
+_thread = _Thread()
+
+
+def leave_failed_step() -> None:
+    """No hook runs when an optimizer's step raises, so the thread would seem to be in it still."""
+    code = _thread.step_code
+    if code is not None and all(
+        frame.f_code is not code for frame, _ in walk_stack(sys._getframe())
+    ):
+        _thread.step_code = None
+        enter_phase(Phase.OUTSIDE)
+
+
 def _drop_half_made_state(state: dict[Any, Any], known: int) -> None:
     """An error can come between the tensors of a parameter's first state. PyTorch's optimizers then
     take that state for a whole one, and fail in every later step."""
@@ -150,11 +173,13 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     if watched.adopted != id(state):
         _adopt_state(optimizer)
     watched.adopted, watched.before_unfinished = id(state), len(state)
+    _thread.step_code = sys._getframe(1).f_code
     enter_phase(Phase.OPTIMIZER_STEP)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling() and optimizer in _watched:
+        _thread.step_code = None
         enter_phase(Phase.OUTSIDE)
         _watched[optimizer].before_unfinished = None
         _progress.note_optimizer_step(optimizer)

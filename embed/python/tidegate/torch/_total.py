@@ -229,10 +229,10 @@ class Member:
     def leave(self) -> None:
         self._handle = None
 
-    def take(self, storage: UntypedStorage, name: str, fixed: bool) -> bool:
+    def take(self, storage: UntypedStorage, name: str, kept: bool) -> bool:
         """Makes it one of the model's weights. Returns False if its memory is not from the pool."""
         taken = c_int32()
-        call("total_take_weight", self, address_of(storage), _c.text(name), fixed, byref(taken))
+        call("total_take_weight", self, address_of(storage), _c.text(name), kept, byref(taken))
         return bool(taken.value)
 
     def weight_bytes(self) -> tuple[int, int]:

@@ -21,10 +21,10 @@ from tidegate.torch._total import Member, Total
 
 
 def check_room(
-    storages: list[Storage], limit: int, granule: int, budget: int | None, fixes_trainable: bool
+    storages: list[Storage], limit: int, granule: int, budget: int | None, keeps_trainable: bool
 ) -> None:
     """Raises if it is plain from the weights alone that either number is too small."""
-    moves = [s.size >= SMALLEST_MOVABLE and not (fixes_trainable and s.trainable) for s in storages]
+    moves = [s.size >= SMALLEST_MOVABLE and not (keeps_trainable and s.trainable) for s in storages]
     staying = sum(s.size for s, can in zip(storages, moves, strict=True) if not can)
     moving = [s for s, can in zip(storages, moves, strict=True) if can]
     largest = max(moving, key=lambda storage: storage.size, default=None)
@@ -57,7 +57,7 @@ class TotalResidence(Residence):
         weights: list[Weight],
         total: Total,
         member: Member,
-        fixes_trainable: bool,
+        keeps_trainable: bool,
     ) -> None:
         super().__init__(model, weights, total.device)
         self.total = total
@@ -66,7 +66,7 @@ class TotalResidence(Residence):
         self.storages: list[Storage] = []
         #: As of the last call. Unlike the total's own flag, the compiler can read it.
         self.is_planning = False
-        self._fixes_trainable = fixes_trainable
+        self._keeps_trainable = keeps_trainable
         self._gradients = GradientWatch()
         self._uncached = 0
 
@@ -144,7 +144,7 @@ class TotalResidence(Residence):
         self._fingerprint = Fingerprint(self.model)
 
     def _take(self, storage: Storage, memory: UntypedStorage) -> bool:
-        return self.member.take(memory, storage.name, self._fixes_trainable and storage.trainable)
+        return self.member.take(memory, storage.name, self._keeps_trainable and storage.trainable)
 
     def _load(self, storage: Storage, sources: Sources) -> UntypedStorage:
         home = sources.in_checkpoint(storage)
