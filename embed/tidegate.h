@@ -324,6 +324,9 @@ tg_status tg_pool_free_sync(tg_runtime* runtime, void* address);
 
 // Lowering the budget waits and evicts until the pool is within it. 0 means no limit.
 tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budget);
+// From now on the blocks of up to this size, which is at most half of a granule, are the ones that
+// are kept together, as `separate_small_blocks` describes. The call initialises the device.
+tg_status tg_pool_set_small_limit(tg_runtime* runtime, int32_t device, uint64_t largest);
 // Gives free memory whose work is complete back to the system. `released` may be null.
 tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released);
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats);

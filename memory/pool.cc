@@ -48,6 +48,14 @@ absl::StatusOr<Fence> Pool::UsesOf(const Allocation& allocation) {
 absl::StatusOr<Bytes> Pool::Trim() { return allocator_->placer().Trim(); }
 
 MemoryStats Pool::stats() const { return allocator_->locked_heap().stats(); }
+absl::Status Pool::SetSmallBlockLimit(Bytes largest) {
+  if (largest > granule() / 2)
+    return absl::InvalidArgumentError("a small block cannot take more than half of a granule");
+  const absl::StatusOr<std::span<std::byte>> range = Range();
+  if (range.ok() && !range->empty()) allocator_->locked_heap().SetSmallSize(largest);
+  return range.status();
+}
+
 void Pool::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }
 
 std::vector<BlockInfo> Pool::Blocks() const { return allocator_->placer().Blocks(); }

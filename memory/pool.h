@@ -68,6 +68,10 @@ class Pool {
   // Gives back every granule that is free and whose work is complete, and returns how many bytes.
   absl::StatusOr<Bytes> Trim();
 
+  // From now on the blocks of up to this size are the ones that are kept together, as
+  // `separate_small_blocks` describes. It reserves the range, and does nothing if there is none.
+  absl::Status SetSmallBlockLimit(Bytes largest);
+
   MemoryStats stats() const;
   // Starts the peaks again from the present figures.
   void ResetPeaks();

@@ -248,12 +248,12 @@ def measure(row: Row, folder: str, options: argparse.Namespace) -> dict[str, Any
             disk = stack.enter_context(contextlib.closing(Disk(folder)))
             samples["disk"] = [disk.move(*fewest_bytes(own)) for _ in range(3)]
             # A virtual disk takes its time from the cores that compute.
-            samples["plain beside the same transfers"] = []
-            for _ in range(options.rounds):
+            for _ in range(0 if options.totals else options.rounds):
                 pace = 0.9 * statistics.median(samples["tidegate"])
                 beside = threading.Thread(target=disk.move, args=(*moved, pace))
                 beside.start()
-                samples["plain beside the same transfers"].append(calls["plain"]("step"))
+                seconds_beside = calls["plain"]("step")
+                samples.setdefault("plain beside the same transfers", []).append(seconds_beside)
                 beside.join()
 
     seconds = {variant: statistics.median(times) for variant, times in samples.items()}

@@ -230,6 +230,11 @@ tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budge
   });
 }
 
+tg_status tg_pool_set_small_limit(tg_runtime* runtime, int32_t device, uint64_t largest) {
+  return OnPool(runtime, device,
+                [=](Pool& pool) { return pool.SetSmallBlockLimit(Bytes(largest)); });
+}
+
 tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released) {
   return OnPool(runtime, device, [=](Pool& pool) { return WriteTrimmed(pool.Trim(), released); });
 }

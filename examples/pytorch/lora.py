@@ -37,7 +37,7 @@ config = transformers.AutoConfig.from_pretrained(arguments.model)
 with accelerate.init_empty_weights():
     model = transformers.AutoModelForCausalLM.from_config(config)
 model.tie_weights()
-model.gradient_checkpointing_enable()  # The budget does not cover activations.
+model.gradient_checkpointing_enable()  # Unlike a total, a budget does not cover activations.
 
 torch.manual_seed(0)
 lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")

@@ -105,5 +105,39 @@ TEST_F(COffloadTest, ForeignMemoryIsReleasedOnceItHasGoneHomeAndNotAfterAnError)
   EXPECT_EQ(releases, 1);
 }
 
+TEST_F(CApiTest, ASlotKeepsWhatWasStoredInIt) {
+  tg_homes* homes = nullptr;
+  tg_swap* swap = nullptr;
+  tg_slot* slot = nullptr;
+  EXPECT_TG_OK(tg_homes_open(0, nullptr, &homes));
+  EXPECT_TG_OK(tg_swap_open(runtime_, homes, &swap));
+  EXPECT_TG_OK(tg_homes_close(homes));
+  EXPECT_TG_OK(tg_slot_open(swap, "activation", kGranule, nullptr, 0, &slot));
+  const tg_slot_copy copy = {sizeof(copy), 0, Allocate(kGranule, a_), kGranule, &a_, 1};
+  EXPECT_EQ(tg_slot_load(slot, &copy), TG_FAILED_PRECONDITION);
+  EXPECT_EQ(tg_slot_store(slot, nullptr), TG_INVALID_ARGUMENT);
+
+  Hold(a_);
+  EXPECT_TG_OK(tg_fill(runtime_, a_, copy.address, 7, kGranule));
+  EXPECT_TG_OK(tg_slot_store(slot, &copy));
+  int32_t ready = 1;
+  EXPECT_TG_OK(tg_slot_query(slot, &ready));
+  EXPECT_EQ(ready, 0);
+  LetGo();
+  EXPECT_TG_OK(tg_slot_wait(slot, &a_));
+  EXPECT_TG_OK(tg_fill(runtime_, a_, copy.address, 8, kGranule));
+  EXPECT_TG_OK(tg_slot_load(slot, &copy));
+  EXPECT_TG_OK(tg_slot_wait(slot, nullptr));
+  EXPECT_EQ(static_cast<uint8_t*>(copy.address)[kGranule - 1], 7);
+
+  tg_swap_usage usage = {sizeof(usage)};
+  EXPECT_TG_OK(tg_swap_stats(swap, &usage));
+  EXPECT_EQ(usage.spilled, kGranule);
+  EXPECT_EQ(tg_swap_close(swap), TG_FAILED_PRECONDITION);
+  EXPECT_TG_OK(tg_slot_close(slot));
+  EXPECT_TG_OK(tg_swap_close(swap));
+  EXPECT_TG_OK(tg_pool_free(runtime_, copy.address, a_));
+}
+
 }  // namespace
 }  // namespace tidegate::test

@@ -132,5 +132,21 @@ TEST_F(CPoolTest, APrivatePoolKeepsItsMemoryUntilItIsClosed) {
   EXPECT_EQ(released, kGranule);
 }
 
+TEST_F(CApiTest, BlocksUpToTheSmallLimitStayTogether) {
+  EXPECT_TG_OK(tg_pool_set_small_limit(runtime_, -1, 1024));
+  EXPECT_EQ(tg_pool_set_small_limit(runtime_, -1, kGranule), TG_INVALID_ARGUMENT);
+  std::vector<void*> small;
+  std::vector<void*> larger;
+  for (int i = 0; i < 16; ++i) {
+    small.push_back(Allocate(1024, a_));
+    for (int j = 0; j < 8; ++j) larger.push_back(Allocate(kGranule / 8, a_));
+  }
+  for (void* block : larger) EXPECT_TG_OK(tg_pool_free(runtime_, block, a_));
+  EXPECT_TG_OK(tg_synchronize(runtime_, a_, -1));
+  EXPECT_TG_OK(tg_pool_trim(runtime_, -1, nullptr));
+  EXPECT_EQ(PoolStats().reserved, kGranule);
+  for (void* block : small) EXPECT_TG_OK(tg_pool_free(runtime_, block, a_));
+}
+
 }  // namespace
 }  // namespace tidegate::test

@@ -671,6 +671,9 @@ class Functions:
         self.tg_pool_set_budget = bind(
             "tg_pool_set_budget", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_uint64
         )
+        self.tg_pool_set_small_limit = bind(
+            "tg_pool_set_small_limit", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_uint64
+        )
         self.tg_pool_trim = bind(
             "tg_pool_trim", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p
         )

@@ -22,6 +22,9 @@ Room::Room(Swapper& swapper, const Forecast& forecast, std::function<void(Buffer
   Check(tg_runtime_device(swapper.runtime(), &info));
   // The CPU's pool grows by huge pages.
   granule_ = swapper.device().is_cpu() ? size_t{2} << 20 : info.granule;
+  // What cannot move must not lie scattered among what can, or it would keep every granule mapped.
+  Check(
+      tg_pool_set_small_limit(swapper.runtime(), -1, std::min(kSmallestMovable - 1, granule_ / 2)));
 }
 
 void Room::SetLimit(size_t limit, size_t plan_above) {

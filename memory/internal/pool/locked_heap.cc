@@ -97,6 +97,11 @@ MemoryStats LockedHeap::stats() {
   return counters_.stats(heap_.pending());
 }
 
+void LockedHeap::SetSmallSize(Bytes largest) {
+  const SpinLockHolder lock(*this);
+  small_size_ = largest;
+}
+
 void LockedHeap::ResetPeaks() {
   if (!process_.valid()) return;
   const SpinLockHolder lock(*this);

@@ -104,6 +104,7 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   // --- Reports
 
   MemoryStats stats() ABSL_LOCKS_EXCLUDED(this);
+  void SetSmallSize(Bytes largest) ABSL_LOCKS_EXCLUDED(this);
   void ResetPeaks() ABSL_LOCKS_EXCLUDED(this);
   void AddUsage(Usage& usage) ABSL_LOCKS_EXCLUDED(this);
   // REQUIRES: no block is claimed.
