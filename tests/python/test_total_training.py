@@ -1,6 +1,7 @@
 """Training under a total has the plain run's bits, and stays within the total."""
 
 import copy
+import ctypes
 import functools
 import io
 
@@ -179,6 +180,37 @@ def test_our_update_waits_for_the_next_forward_pass_and_nobody_can_tell():
         work()
         loaded.append(handle.stats()["kinds"]["optimizer"]["loaded_bytes"])
     assert loaded[1] - loaded[0] < 4 * MIB < 16 * MIB < loaded[2] - loaded[1]
+
+
+@pytest.mark.cpu("a GPU takes the norm in the step")
+@isolated
+def test_our_norm_reads_no_gradient_again_unless_it_has_been_written():
+    def write_through_the_address(gradient):
+        ctypes.c_float.from_address(torch._C.TensorBase.data_ptr(gradient)).value = 50
+
+    def use(model, loaded=lambda: 0):
+        optimizer = tidegate.torch.AdamW(model.parameters(), max_grad_norm=1.0)
+        train(model, optimizer, range(2))
+        norms = []
+        for write in (
+            lambda gradient: None,
+            lambda gradient: gradient.data.mul_(9),
+            lambda gradient: gradient.numpy().fill(0.5),
+            write_through_the_address,
+        ):
+            loss_of(model, 0).backward()
+            for block in model.blocks[0], model.blocks[11]:
+                write(block[1].weight.grad)
+            before = loaded()
+            optimizer.step()
+            assert loaded() - before < 3 * MIB
+            optimizer.zero_grad()
+            norms.append(optimizer.grad_norm)
+        return norms
+
+    expected = use(Net())
+    handle = offload(model := Net())
+    assert use(model, lambda: handle.stats()["kinds"]["gradients"]["loaded_bytes"]) == expected
 
 
 @pytest.mark.parametrize("host_budget", [0, "1GiB"])

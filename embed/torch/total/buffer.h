@@ -81,8 +81,10 @@ struct Buffer : std::enable_shared_from_this<Buffer> {
   // The slot needs its space to stay open, and so is declared after it.
   std::shared_ptr<tg_swap> space;
   std::unique_ptr<tg_slot, decltype(&tg_slot_close)> slot{nullptr, tg_slot_close};
-  // Counts the copies that have begun, and says whether there is one to wait for.
+  // How many copies have begun.
   uint64_t copies = 0;
+  // Grows whenever the contents may have changed.
+  uint64_t writes = 0;
   // Whether the slot is still a checkpoint's.
   bool in_checkpoint = false;
   // Whether the tripwire has been set.

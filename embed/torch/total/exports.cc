@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -180,6 +181,13 @@ int32_t tg_pytorch_total_whereabouts(c10::StorageImpl* storage) {
   if (buffer != nullptr) total->room().List(*buffer);
   if (buffer == nullptr) return 0;
   return buffer->is_away() || buffer->deferred != nullptr ? 2 : 1;
+}
+
+const char* tg_pytorch_total_version(c10::StorageImpl* storage, uint64_t* version) {
+  return MessageOfFailure([=] {
+    if (total::Total* const total = total::Total::Of(storage->device()))
+      std::ranges::copy(total->VersionOf(*storage), version);
+  });
 }
 
 const char* tg_pytorch_total_lend(c10::StorageImpl* storage, int32_t term, void** address) {

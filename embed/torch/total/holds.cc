@@ -23,6 +23,7 @@ void Holds::Unpin(Buffer& buffer) {
 void Holds::Lend(Buffer& buffer, LoanTerm term) {
   room_.Unlist(buffer);
   buffer.state = Buffer::State::kDirty;
+  ++buffer.writes;
   if (buffer.fixed) return;
   Loan loan = {buffer.shared_from_this(), operators_, term == LoanTerm::kStep};
   if (const auto old = std::ranges::find(loans_, loan.buffer, &Loan::buffer); old != loans_.end()) {

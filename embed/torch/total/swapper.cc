@@ -277,9 +277,15 @@ void Swapper::SetBlock(Buffer& buffer, const Block& block) {
   Trace(buffer);
 }
 
-void Swapper::Give(Buffer& buffer, const Block& block, bool load) {
+tg_status Swapper::TakeWrites(Buffer& buffer) {
   int32_t written = 0;
-  tg_status status = tg_slot_take_writes(buffer.slot.get(), &written);
+  const tg_status status = tg_slot_take_writes(buffer.slot.get(), &written);
+  buffer.writes += written;
+  return status;
+}
+
+void Swapper::Give(Buffer& buffer, const Block& block, bool load) {
+  tg_status status = TakeWrites(buffer);
   if (load && status == TG_OK) {
     status = Copy(buffer, /*to_home=*/false,
                   {.address = block.data,
@@ -295,9 +301,9 @@ void Swapper::Give(Buffer& buffer, const Block& block, bool load) {
 }
 
 bool Swapper::ReloadIfWritten(Buffer& buffer) {
-  int32_t written = 0;
-  Check(tg_slot_take_writes(buffer.slot.get(), &written));
-  if (written == 0) return false;
+  const uint64_t writes = buffer.writes;
+  Check(TakeWrites(buffer));
+  if (buffer.writes == writes) return false;
   const Block block = buffer.block;
   SetBlock(buffer, {});
   buffer.state = State::kAway;
@@ -327,8 +333,7 @@ void Swapper::NoteStream(Buffer& buffer, tg_stream stream) const {
 
 void Swapper::CopyPart(Buffer& buffer, bool to_home, size_t offset, void* memory, size_t size) {
   tg_stream stream = supply().CurrentStream();
-  int32_t written = 0;
-  if (offset == 0) Check(tg_slot_take_writes(buffer.slot.get(), &written));
+  if (offset == 0) Check(TakeWrites(buffer));
   Check(Copy(buffer, to_home,
              {.offset = offset,
               .address = memory,
@@ -354,6 +359,7 @@ bool Swapper::Wake(Buffer& buffer, c10::StorageImpl& storage) {
   if (!std::exchange(buffer.armed, false)) return false;
   const bool tripped = !IsArmed(storage);
   if (!tripped) Disarm(storage);
+  buffer.writes += tripped ? 1 : 0;
   return tripped;
 }
 

@@ -93,6 +93,8 @@ class Swapper {
 
   // With `load`, begins to fill the block. If that fails, the block is freed.
   void Give(Buffer& buffer, const Block& block, bool load);
+  // Makes what has been written at its home the contents. Returns the C interface's status.
+  static tg_status TakeWrites(Buffer& buffer);
   // Loads it again if its home has been written meanwhile, and returns whether it had.
   bool ReloadIfWritten(Buffer& buffer);
   // Points the storage at the block, whose load has been awaited.

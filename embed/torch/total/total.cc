@@ -256,6 +256,7 @@ void Total::Pin(std::span<const Operand> operands, Moment moment, PinnedBuffers&
     if (access == Access::kUndeclared)
       one.access = one.buffer->model != nullptr ? Access::kRead : Access::kWrite;
     one.at_home = access != Access::kNone && !one.buffer->block && holds_.IsLentAtHome(*one.buffer);
+    if (one.access == Access::kWrite || one.access == Access::kOverwrite) ++one.buffer->writes;
     if (one.at_home) {
       ++one.buffer->pins_at_home;
       Swapper::Wake(*one.buffer, *storage);
@@ -381,8 +382,7 @@ void Total::Unpin(PinnedBuffers& pinned, std::span<c10::StorageImpl* const> resu
     if (at_home) {
       buffer->trail.needed = false;
       // This bounds what the work leaves in memory. After an error the next load tries again.
-      int32_t written = 0;
-      if (--buffer->pins_at_home == 0) tg_slot_take_writes(buffer->slot.get(), &written);
+      if (--buffer->pins_at_home == 0) Swapper::TakeWrites(*buffer);
     }
     if (unfilled && buffer->block && buffer->state != State::kDead) {
       // Work that has failed may have written nothing, and the home still has the old contents.
@@ -514,6 +514,19 @@ bool Total::IsWeightShortOfRoom(c10::StorageImpl& storage) {
   const std::scoped_lock lock(lock_);
   const std::shared_ptr<Buffer> buffer = swapper_.Find(storage, /*attach=*/false);
   return room_.planning() && buffer != nullptr && buffer->model != nullptr;
+}
+
+std::array<uint64_t, 2> Total::VersionOf(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(lock_);
+  const std::shared_ptr<Buffer> buffer = swapper_.Find(storage, /*attach=*/false);
+  if (buffer == nullptr || !buffer->listed || Swapper::IsTripped(*buffer)) return {};
+  if (buffer->is_away()) {
+    room_.Unlist(*buffer);
+    const auto list = c10::make_scope_exit([&] { room_.List(*buffer); });
+    if (buffer->block) swapper_.ReloadIfWritten(*buffer);
+    if (!buffer->block) Check(Swapper::TakeWrites(*buffer));
+  }
+  return {buffer->id, buffer->writes};
 }
 
 void Total::Park(Model& model) {

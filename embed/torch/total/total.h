@@ -124,6 +124,8 @@ class Total final : public Overseer {
                        const char* path, uint64_t offset);
   // Whether it is a weight, and the total may have to evict.
   bool IsWeightShortOfRoom(c10::StorageImpl& storage);
+  // Stays the same only if the contents do, by whatever route. Zeros if that cannot be told.
+  std::array<uint64_t, 2> VersionOf(c10::StorageImpl& storage);
   // Evicts all of the model's weights that can move.
   void Park(Model& model);
   // Null if its memory is no buffer. REQUIRES: the lock is held.

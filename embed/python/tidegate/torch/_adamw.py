@@ -8,6 +8,7 @@ import torch
 
 from tidegate._abi import tg_adamw_update
 from tidegate.torch import _adamw_pass
+from tidegate.torch._early_norms import EarlyNorms
 from tidegate.torch._host_memory import FreedMemory
 from tidegate.torch._pager import is_paged, zeros_beside
 
@@ -70,6 +71,11 @@ def _dense(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.float().contiguous()
 
 
+def _sum_of_squares(parameter: torch.Tensor) -> float:
+    with torch.no_grad():
+        return _adamw_pass.sums_of_squares([_gradient(parameter)], _dense)[0]
+
+
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW` in one pass over memory, with clipping inside it.
 
@@ -79,6 +85,7 @@ class AdamW(torch.optim.Optimizer):
 
     #: The norm of all gradients at the last step, before clipping.
     grad_norm: float | None = None
+    _early_norms: EarlyNorms | None = None
 
     def __init__(
         self,
@@ -199,7 +206,13 @@ class AdamW(torch.optim.Optimizer):
         return settings
 
     def _measure(self, parameters: list[tuple[str, torch.Tensor]]) -> None:
-        sums = _adamw_pass.sums_of_squares([_gradient(p) for _, p in parameters], _dense)
+        if self._early_norms is None:
+            self._early_norms = EarlyNorms(self, _sum_of_squares)
+        by_id = self._early_norms.take([parameter for _, parameter in parameters])
+        others = [parameter for _, parameter in parameters if id(parameter) not in by_id]
+        late = _adamw_pass.sums_of_squares(list(map(_gradient, others)), _dense)
+        by_id.update(zip(map(id, others), late, strict=True))
+        sums = [by_id[id(parameter)] for _, parameter in parameters]
         self.grad_norm = math.sqrt(math.fsum(sums))
         for (name, _), value in zip(parameters, sums, strict=True):
             if not math.isfinite(value):

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from ctypes import byref, c_int32, c_size_t
+from ctypes import byref, c_int32, c_size_t, c_uint64
 
 from torch import UntypedStorage
 
@@ -60,6 +60,14 @@ def is_buffer(storage: UntypedStorage) -> bool:
 def is_away(storage: UntypedStorage) -> bool:
     """Whether its own address is not that of its present contents on the device."""
     return _whereabouts(storage) == 2
+
+
+def version_of(storage: UntypedStorage) -> tuple[int, int] | None:
+    """It stays the same only if the contents do. None if no total can tell."""
+    version = (c_uint64 * 2)()
+    if may_move(storage):
+        call("total_version", address_of(storage), version)
+    return (version[0], version[1]) if version[0] else None
 
 
 def enter_phase(phase: int) -> int:
