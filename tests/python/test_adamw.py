@@ -14,9 +14,7 @@ import torch
 import transformers
 import zoo
 from devices import DEVICE
-from tidegate import _c
-from tidegate._runtime import Runtime
-from tidegate.torch import AdamW, WarmupCosine, _adamw_pass, parameter_groups
+from tidegate.torch import AdamW, WarmupCosine, parameter_groups
 from torch import nn
 
 
@@ -208,24 +206,19 @@ def test_a_copy_keeps_its_clipping():
     assert copy.deepcopy(AdamW([torch.ones(1)], max_grad_norm=2)).max_grad_norm == 2
 
 
-@pytest.mark.cpu("it drives a stream of the host's backend")
-def test_the_entries_for_streams_give_the_same_bits(monkeypatch):
-    on_stream, plain = network(), network()
-    train(plain, AdamW(plain.parameters(), max_grad_norm=1))
-    runtime, stream, calls = Runtime("host"), _c.Pointer(), []
-    _c.api.tg_stream_create(runtime, -1, None, ctypes.byref(stream))
-    monkeypatch.setattr(_adamw_pass, "_stream", lambda _: (runtime, stream.value))
-    for name in "tg_adamw_step_on_stream", "tg_adamw_sum_squares_on_stream":
-
-        def and_wait(*arguments, submit=getattr(_c.api, name)):  # noqa: B008
-            calls.append(submit(*arguments))
-            _c.api.tg_synchronize(runtime, stream, -1)
-
-        monkeypatch.setattr(_c.api, name, and_wait)
-    train(on_stream, AdamW(on_stream.parameters(), max_grad_norm=1))
-    runtime.close()
-    assert len(calls) == 4 * 4 * 2
-    same(on_stream.state_dict(), plain.state_dict())
+@pytest.mark.gpu
+def test_a_gpu_gives_the_bits_of_the_host():
+    results = []
+    for device in "cpu", "cuda":
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(torch.randn(size).to(device)) for size in (1, 0, 70_001, 33)]
+        optimizer = AdamW(parameters, max_grad_norm=1)
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = torch.randn(parameter.shape).to(device)
+            optimizer.step()
+        results.append((optimizer.grad_norm, torch.cat(parameters).tolist()))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("offload_at", [0, 1])
@@ -300,3 +293,16 @@ def test_trainer_resumes_to_the_same_bits(tmp_path):
         return model.state_dict()
 
     same(run(None), run(str(tmp_path / "checkpoint-2")))
+
+
+@pytest.mark.gpu
+def test_many_small_tensors_share_their_launches(gpu):
+    parameters = [torch.nn.Parameter(torch.ones(100, device="cuda")) for _ in range(80)]
+    optimizer = tidegate.torch.AdamW(parameters, lr=0.5, weight_decay=0)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    before = gpu.calls()
+    optimizer.step()
+    # One for the norm, and two for the updates.
+    assert (gpu.calls() - before)["cuLaunchKernel"] == 3
+    torch.testing.assert_close(torch.stack(parameters).cpu(), torch.full((80, 100), 0.5))

@@ -107,7 +107,7 @@ def test_a_meta_model_without_a_checkpoint_is_refused_by_name(offload):
     [
         ("budget", "plenty"),
         ("budget", -1),
-        ("budget", None),
+        ("total_budget", "lots"),
         ("host_budget", "plenty"),
         ("split_above", "plenty"),
         ("trainable", "sometimes"),
