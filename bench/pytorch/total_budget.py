@@ -75,7 +75,9 @@ def peak_resident_bytes() -> int:
 def shard_with_cpu_offload(model: Any) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
+    )
     for module in (*model.model.layers, model):
         fully_shard(module, offload_policy=CPUOffloadPolicy())
 

@@ -244,10 +244,9 @@ void Expect(Total& total, std::span<const TensorUpdate> updates,
 
 // How many of the first updates share a launch.
 size_t CountInBatch(Total& total, std::span<const TensorUpdate> updates, bool is_short) {
+  if (total.swapper().device().is_cpu()) return 1;
   // A large batch would need room all at once, and would have to be ready for its first weight.
-  const size_t most_bytes = total.swapper().device().is_cpu() ? 0
-                            : is_short ? std::min<size_t>(total.limit() / 64, size_t{1} << 20)
-                                       : kNoLimit;
+  const size_t most_bytes = is_short ? std::min(total.limit() / 64, size_t{1} << 20) : kNoLimit;
   const auto is_small = [](const TensorUpdate& u) { return SizeOf(u) < kSmallestMovable; };
   size_t count = 1;
   size_t bytes = SizeOf(updates.front());

@@ -14,9 +14,11 @@
 #include "tidegate/torch/pager/interception.h"
 #include "tidegate/torch/total/deferred_work.h"
 #include "tidegate/torch/total/home_trimmer.h"
+#include "tidegate/torch/total/lending.h"
 #include "tidegate/torch/total/operation.h"
 #include "tidegate/torch/total/operators.h"
 #include "tidegate/torch/total/phase.h"
+#include "tidegate/torch/total/weights.h"
 
 namespace tidegate::pytorch::total {
 namespace {
@@ -29,7 +31,11 @@ class Membership {
   }
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
-  ~Membership() { total_.Leave(*model_); }
+  ~Membership() {
+    if (total_.is_inherited()) return;
+    ReleaseWeights(total_, *model_);
+    total_.Leave();
+  }
 
   Total& total() const { return total_; }
   const std::shared_ptr<Model>& model() const { return model_; }
@@ -149,7 +155,7 @@ const char* tg_pytorch_total_weight_bytes(c10::StorageImpl* member, uint64_t* no
 const char* tg_pytorch_total_park(c10::StorageImpl* member) {
   return MessageOfFailure([=] {
     const auto& membership = OwnedBy<total::Membership>(member);
-    membership.total().Park(*membership.model());
+    total::Park(membership.total(), *membership.model());
   });
 }
 
@@ -157,20 +163,24 @@ const char* tg_pytorch_total_take_weight(c10::StorageImpl* member, c10::StorageI
                                          const char* name, int32_t kept, int32_t* taken) {
   return MessageOfFailure([=] {
     const auto& membership = OwnedBy<total::Membership>(member);
-    *taken = membership.total().TakeWeight(*storage, name, membership.model(), kept != 0) ? 1 : 0;
+    *taken = total::TakeWeight(membership.total(), *storage, name, membership.model(), kept != 0)
+                 ? 1
+                 : 0;
   });
 }
 
 const char* tg_pytorch_total_new_weight(tg_pytorch_total* total, c10::StorageImpl* storage,
                                         const char* name, const tg_home_info* home) {
-  return MessageOfFailure(
-      [=] { total->NewWeightInFile(*storage, name, home->size, home->path, home->offset); });
+  return MessageOfFailure([=] {
+    const std::scoped_lock lock(total->lock());
+    total->swapper().AddInFile(*storage, name, home->size, home->path, home->offset);
+  });
 }
 
 int32_t tg_pytorch_total_classify(c10::StorageImpl* storage, int32_t kind) {
   total::Total* const total = total::Total::Of(storage->device());
-  return total == nullptr || storage->nbytes() < total::kSmallestMovable ||
-         total->Classify(*storage, static_cast<total::Kind>(kind));
+  if (total == nullptr || storage->nbytes() < total::kSmallestMovable) return 1;
+  return total::Classify(*total, *storage, static_cast<total::Kind>(kind)) ? 1 : 0;
 }
 
 int32_t tg_pytorch_total_whereabouts(c10::StorageImpl* storage) {
@@ -186,7 +196,7 @@ int32_t tg_pytorch_total_whereabouts(c10::StorageImpl* storage) {
 const char* tg_pytorch_total_version(c10::StorageImpl* storage, uint64_t* version) {
   return MessageOfFailure([=] {
     if (total::Total* const total = total::Total::Of(storage->device()))
-      std::ranges::copy(total->VersionOf(*storage), version);
+      std::ranges::copy(total::VersionOf(*total, *storage), version);
   });
 }
 
@@ -199,7 +209,7 @@ const char* tg_pytorch_total_lend(c10::StorageImpl* storage, int32_t term, void*
         (total::phase != total::Phase::kOutside || total::InBackwardPass() ||
          !total::Operation::MayAttach()))
       chosen = total::LoanTerm::kLaunch;
-    *address = total != nullptr ? total->Lend(*storage, chosen) : nullptr;
+    *address = total != nullptr ? total::Lend(*total, *storage, chosen) : nullptr;
   });
 }
 

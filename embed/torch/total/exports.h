@@ -64,7 +64,7 @@ const char* tg_pytorch_total_new_weight(tg_pytorch_total* total, c10::StorageImp
 int32_t tg_pytorch_total_classify(c10::StorageImpl* storage, int32_t kind);
 // 0 if it is no buffer, 1 if it is on the device, and 2 if it is away or has work deferred on it.
 int32_t tg_pytorch_total_whereabouts(c10::StorageImpl* storage);
-// Gives two numbers, as Total::VersionOf() does.
+// Gives two numbers, as total::VersionOf() does.
 const char* tg_pytorch_total_version(c10::StorageImpl* storage, uint64_t* version);
 // Takes a value of total::LoanTerm. The address is null if the storage is no buffer.
 const char* tg_pytorch_total_lend(c10::StorageImpl* storage, int32_t term, void** address);

@@ -17,6 +17,7 @@
 #include "tidegate/torch/pager/storage_link.h"
 #include "tidegate/torch/total/home_trimmer.h"
 #include "tidegate/torch/total/operation.h"
+#include "tidegate/torch/total/weights.h"
 
 namespace tidegate::pytorch::total {
 namespace {
@@ -217,7 +218,7 @@ void RunResidentCopy(const Call& call, Next next) {
     return;
   const at::Tensor& target = call.results().front().toTensor();
   Total* const total = target.is_cpu() && target.has_storage() ? Total::Of(c10::kCPU) : nullptr;
-  if (total != nullptr && total->IsWeightShortOfRoom(*target.storage().unsafeGetStorageImpl()))
+  if (total != nullptr && IsWeightShortOfRoom(*total, *target.storage().unsafeGetStorageImpl()))
     PageOut({static_cast<const std::byte*>(source.const_data_ptr()), source.nbytes()});
 }
 

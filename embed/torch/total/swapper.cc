@@ -193,7 +193,7 @@ bool Swapper::Store(Buffer& buffer) {
                    .size = buffer.size,
                    .after = buffer.streams.data(),
                    .after_count = buffer.streams.size(),
-                   .padded = IsPadded(buffer.size)});
+                   .padded = IsPadded(buffer.size) ? 1 : 0});
   }
   if (status != TG_OK) {
     store_error_ = tg_last_error();
@@ -292,7 +292,7 @@ void Swapper::Give(Buffer& buffer, const Block& block, bool load) {
                    .size = buffer.size,
                    .after = &block.stream,
                    .after_count = 1,
-                   .padded = IsPadded(buffer.size)});
+                   .padded = IsPadded(buffer.size) ? 1 : 0});
   }
   if (status != TG_OK) supply().FreeBlock(block.start);
   Check(status);
@@ -340,7 +340,7 @@ void Swapper::CopyPart(Buffer& buffer, bool to_home, size_t offset, void* memory
               .size = size,
               .after = &stream,
               .after_count = 1,
-              .padded = device().is_cpu()}));
+              .padded = device().is_cpu() ? 1 : 0}));
 }
 
 void Swapper::Rest(Buffer& buffer) {

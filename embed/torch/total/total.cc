@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <limits>
 #include <mutex>
 #include <thread>
@@ -16,6 +15,7 @@
 #include "tidegate/torch/total/home_trimmer.h"
 #include "tidegate/torch/total/operation.h"
 #include "tidegate/torch/total/phase.h"
+#include "tidegate/torch/total/refusals.h"
 
 namespace tidegate::pytorch::total {
 namespace {
@@ -35,10 +35,6 @@ void ForgetTotalsInChild() {
     if (Total* const total = place.exchange(nullptr))
       total->swapper().supply().SetOverseer(nullptr);
   }
-}
-
-std::string InMib(size_t bytes) {
-  return c10::str(std::ceil(static_cast<double>(bytes) * 10 / (1 << 20)) / 10, " MiB");
 }
 
 }  // namespace
@@ -63,6 +59,8 @@ Total& Total::Open(c10::Device device, Supply& supply, tg_runtime* runtime) {
   }
   return *PlaceOf(device);
 }
+
+bool Total::is_inherited() const { return PlaceOf(swapper_.device()) != this; }
 
 // --- The allocator's calls
 
@@ -122,33 +120,7 @@ void* Total::Bury(Buffer& buffer) {
   return swapper_.Retire(buffer);
 }
 
-std::string Total::Explain(size_t size) {
-  if (room_.limit() == kNoLimit) return tg_last_error();
-  const Operation* const operation = Operation::current();
-  const size_t results = operation != nullptr ? operation->BytesStillToMake() : 0;
-  const std::scoped_lock lock(lock_);
-  room_.Recount();
-  // Each of the operator's tensors may lie across the edges of two granules, and so may the rest.
-  const size_t tensors = operation != nullptr ? operation->CountTensors() : 0;
-  const size_t missing = operation != nullptr ? operation->BytesAway() : 0;
-  const size_t more = missing > 0 ? missing + results : std::max(size, results);
-  const size_t fixed = room_.used() - room_.Evictable();
-  const size_t granule = room_.granule();
-  size_t smallest = (fixed + more) / granule * granule + (tensors + 3) * granule;
-  tg_memory_stats pool = {.struct_size = sizeof(pool)};
-  if (smallest <= room_.limit() && tg_pool_stats(swapper_.runtime(), -1, &pool) == TG_OK) {
-    if (pool.reserved + more + 2 * granule < room_.limit())
-      return c10::str("the device has less room than the total of ", InMib(room_.limit()),
-                      ", because something else uses it. Lower total_budget.");
-    // Small tensors are scattered over more granules than they fill.
-    smallest = std::max(pool.reserved + more, room_.limit()) / granule * granule + 2 * granule;
-  }
-  return c10::str("the total of ", InMib(room_.limit()), " is too small for ",
-                  operation != nullptr ? operation->name() : "this allocation",
-                  ": its own tensors, and those that cannot move, take ", InMib(fixed + more),
-                  ". The smallest total that works for it is ", InMib(smallest), " (", smallest,
-                  " bytes). Raise total_budget, or use a smaller batch.");
-}
+std::string Total::Explain(size_t size) { return ExplainTotal(*this, size); }
 
 // --- Settings
 
@@ -178,17 +150,8 @@ void Total::Join(size_t budget_after) {
   recomputes_ = false;
 }
 
-void Total::Leave(const Model& model) {
-  if (PlaceOf(swapper_.device()) != this) return;
+void Total::Leave() {
   const std::scoped_lock lock(lock_);
-  for (const auto& buffers : {swapper_.Residents(), swapper_.Absentees()}) {
-    for (const std::shared_ptr<Buffer>& buffer : buffers) {
-      if (buffer->model.get() != &model) continue;
-      swapper_.Classify(*buffer, Kind::kOther, nullptr);
-      buffer->pins -= std::exchange(buffer->kept, false) ? 1 : 0;
-      room_.List(*buffer);
-    }
-  }
   if (--members_ > 0) return;
   tg_pool_set_budget(swapper_.runtime(), -1, budget_after_);
   room_.SetLimit(kNoLimit, kNoLimit);
@@ -228,7 +191,7 @@ Total::Figures Total::figures() {
           .resident_total = (ledger.peak_bytes() + margin) / 30 * 32,
           .smallest_total = largest_operator_ + margin + 2 * room_.granule(),
           .misses = misses_,
-          .recomputes = recomputes_};
+          .recomputes = recomputes_ ? 1U : 0U};
 }
 
 // --- Work
@@ -320,13 +283,7 @@ void Total::Fetch(PinnedBuffer& pinned, tg_stream stream) {
   const std::shared_ptr<Model> model = buffer.model;
   const Block block = Claim(buffer.size, stream, model.get());
   if (!block && model != nullptr && model->resident + buffer.size > model->budget) {
-    const size_t needed = model->resident + Operation::BytesAwayOf(*model, buffer);
-    swapper_.supply().ThrowOutOfMemory(
-        buffer.size, c10::str("budget ", InMib(model->budget), " is too small for the weights of ",
-                              Operation::NameOfCurrent(),
-                              ". The smallest budget that works for it "
-                              "is ",
-                              InMib(needed), " (", needed, " bytes). Raise the budget."));
+    swapper_.supply().ThrowOutOfMemory(buffer.size, ExplainBudget(*model, buffer));
   }
   if (!block) swapper_.supply().ThrowOutOfMemory(buffer.size, Explain(buffer.size));
   // Another thread may have fetched it meanwhile.
@@ -365,7 +322,7 @@ void Total::Arrive(const PinnedBuffer& pinned, c10::StorageImpl& storage, tg_str
 
 void Total::Unpin(PinnedBuffers& pinned, std::span<c10::StorageImpl* const> results, Moment moment,
                   bool succeeded) {
-  if (PlaceOf(swapper_.device()) != this) return;
+  if (is_inherited()) return;
   const std::scoped_lock lock(lock_);
   const bool plans = moment.op != 0 && room_.planning();
   // The results' places follow those of any operands.
@@ -416,125 +373,9 @@ void Total::EndStep() {
   HomeTrimmer::Get().Clear();
 }
 
-// --- Storages
-
 void Total::OnTripped(Buffer& buffer) {
   buffer.armed = false;
   holds_.Lend(buffer, LoanTerm::kLaunch);
-}
-
-void* Total::Lend(c10::StorageImpl& storage, LoanTerm term) {
-  const bool outside = term == LoanTerm::kStep || term == LoanTerm::kAtHome;
-  // Running one of them later could need the room of what has been lent by then.
-  if (outside) DeferredWork::RunAll(*this);
-  const std::scoped_lock lock(lock_);
-  const std::shared_ptr<Buffer> buffer = Find(storage);
-  if (buffer == nullptr) return nullptr;
-  DeferredWork::RunFor(*buffer, *this);
-  // A program that saves takes every address first. Homes can be lent without a limit.
-  const bool prefers_home = term == LoanTerm::kAtHome || (outside && buffer->is_away()) ||
-                            holds_.lent_bytes() + buffer->size > room_.limit() / 4;
-  if ((prefers_home && swapper_.device().is_cpu() && room_.planning() && buffer->pins == 0) ||
-      (!buffer->block && holds_.IsLentAtHome(*buffer))) {
-    if (void* const home = LendHome(storage)) return home;
-  }
-  PinnedBuffers pinned;
-  const auto unpin = c10::make_scope_exit([&] { Unpin(pinned, {}, {}, /*succeeded=*/true); });
-  const Operand operand = {&storage, Access::kWrite};
-  Pin({&operand, 1}, {}, pinned);
-  holds_.Lend(*buffer, outside ? LoanTerm::kStep : term);
-  return buffer->block.data;
-}
-
-void* Total::LendHome(c10::StorageImpl& storage) {
-  const std::shared_ptr<Buffer> buffer = Find(storage);
-  room_.List(*buffer);
-  if (buffer->state == State::kLoading) room_.Evict(*buffer);
-  if (!buffer->is_away()) {
-    // Whoever has tripped the wire may have written, but no longer holds the address.
-    if (Swapper::Wake(*buffer, storage)) {
-      swapper_.Await(*buffer, nullptr);
-      buffer->state = State::kDirty;
-    }
-    room_.Evict(*buffer);
-    // Without room on the disk it stays.
-    if (!buffer->is_away()) swapper_.Rest(*buffer);
-  }
-  if (buffer->block) return nullptr;
-  holds_.LendHome(*buffer);
-  std::byte* const home = Swapper::HomeOf(*buffer);
-  HomeTrimmer::Get().Watch({home, buffer->size});
-  return home;
-}
-
-bool Total::Classify(c10::StorageImpl& storage, Kind kind) {
-  const std::scoped_lock lock(lock_);
-  const std::shared_ptr<Buffer> buffer = Find(storage);
-  if (buffer != nullptr && buffer->model == nullptr && buffer->kind != kind)
-    swapper_.Classify(*buffer, kind, nullptr);
-  if (buffer != nullptr) room_.List(*buffer);
-  return buffer != nullptr;
-}
-
-bool Total::TakeWeight(c10::StorageImpl& storage, const std::string& name,
-                       const std::shared_ptr<Model>& model, bool kept) {
-  const std::scoped_lock lock(lock_);
-  std::shared_ptr<Buffer> buffer = Find(storage);
-  if (buffer == nullptr && storage.nbytes() < kSmallestMovable) buffer = swapper_.AddSmall(storage);
-  if (buffer == nullptr) return false;
-  if (buffer->model == nullptr) {
-    room_.Unlist(*buffer);
-    ++buffer->pins;
-    const auto unpin = c10::make_scope_exit([&] { --buffer->pins; });
-    if (buffer->block)
-      room_.ShrinkTo(model->budget - std::min(model->budget, buffer->size), model.get());
-    buffer->name = name;
-    buffer->trail.weight = buffer->id;
-    swapper_.Classify(*buffer, Kind::kWeights, model);
-  }
-  room_.List(*buffer);
-  if (!kept || buffer->kept) return true;
-  buffer->home_lent_until = 0;
-  Operation operation("offload()", /*op=*/0);
-  operation.Add(storage, Access::kWrite);
-  operation.Begin();
-  ++buffer->pins;
-  buffer->kept = true;
-  operation.End();
-  return true;
-}
-
-void Total::NewWeightInFile(c10::StorageImpl& storage, const std::string& name, size_t size,
-                            const char* path, uint64_t offset) {
-  const std::scoped_lock lock(lock_);
-  swapper_.AddInFile(storage, name, size, path, offset);
-}
-
-bool Total::IsWeightShortOfRoom(c10::StorageImpl& storage) {
-  const std::scoped_lock lock(lock_);
-  const std::shared_ptr<Buffer> buffer = swapper_.Find(storage, /*attach=*/false);
-  return room_.planning() && buffer != nullptr && buffer->model != nullptr;
-}
-
-std::array<uint64_t, 2> Total::VersionOf(c10::StorageImpl& storage) {
-  const std::scoped_lock lock(lock_);
-  const std::shared_ptr<Buffer> buffer = swapper_.Find(storage, /*attach=*/false);
-  if (buffer == nullptr || !buffer->listed || Swapper::IsTripped(*buffer)) return {};
-  if (buffer->is_away()) {
-    room_.Unlist(*buffer);
-    const auto list = c10::make_scope_exit([&] { room_.List(*buffer); });
-    if (buffer->block) swapper_.ReloadIfWritten(*buffer);
-    if (!buffer->block) Check(Swapper::TakeWrites(*buffer));
-  }
-  return {buffer->id, buffer->writes};
-}
-
-void Total::Park(Model& model) {
-  DeferredWork::RunAll(*this);
-  const std::scoped_lock lock(lock_);
-  holds_.EndStepLoans();
-  room_.ShrinkTo(0, &model);
-  Check(tg_pool_trim(swapper_.runtime(), -1, nullptr));
 }
 
 }  // namespace tidegate::pytorch::total

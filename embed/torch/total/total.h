@@ -75,6 +75,9 @@ class Total final : public Overseer {
   // The device's own, which is made if need be.
   static Total& Open(c10::Device device, Supply& supply, tg_runtime* runtime);
 
+  // Whether this is a forked child of the process that has it. Its lock may be held for good.
+  bool is_inherited() const;
+
   void* Allocate(size_t size, tg_stream stream) override;
   void* Release(void* address) override;
   std::string Explain(size_t size) override;
@@ -86,7 +89,7 @@ class Total final : public Overseer {
   void SetSpace(std::shared_ptr<tg_swap> space, size_t cache_limit);
   // The limit lasts from the first Join() to the last Leave(). The pool then gets `budget_after`.
   void Join(size_t budget_after);
-  void Leave(const Model& model);
+  void Leave();
   int members();
   // If no model is left, brings everything back.
   void Dissolve();
@@ -112,27 +115,10 @@ class Total final : public Overseer {
   // Says that the optimizer has stepped, or that a pass with no optimizer is over.
   void EndStep();
 
-  // --- Storages
+  // --- For lending, weights, deferred work and collectives, which take the lock themselves
 
-  // For code that is no operator. The address is valid for as long as holds.h says.
-  void* Lend(c10::StorageImpl& storage, LoanTerm term);
-  // Returns false if its memory is not from the pool.
-  bool Classify(c10::StorageImpl& storage, Kind kind);
-  bool TakeWeight(c10::StorageImpl& storage, const std::string& name,
-                  const std::shared_ptr<Model>& model, bool kept);
-  void NewWeightInFile(c10::StorageImpl& storage, const std::string& name, size_t size,
-                       const char* path, uint64_t offset);
-  // Whether it is a weight, and the total may have to evict.
-  bool IsWeightShortOfRoom(c10::StorageImpl& storage);
-  // Stays the same only if the contents do, by whatever route. Zeros if that cannot be told.
-  std::array<uint64_t, 2> VersionOf(c10::StorageImpl& storage);
-  // Evicts all of the model's weights that can move.
-  void Park(Model& model);
-  // Null if its memory is no buffer. REQUIRES: the lock is held.
+  // Null if its memory is no buffer.
   std::shared_ptr<Buffer> Find(c10::StorageImpl& storage);
-
-  // --- For deferred work and collectives, which take the lock themselves
-
   Lock& lock() { return lock_; }
   Swapper& swapper() { return swapper_; }
   Room& room() { return room_; }
@@ -151,7 +137,6 @@ class Total final : public Overseer {
   void Fetch(PinnedBuffer& pinned, tg_stream stream);
   void Arrive(const PinnedBuffer& pinned, c10::StorageImpl& storage, tg_stream stream);
   void OnTripped(Buffer& buffer);
-  void* LendHome(c10::StorageImpl& storage);
 
   static inline std::atomic<bool> any_ = false;
 

@@ -38,7 +38,8 @@ def watch_ddp() -> None:
     if not dist.is_available():
         return
     initialise = DistributedDataParallel.__init__
-    broadcast, assign = dist._broadcast_coalesced, dist._compute_bucket_assignment_by_size
+    broadcast = vars(dist)["_broadcast_coalesced"]
+    assign = vars(dist)["_compute_bucket_assignment_by_size"]
 
     @functools.wraps(initialise)
     def with_small_buffers(*args: Any, **kwargs: Any) -> None:

@@ -110,7 +110,7 @@ def _exporting(method: _Method) -> _Method:
 
 def _saved_tensors(context: BackwardCFunction) -> tuple[Tensor, ...]:
     """A custom backward pass may give them to a C++ kernel, which cannot read a GPU's home."""
-    tensors: tuple[Tensor, ...] = super(BackwardCFunction, context).saved_tensors  # type: ignore[misc]
+    tensors: tuple[Tensor, ...] = super(BackwardCFunction, context).saved_tensors
     for storage in map(_movable_storage, tensors):
         if storage is not None and storage.is_cuda and is_away(storage):
             lend(storage, Term.LAUNCH)
@@ -122,7 +122,7 @@ def watch_borrowers() -> None:
     """For the rest of the process."""
     writer = torch._C.PyTorchFileWriter
     interface = vars(Tensor)["__cuda_array_interface__"].fget
-    to_dlpack = _exporting(torch.to_dlpack)
+    to_dlpack = _exporting(torch.utils.dlpack.to_dlpack)
     for owner, name, value in (
         (Tensor, "data_ptr", _lending(Tensor.data_ptr)),
         (Tensor, "tolist", _holding(Tensor.tolist)),
