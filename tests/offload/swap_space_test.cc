@@ -30,7 +30,7 @@ class SwapSpaceTest : public testing::TestWithParam<std::tuple<std::string, bool
   void Store(const SwapSlot& slot, char value, Bytes offset = 0_B, Bytes size = kLayer) {
     const Allocation memory = Filled(value, size);
     ASSERT_OK(slot.Store(CopyOf(memory, offset)));
-    ASSERT_OK(slot.Wait(model_.stream));
+    ASSERT_OK(slot.Wait(std::nullopt));
     ASSERT_OK(model_.runtime->pool().Free(memory));
   }
 

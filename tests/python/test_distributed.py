@@ -4,9 +4,6 @@ Starting a rank costs more than training, so one pair of processes runs this fil
 """
 
 import contextlib
-import datetime
-import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +11,11 @@ from typing import NamedTuple
 import pytest
 import tidegate.torch
 import torch
-import torch.distributed as dist
 from devices import DEVICE, use_small_granules
+from ranks import process_group, run_ranks
 from torch import nn
 
-RANKS, WIDTH, BLOCKS, STEPS = 2, 256, 10, 3
+WIDTH, BLOCKS, STEPS = 256, 10, 3
 SIZE = BLOCKS * WIDTH * WIDTH * 4
 # The ranks differ, so that they do not follow the same plan.
 BUDGETS = (SIZE * 2 // 5, SIZE * 3 // 5)
@@ -87,33 +84,15 @@ def train(case, rank, budget=None):
 def run_rank(rank, directory):
     torch.set_num_threads(1)
     use_small_granules()
-    dist.init_process_group(
-        "gloo",
-        store=dist.FileStore(str(directory / "store"), RANKS),
-        rank=rank,
-        world_size=RANKS,
-        timeout=datetime.timedelta(minutes=2),
-    )
-    for name, case in CASES.items():
-        results = train(case, rank), train(case, rank, BUDGETS[rank])
-        torch.save(results, directory / f"{name}.{rank}")
-    dist.destroy_process_group()
+    with process_group(rank, directory):
+        for name, case in CASES.items():
+            results = train(case, rank), train(case, rank, BUDGETS[rank])
+            torch.save(results, directory / f"{name}.{rank}")
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("ranks")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), directory], env=environment)
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return directory
+    return run_ranks(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", CASES)

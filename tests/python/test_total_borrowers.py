@@ -54,6 +54,31 @@ def test_an_array_is_the_tensor_for_as_long_as_it_lives():
     assert handle.stats()["loaded_bytes"] >= loaded + MIB
 
 
+@on_the_cpu
+@isolated
+def test_a_program_may_keep_more_arrays_than_fit():
+    handle = offload(Net(depth=1))
+    tensors = [counting() + place for place in range(32)]
+    arrays = [tensor.numpy() for tensor in tensors]
+    for tensor, array in zip(tensors, arrays, strict=True):
+        tensor.add_(1)
+        array[0] = -1
+    crowd_out()
+    assert [array[1] for array in arrays] == list(range(2, 34))
+    del arrays, array
+    assert all(tensor[0] == -1 for tensor in tensors)
+    assert handle.stats()["peak_total_bytes"] <= 16 * MIB
+
+
+@isolated
+def test_all_weights_addresses_tell_which_are_tied():
+    offload(model := Net(depth=24))
+    addresses = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+    assert addresses["embedding.weight"] == addresses["head.weight"]
+    assert len(set(addresses.values())) == len(addresses) - 1
+    assert model(tokens(0)).isfinite().all()
+
+
 @isolated
 def test_dlpack_keeps_its_tensor_in_place():
     offload(model := Net(depth=1))

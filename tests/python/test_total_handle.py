@@ -94,6 +94,15 @@ def test_the_latest_total_counts():
 
 
 @isolated
+def test_a_lower_total_holds_though_little_is_scattered_over_much():
+    offload(Net(depth=1), "1GiB").remove()
+    scattered = [ones(MIB // 4) for _ in range(256)][::8]
+    handle = offload(Net(depth=1))
+    assert handle.stats()["total_bytes"] <= TOTAL
+    assert all(tensor.eq(1).all() for tensor in scattered)
+
+
+@isolated
 def test_any_tensors_may_exceed_the_total_together():
     handle = offload(model := Net())
     made = [

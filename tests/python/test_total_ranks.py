@@ -1,21 +1,17 @@
 """Two ranks under totals equal two plain ranks. One pair of processes runs all cases."""
 
 import contextlib
-import datetime
-import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tidegate.torch
 import torch
-import torch.distributed as dist
 from devices import DEVICE
+from ranks import RANKS, process_group, run_ranks
 from totals import MIB, Net, assert_equal, bits, loss_of, offload
 
-RANKS = 2
 # They differ, and neither has room for all gradients beside a second bucket.
 TOTALS = 16 * MIB, 20 * MIB
 CASES = {
@@ -42,34 +38,16 @@ def train(case, rank, total=None):
 
 
 def run_rank(rank, directory):
-    dist.init_process_group(
-        "gloo",
-        store=dist.FileStore(str(directory / "store"), RANKS),
-        rank=rank,
-        world_size=RANKS,
-        timeout=datetime.timedelta(minutes=2),
-    )
-    plain = {case: train(case, rank)[0] for case in CASES}
-    for case in CASES:
-        results = plain[case], *train(case, rank, TOTALS[rank])
-        (directory / f"{case}.{rank}").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    with process_group(rank, directory):
+        plain = {case: train(case, rank)[0] for case in CASES}
+        for case in CASES:
+            results = plain[case], *train(case, rank, TOTALS[rank])
+            (directory / f"{case}.{rank}").write_bytes(pickle.dumps(results))
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("ranks")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), directory], env=environment)
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return directory
+    return run_ranks(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES)

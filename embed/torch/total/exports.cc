@@ -97,9 +97,9 @@ const char* tg_pytorch_total_set_space(tg_pytorch_total* total, tg_swap* space,
   return MessageOfFailure([=] { total->SetSpace({space, tg_swap_close}, cache_limit); });
 }
 
-const char* tg_pytorch_total_set_limit(tg_pytorch_total* total, uint64_t limit,
-                                       uint64_t plan_above) {
-  return MessageOfFailure([=] { total->SetLimit(limit, plan_above); });
+const char* tg_pytorch_total_set_limit(tg_pytorch_total* total, uint64_t limit, uint64_t plan_above,
+                                       uint64_t outside) {
+  return MessageOfFailure([=] { total->SetLimit(limit, plan_above, outside); });
 }
 
 int32_t tg_pytorch_total_members(tg_pytorch_total* total) { return total->members(); }
@@ -216,6 +216,8 @@ const char* tg_pytorch_total_lend(c10::StorageImpl* storage, int32_t term, void*
 const char* tg_pytorch_total_pin(c10::StorageImpl* handle, c10::StorageImpl* const* storages,
                                  size_t count, size_t written, int32_t as_alias) {
   return MessageOfFailure([=] {
+    total::Total* const total = as_alias != 0 ? total::Total::Of(storages[0]->device()) : nullptr;
+    if (total != nullptr) total::PrepareExport(*total, *storages[0]);
     auto pins = std::make_unique<total::LastingPins>(std::span(storages, count), written);
     Own(handle, std::move(pins), as_alias != 0 ? storages[0]->mutable_data() : nullptr);
     if (as_alias == 0) return;

@@ -29,8 +29,8 @@ const char* tg_pytorch_total_open(int32_t device, tidegate::pytorch::Supply* sup
 // Gives it a swap space to close, for new homes. Up to `cache_limit` of that caches checkpoints.
 const char* tg_pytorch_total_set_space(tg_pytorch_total* total, tg_swap* space,
                                        uint64_t cache_limit);
-const char* tg_pytorch_total_set_limit(tg_pytorch_total* total, uint64_t limit,
-                                       uint64_t plan_above);
+const char* tg_pytorch_total_set_limit(tg_pytorch_total* total, uint64_t limit, uint64_t plan_above,
+                                       uint64_t outside);
 int32_t tg_pytorch_total_members(tg_pytorch_total* total);
 const char* tg_pytorch_total_figures(tg_pytorch_total* total, tg_pytorch_total::Figures* figures);
 const char* tg_pytorch_total_end_step(tg_pytorch_total* total);

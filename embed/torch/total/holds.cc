@@ -141,7 +141,9 @@ bool Holds::EndOne() {
   auto loan = std::ranges::find_if(
       loans_, [this](const Loan& other) { return !other.for_step && other.made_at < operators_; });
   if (loan == loans_.end()) loan = loans_.begin();
-  if (loan->made_at == operators_ && loans_.size() <= kArgumentsOfALaunch) return false;
+  // A program that compares addresses must not get one twice.
+  if (loan->made_at == operators_ && (loan->for_step || loans_.size() <= kArgumentsOfALaunch))
+    return false;
   EndLoansIf([ended = loan->buffer](const Loan& other) { return other.buffer == ended; });
   return true;
 }

@@ -60,6 +60,14 @@ void* Lend(Total& total, c10::StorageImpl& storage, LoanTerm term) {
   return buffer->block.data;
 }
 
+void PrepareExport(Total& total, c10::StorageImpl& storage) {
+  const std::scoped_lock lock(total.lock());
+  Room& room = total.room();
+  if (storage.device().is_cpu() && room.planning() &&
+      room.used() - room.Evictable() + storage.nbytes() > room.limit() / 4)
+    Lend(total, storage, LoanTerm::kAtHome);
+}
+
 std::array<uint64_t, 2> VersionOf(Total& total, c10::StorageImpl& storage) {
   const std::scoped_lock lock(total.lock());
   const std::shared_ptr<Buffer> buffer = total.swapper().Find(storage, /*attach=*/false);

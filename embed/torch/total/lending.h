@@ -15,6 +15,10 @@ namespace tidegate::pytorch::total {
 // The address is valid for as long as holds.h says. It is null if the storage is no buffer.
 void* Lend(Total& total, c10::StorageImpl& storage, LoanTerm term);
 
+// Call it before pinning a storage for an array. On the CPU, once much is pinned, the storage is
+// sent home and the array is over that, so that a program may keep any number of arrays.
+void PrepareExport(Total& total, c10::StorageImpl& storage);
+
 // Stays the same only if the contents do, by whatever route. Zeros if that cannot be told.
 std::array<uint64_t, 2> VersionOf(Total& total, c10::StorageImpl& storage);
 

@@ -32,17 +32,20 @@ std::string ExplainTotal(Total& total, size_t size) {
   if (smallest <= total.room().limit() &&
       tg_pool_stats(total.swapper().runtime(), -1, &pool) == TG_OK) {
     if (pool.reserved + more + 2 * granule < total.room().limit())
-      return c10::str("the device has less room than the total of ", InMib(total.room().limit()),
+      return c10::str("the device has less room than the total of ",
+                      InMib(total.room().limit() + total.outside()),
                       ", because something else uses it. Lower total_budget.");
     // Small tensors are scattered over more granules than they fill.
     smallest =
         std::max(pool.reserved + more, total.room().limit()) / granule * granule + 2 * granule;
   }
-  return c10::str("the total of ", InMib(total.room().limit()), " is too small for ",
-                  operation != nullptr ? operation->name() : "this allocation",
-                  ": its own tensors, and those that cannot move, take ", InMib(fixed + more),
-                  ". The smallest total that works for it is ", InMib(smallest), " (", smallest,
-                  " bytes). Raise total_budget, or use a smaller batch.");
+  smallest += total.outside();
+  return c10::str(
+      "the total of ", InMib(total.room().limit() + total.outside()), " is too small for ",
+      operation != nullptr ? operation->name() : "this allocation",
+      ": its own tensors, and those that cannot move, take ", InMib(fixed + more + total.outside()),
+      ". The smallest total that works for it is ", InMib(smallest), " (", smallest,
+      " bytes). Raise total_budget, or use a smaller batch.");
 }
 
 std::string ExplainBudget(const Model& model, const Buffer& weight) {

@@ -124,16 +124,19 @@ std::string Total::Explain(size_t size) { return ExplainTotal(*this, size); }
 
 // --- Settings
 
-void Total::SetLimit(size_t limit, size_t plan_above) {
+void Total::SetLimit(size_t limit, size_t plan_above, size_t outside) {
   const std::scoped_lock lock(lock_);
   room_.ShrinkTo(limit, nullptr);
   tg_status status = TG_OK;
   // The buffers may lie in more granules than they fill.
-  while ((status = tg_pool_set_budget(swapper_.runtime(), -1, limit)) == TG_OUT_OF_MEMORY &&
-         room_.Evictable() > 0)
+  while ((status = tg_pool_set_budget(swapper_.runtime(), -1, limit)) == TG_OUT_OF_MEMORY) {
+    room_.BeginPlanning();
+    if (room_.Evictable() == 0) break;
     room_.ShrinkTo(room_.used() - std::min(room_.Evictable(), room_.granule()), nullptr);
+  }
   Check(status);
   room_.SetLimit(limit, plan_above);
+  outside_ = outside;
 }
 
 void Total::SetSpace(std::shared_ptr<tg_swap> space, size_t cache_limit) {

@@ -85,7 +85,9 @@ class Total final : public Overseer {
   // --- Settings
 
   // Evicts down to the limit, and sets the pool's budget. If it throws, the old limit stays.
-  void SetLimit(size_t limit, size_t plan_above);
+  // `outside` is the rest of the user's number, which memory outside the pool takes.
+  void SetLimit(size_t limit, size_t plan_above, size_t outside);
+  size_t outside() const { return outside_; }
   void SetSpace(std::shared_ptr<tg_swap> space, size_t cache_limit);
   // The limit lasts from the first Join() to the last Leave(). The pool then gets `budget_after`.
   void Join(size_t budget_after);
@@ -149,6 +151,7 @@ class Total final : public Overseer {
 
   int members_ = 0;
   size_t budget_after_ = 0;
+  std::atomic<size_t> outside_ = 0;
   // The operators that have begun and not ended, and how many of them are waiting for room.
   std::atomic<int> running_ = 0;
   int starved_ = 0;

@@ -83,7 +83,8 @@ void HomeCache::Put(SlotHome home, const Fence& uses, bool reusable) {
     return;
   }
   lock.Unlock();
-  allocator_->Retire(std::move(home.home.owner), uses);
+  // One that could be reused has no transfer left, and is freed here and now.
+  if (!reusable) allocator_->Retire(std::move(home.home.owner), uses);
 }
 
 void HomeCache::Trim() {

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from ctypes import byref, c_int32, c_size_t, c_uint64
 
+import torch
 from torch import UntypedStorage
 
 from tidegate._c import Pointer
@@ -73,6 +74,13 @@ def version_of(storage: UntypedStorage) -> tuple[int, int] | None:
 def enter_phase(phase: int) -> int:
     """Returns the calling thread's phase before."""
     return int(function("total_enter_phase", c_int32)(phase))
+
+
+def is_outside_a_step() -> bool:
+    """Whether the calling thread is in no call, backward pass or optimizer's step."""
+    phase = enter_phase(Phase.OUTSIDE)
+    enter_phase(phase)
+    return phase == Phase.OUTSIDE and torch._C._current_graph_task_id() == -1
 
 
 def classify(storage: UntypedStorage, kind: Kind) -> bool:

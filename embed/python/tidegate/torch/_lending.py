@@ -5,7 +5,9 @@ for a while, as embed/torch/total/holds.h says.
 """
 
 import functools
+import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,15 @@ import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
-from tidegate.torch._buffers import Term, is_away, is_buffer, lend, may_move, pinned_alias
+from tidegate.torch._buffers import (
+    Term,
+    is_away,
+    is_buffer,
+    is_outside_a_step,
+    lend,
+    may_move,
+    pinned_alias,
+)
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._memory import Geometry
 from tidegate.torch._raw_pointers import storage_of
@@ -22,8 +32,13 @@ from tidegate.torch._steps import leave_failed_step
 from tidegate.torch._total import total_of
 
 _Method = Callable[..., Any]
-# Added to the address of a StorageImpl, it gives one that no device has.
-_NOWHERE = 0x7DEA << 48
+_numbers: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+_counter = itertools.count()
+
+
+def _stand_in(storage: UntypedStorage) -> int:
+    """A number that no other storage has, and no device either. Offsets of 128 GiB fit after it."""
+    return (1 << 62) + (_numbers.setdefault(storage, next(_counter)) % (1 << 25) << 37)
 
 
 def _movable_storage(value: object) -> UntypedStorage | None:
@@ -41,7 +56,13 @@ def _lending(method: _Method) -> _Method:
     @functools.wraps(method)
     def lent(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (storage := _movable_storage(tensor)) is not None:
-            lend(storage, _term())
+            try:
+                lend(storage, _term())
+            except torch.OutOfMemoryError:
+                # Outside a step, so many addresses at once can only be for comparing.
+                if not is_outside_a_step():
+                    raise
+                return _stand_in(storage) + int(tensor.storage_offset()) * tensor.element_size()
         return method(tensor, *args, **kwargs)
 
     return lent
@@ -68,7 +89,7 @@ def _identifying(method: _Method) -> _Method:
             # An update that ran between two questions could change the answer.
             total.settle()
         if storage.is_cuda and is_away(storage):
-            return _NOWHERE + storage._cdata
+            return _stand_in(storage)
         if may_move(storage):
             lend(storage, _term())
         return method(storage)

@@ -121,7 +121,8 @@ def offload(
         keeps = trainable == "device"
         with _total.changing:
             total = _open_total(target, trace)
-            here = sum(s.size for s in storages if s.memory.device == target)
+            # A mapped checkpoint's pages count as free already.
+            here = sum(s.size for s in storages if s.memory.device == CPU and s.memory.resizable())
             room = total.limit_for(total_limit, here)
             check_room(storages, room, total.granule, limit, keeps)
             member = total.join(room, total_limit is not None, limit, host, chooses_host)

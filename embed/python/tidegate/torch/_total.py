@@ -145,13 +145,14 @@ class Total:
     def _set_pool_limit(self, limit: int) -> None:
         # Planning costs a little for each operator, and is of no use to a program that fits.
         plan_above = c_uint64(limit // 4 if self.is_explicit else limit // 4 * 3)
+        outside = c_uint64(max(self.limit - limit, 0))
         try:
-            call("total_set_limit", self, c_uint64(limit), plan_above)
+            call("total_set_limit", self, c_uint64(limit), plan_above, outside)
         except BudgetError:
             # What is left in the pool cannot move.
             self.pool.trim()
             limit += self.pool.stats()["reserved_bytes"]
-            call("total_set_limit", self, c_uint64(limit), plan_above)
+            call("total_set_limit", self, c_uint64(limit), plan_above, outside)
         self._pool_limit = limit
 
     def _use_space(self, host: HostOptions) -> None:
