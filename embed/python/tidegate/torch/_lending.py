@@ -143,7 +143,7 @@ def watch_borrowers() -> None:
     """For the rest of the process."""
     writer = torch._C.PyTorchFileWriter
     interface = vars(Tensor)["__cuda_array_interface__"].fget
-    to_dlpack = _exporting(torch.utils.dlpack.to_dlpack)
+    to_dlpack = _exporting(vars(torch)["to_dlpack"])
     for owner, name, value in (
         (Tensor, "data_ptr", _lending(Tensor.data_ptr)),
         (Tensor, "tolist", _holding(Tensor.tolist)),
