@@ -35,6 +35,8 @@ bundle_python() {
     "$ROOT"/tests/{embed/adapters/torch_{check,scenarios}.py,cuda/offload_check.py}
   (cd "$ROOT/embed/python" && find tidegate -name '*.py' -exec cp --parents -t "$1" {} +)
   bundle_core "$1/tidegate"
+  # The bundle has the command already, in its own bin/.
+  rm -r "${1:?}/tidegate/bin"
   bundle_extensions "$1/tidegate"
   bundle_extension_sources "$1/tidegate"
 }
