@@ -179,7 +179,8 @@ def test_our_update_waits_for_the_next_forward_pass_and_nobody_can_tell():
     for work in optimizer.step, lambda: loss_of(model, 3):
         work()
         loaded.append(handle.stats()["kinds"]["optimizer"]["loaded_bytes"])
-    assert loaded[1] - loaded[0] < 4 * MIB < 16 * MIB < loaded[2] - loaded[1]
+    # Of 100 MiB, the step loads only what runs ahead of the first layer.
+    assert loaded[1] - loaded[0] < 16 * MIB < 64 * MIB < loaded[2] - loaded[1]
 
 
 @pytest.mark.cpu("a GPU takes the norm in the step")

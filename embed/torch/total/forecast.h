@@ -64,6 +64,10 @@ class Forecast {
   uint64_t cursor() const { return cursor_; }
   uint64_t step() const { return step_; }
   bool IsOverdue(const Trail& trail) const { return trail.due + kSoon < cursor_; }
+  // Whether it is due soon only because it has just been used, on a path that is new.
+  bool IsGuess(const Trail& trail) const {
+    return !trail.predicted && trail.weight == 0 && trail.used_at <= cursor_;
+  }
 
   // Begins an operator, which takes this weight or, with null, none. `trains` says that autograd
   // is recording: from then until EndStep(), each use of a weight is a place of its own. One that

@@ -197,6 +197,7 @@ void Room::LookAhead() {
        next != wanted_.end() && (*next)->trail.due <= cursor + kHorizon && ahead < window_;) {
     Buffer& buffer = **next++;
     if (buffer.loaded_in_vain && buffer.trail.due > cursor + Forecast::kSoon) continue;
+    if (forecast_.IsGuess(buffer.trail)) continue;
     ahead += buffer.size;
     if (buffer.block) continue;
     // Making room changes the lists, and may let the buffer die.
