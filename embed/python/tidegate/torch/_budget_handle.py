@@ -6,8 +6,8 @@ from typing import Any
 from tidegate import _abi, _c
 from tidegate._offloader import Verdict
 from tidegate.torch._budget import Division
+from tidegate.torch._budget_calls import BudgetCalls
 from tidegate.torch._budget_residence import BudgetResidence
-from tidegate.torch._calls import Calls
 from tidegate.torch._handle import Handle
 from tidegate.torch._pager import is_paged, number_of
 
@@ -27,7 +27,7 @@ class BudgetHandle(Handle):
     _residence: BudgetResidence
 
     def __init__(self, residence: BudgetResidence, tracer: _c.Handle | None) -> None:
-        super().__init__(residence, Calls(residence), tracer)
+        super().__init__(residence, BudgetCalls(residence), tracer)
 
     def _stats(self) -> dict[str, Any]:
         residence, pager = self._residence, self._residence.pager

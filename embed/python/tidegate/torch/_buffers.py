@@ -45,6 +45,11 @@ def note_in_use() -> None:
     _in_use = True
 
 
+def is_in_use() -> bool:
+    """Whether the process has ever had a total."""
+    return _in_use
+
+
 def may_move(storage: UntypedStorage) -> bool:
     return _in_use and storage.device.type != "meta" and storage.nbytes() >= SMALLEST_MOVABLE
 

@@ -13,7 +13,6 @@ from tidegate.torch._pager import is_paged, is_unchanged_copy
 from tidegate.torch._patches import Around, Method
 from tidegate.torch._residence import Residence, plain_tensors
 from tidegate.torch._survey import tensors_in
-from tidegate.torch._total_calls import TotalCalls
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -49,7 +48,7 @@ def _dtype_after(convert: Convert, tensor: Tensor) -> torch.dtype:
 
 
 class Conversions:
-    def __init__(self, residence: Residence, calls: Calls | TotalCalls) -> None:
+    def __init__(self, residence: Residence, calls: Calls) -> None:
         self._residence = residence
         self._calls = calls
         self._thread = _Thread()

@@ -11,9 +11,10 @@ from tidegate import _c
 from tidegate._tracer import Traced
 from tidegate.torch._calls import Calls
 from tidegate.torch._conversion import Conversions
+from tidegate.torch._dynamo import watch_dynamo
+from tidegate.torch._inductor import watch_inductor
 from tidegate.torch._patches import Patches, show_to_ddp
 from tidegate.torch._residence import Residence
-from tidegate.torch._total_calls import TotalCalls
 
 
 class Handle(Traced, abc.ABC):
@@ -22,10 +23,10 @@ class Handle(Traced, abc.ABC):
     As a context manager it calls `remove()` at the end.
     """
 
-    def __init__(
-        self, residence: Residence, calls: Calls | TotalCalls, tracer: _c.Handle | None
-    ) -> None:
+    def __init__(self, residence: Residence, calls: Calls, tracer: _c.Handle | None) -> None:
         super().__init__(tracer)
+        watch_dynamo()
+        watch_inductor()
         self._residence = residence
         self._patches = patches = Patches()
         self._calls = calls

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -40,6 +40,9 @@ def _is_integer_vector(value: Any) -> bool:
 
 def _lengths(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[int]:
     """The ids of the arguments that are named so. FlashAttention's cu_seqlens belong on the GPU."""
+    inner = inspect.unwrap(method, stop=inspect.ismethod)
+    if inspect.ismethod(inner) and inner.__func__ is nn.Module._call_impl:
+        method = inner.__self__.forward  # type: ignore[attr-defined]
     named = dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs
     return {
         id(value)

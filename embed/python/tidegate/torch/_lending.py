@@ -26,6 +26,8 @@ from tidegate.torch._buffers import (
     pinned_alias,
 )
 from tidegate.torch._exposures import Exposures
+from tidegate.torch._frames import never_compiled
+from tidegate.torch._launch import is_operand
 from tidegate.torch._memory import Geometry
 from tidegate.torch._raw_pointers import storage_of
 from tidegate.torch._steps import leave_failed_step
@@ -53,9 +55,10 @@ def _term() -> Term:
 
 
 def _lending(method: _Method) -> _Method:
+    @never_compiled
     @functools.wraps(method)
     def lent(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (storage := _movable_storage(tensor)) is not None:
+        if (storage := _movable_storage(tensor)) is not None and not is_operand(tensor):
             try:
                 lend(storage, _term())
             except torch.OutOfMemoryError:
@@ -71,6 +74,7 @@ def _lending(method: _Method) -> _Method:
 def _lending_for_good(method: _Method) -> _Method:
     """For an interface that does not say when its user is done."""
 
+    @never_compiled
     @functools.wraps(method)
     def lent(tensor: Tensor) -> Any:
         if (storage := _movable_storage(tensor)) is not None and storage.is_cuda:
@@ -83,6 +87,7 @@ def _lending_for_good(method: _Method) -> _Method:
 def _identifying(method: _Method) -> _Method:
     """A storage's address serves to tell storages apart, as for a whole model before saving it."""
 
+    @never_compiled
     @functools.wraps(method)
     def address(storage: UntypedStorage) -> Any:
         if storage.is_cuda and (total := total_of(storage.device)) is not None:
@@ -100,6 +105,7 @@ def _identifying(method: _Method) -> _Method:
 def _holding(method: _Method, place: int = 0, writes: bool = False) -> _Method:
     """For a method that uses the address of its argument at `place` until it returns."""
 
+    @never_compiled
     @functools.wraps(method)
     def held(*args: Any, **kwargs: Any) -> Any:
         storage = _movable_storage(args[place]) if place < len(args) else None
@@ -113,6 +119,7 @@ def _holding(method: _Method, place: int = 0, writes: bool = False) -> _Method:
 
 
 def _exporting(method: _Method) -> _Method:
+    @never_compiled
     @functools.wraps(method)
     def exported(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         storage = _movable_storage(tensor)
@@ -129,9 +136,13 @@ def _exporting(method: _Method) -> _Method:
     return exported
 
 
+@never_compiled
 def _saved_tensors(context: BackwardCFunction) -> tuple[Tensor, ...]:
     """A custom backward pass may give them to a C++ kernel, which cannot read a GPU's home."""
     tensors: tuple[Tensor, ...] = super(BackwardCFunction, context).saved_tensors
+    if hasattr(context._forward_cls, "_aot_id"):  # type: ignore[attr-defined]
+        # A compiled graph loads them as it goes.
+        return tensors
     for storage in map(_movable_storage, tensors):
         if storage is not None and storage.is_cuda and is_away(storage):
             lend(storage, Term.LAUNCH)

@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from tidegate._errors import Error
 from tidegate.torch._exposures import Exposures
+from tidegate.torch._frames import never_compiled
 from tidegate.torch._pager import export_home, is_paged, note_address_taken
 
 # An attribute of a storage.
@@ -106,6 +107,7 @@ def is_exported(storage: UntypedStorage) -> bool:
 
 
 def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
     @functools.wraps(export)
     def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (storage := storage_of(tensor)) is not None:
@@ -135,6 +137,7 @@ def watch_addresses() -> None:
     tensor_address, storage_address = Tensor.data_ptr, UntypedStorage.data_ptr
     write_file, share_cuda = UntypedStorage._write_file, UntypedStorage._share_cuda_
 
+    @never_compiled
     @functools.wraps(tensor_address)
     def data_ptr(tensor: Tensor) -> int:
         storage = storage_of(tensor)
@@ -142,6 +145,7 @@ def watch_addresses() -> None:
             return tensor_address(tensor)
         return _address_on_a_gpu(storage) + int(tensor.storage_offset()) * tensor.element_size()
 
+    @never_compiled
     @functools.wraps(storage_address)
     def storage_data_ptr(storage: UntypedStorage) -> int:
         """It serves to tell storages apart, as torch.save() does for a whole model at once."""
@@ -153,9 +157,11 @@ def watch_addresses() -> None:
             # It is exposed already, so its home cannot be brought up to date.
             return _address_on_a_gpu(storage)
 
+    @never_compiled
     def share(storage: UntypedStorage) -> Any:
         return share_cuda(_refuse_on_a_gpu(storage))  # type: ignore[no-untyped-call]
 
+    @never_compiled
     def write_through_the_cpu(storage: UntypedStorage, *args: Any) -> Any:
         """The format that pickle uses is written through a raw pointer."""
         return write_file(storage.cpu() if is_paged(storage) else storage, *args)  # type: ignore[no-untyped-call]

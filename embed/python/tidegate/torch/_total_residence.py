@@ -64,7 +64,7 @@ class TotalResidence(Residence):
         self.member = member
         #: As of the last survey.
         self.storages: list[Storage] = []
-        #: As of the last call. Unlike the total's own flag, the compiler can read it.
+        #: As of the last call.
         self.is_planning = False
         self._keeps_trainable = keeps_trainable
         self._gradients = GradientWatch()
