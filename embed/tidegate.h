@@ -478,6 +478,10 @@ tg_status tg_home_open(tg_homes* homes, const tg_home_info* info, tg_home** home
 tg_status tg_home_close(tg_home* home);
 // The address is valid until both the home and any offloader that uses it are closed.
 tg_status tg_home_address(tg_home* home, void** address);
+// A home with a `path` outlasts a file that is deleted or has another renamed over it. This fails
+// if the address lies in a home whose file has been written to or truncated instead, so that
+// reading it would give foreign bytes or SIGBUS. Any other address passes.
+tg_status tg_home_check(const void* address);
 // Takes the pages of an untracked home out of the process's memory, and keeps the contents.
 tg_status tg_home_trim(tg_home* home);
 // Announces that a large part of a home on disk is about to be written. Until the next

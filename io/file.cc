@@ -46,6 +46,7 @@ absl::StatusOr<FileInfo> Describe(int descriptor, const std::string& path) {
   return FileInfo{
       .path = path,
       .size = Bytes(status.st_size),
+      .device = status.st_dev,
       .inode = status.st_ino,
       .modified_ns = static_cast<int64_t>(
           (static_cast<uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000) + status.st_mtim.tv_nsec),
@@ -54,7 +55,17 @@ absl::StatusOr<FileInfo> Describe(int descriptor, const std::string& path) {
 
 absl::Status Changed(const std::string& path) {
   return absl::InvalidArgumentError(absl::StrCat(
-      path, ": the file changed while in use. Try again once nothing is writing to it."));
+      path,
+      ": the file changed while in use, and its old contents are gone. Load it anew once nothing "
+      "is writing to it. To save over a file that is in use, write another and rename it."));
+}
+
+// For a file that had no descriptor to hold it.
+absl::Status Replaced(const std::string& path) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      path,
+      ": the file changed while in use: it was replaced or deleted. Load it anew. With a higher "
+      "`ulimit -Hn` it would have been kept open."));
 }
 
 }  // namespace
@@ -62,13 +73,18 @@ absl::Status Changed(const std::string& path) {
 absl::StatusOr<std::shared_ptr<File>> File::Open(const std::string& path) {
   const int descriptor = open(path.c_str(), kOpenFlags);
   if (descriptor < 0) return OpenError(path, errno);
+  return Adopt(descriptor, path, path);
+}
+
+absl::StatusOr<std::shared_ptr<File>> File::Adopt(int descriptor, const std::string& path,
+                                                  const std::string& reopen_path) {
   std::shared_ptr<File> file = absl::WrapUnique(new File(descriptor));
   TG_ASSIGN_OR_RETURN(file->info_, Describe(descriptor, path));
   file->size_ = file->info_.size.count();
   // With O_NONBLOCK, io_uring may refuse a read that has to wait for the disk.
   fcntl(descriptor, F_SETFL, 0);
 
-  file->direct_ = open(path.c_str(), kOpenFlags | O_DIRECT);
+  file->direct_ = open(reopen_path.c_str(), kOpenFlags | O_DIRECT);
   if (file->direct_ >= 0) {
     const absl::StatusOr<FileInfo> again = Describe(file->direct_, path);
     file->direct_works_ =
@@ -78,9 +94,23 @@ absl::StatusOr<std::shared_ptr<File>> File::Open(const std::string& path) {
 }
 
 absl::StatusOr<std::shared_ptr<File>> File::Reopen(const FileInfo& info) {
-  TG_ASSIGN_OR_RETURN(std::shared_ptr<File> file, Open(info.path));
+  const bool held = info.descriptor != nullptr;
+  const int descriptor =
+      held ? fcntl(*info.descriptor, F_DUPFD_CLOEXEC, 0) : open(info.path.c_str(), kOpenFlags);
+  if (descriptor < 0) return errno == ENOENT ? Replaced(info.path) : OpenError(info.path, errno);
+  // Copies of a descriptor share their flags, so the one with O_DIRECT has to be opened.
+  TG_ASSIGN_OR_RETURN(
+      std::shared_ptr<File> file,
+      Adopt(descriptor, info.path, held ? absl::StrCat("/proc/self/fd/", descriptor) : info.path));
+  if (!file->info().IsSameFile(info)) return Replaced(info.path);
   if (file->info() != info) return Changed(info.path);
   return file;
+}
+
+absl::Status File::CheckVersion(const FileInfo& info) {
+  if (info.descriptor == nullptr) return Reopen(info).status();
+  TG_ASSIGN_OR_RETURN(const FileInfo now, Describe(*info.descriptor, info.path));
+  return now == info ? absl::OkStatus() : Changed(info.path);
 }
 
 File::File(std::string path, int buffered, int direct)

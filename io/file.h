@@ -31,8 +31,11 @@ class File {
   // Follows symbolic links, and never waits on a pipe or a device. kNotFound or kInvalidArgument
   // if the path is not a regular file that may be read.
   static absl::StatusOr<std::shared_ptr<File>> Open(const std::string& path);
-  // kInvalidArgument if the file is no longer that version.
+  // Opens the same file again, through its descriptor if `info` has one. kInvalidArgument if the
+  // file is no longer that version.
   static absl::StatusOr<std::shared_ptr<File>> Reopen(const FileInfo& info);
+  // The same check alone. With a descriptor it is one system call.
+  static absl::Status CheckVersion(const FileInfo& info);
 
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -70,6 +73,10 @@ class File {
 
  private:
   explicit File(int descriptor) : buffered_(descriptor) {}
+
+  // Takes over a descriptor of the file at `path`. `reopen_path` gives the one for direct I/O.
+  static absl::StatusOr<std::shared_ptr<File>> Adopt(int descriptor, const std::string& path,
+                                                     const std::string& reopen_path);
 
   // Whether a transfer that failed with `error` is worth another try.
   bool ShouldRetry(int descriptor, int error) const;

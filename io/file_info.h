@@ -4,6 +4,7 @@
 #define TIDEGATE_IO_FILE_INFO_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "tidegate/base/bytes.h"
@@ -13,10 +14,21 @@ namespace tidegate {
 struct FileInfo {
   std::string path;
   Bytes size;
+  uint64_t device = 0;
   uint64_t inode = 0;
   int64_t modified_ns = 0;
+  // Keeps the file readable after `path` has been deleted or given to another file. It may be null,
+  // and is no part of the version.
+  std::shared_ptr<const int> descriptor;
 
-  friend bool operator==(const FileInfo&, const FileInfo&) = default;
+  bool IsSameFile(const FileInfo& other) const {
+    return device == other.device && inode == other.inode;
+  }
+
+  friend bool operator==(const FileInfo& a, const FileInfo& b) {
+    return a.IsSameFile(b) && a.size == b.size && a.modified_ns == b.modified_ns &&
+           a.path == b.path;
+  }
 };
 
 }  // namespace tidegate

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <iterator>
+#include <map>
 #include <memory>
 #include <set>
 #include <system_error>
@@ -13,6 +13,7 @@
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/io/file.h"
+#include "tidegate/io/held_files.h"
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
 
 namespace tidegate {
@@ -43,7 +44,7 @@ const TensorInfo* FindIn(const Tensors& sorted, std::string_view name) {
 
 absl::StatusOr<Tensors> ReadSingleFile(const std::string& path) {
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
-  const auto info = std::make_shared<const FileInfo>(file->info());
+  const std::shared_ptr<const FileInfo> info = internal::Hold(*file);
   TG_ASSIGN_OR_RETURN(const std::string start, file->ReadText(0, 64_B));
   TG_ASSIGN_OR_RETURN(const Bytes length,
                       Within(path, safetensors::ParseHeaderLength(start, info->size)));
@@ -66,61 +67,33 @@ absl::StatusOr<safetensors::Index> ReadIndex(const std::string& path) {
   return Within(path, safetensors::ParseIndex(text));
 }
 
-// REQUIRES: `tensors` is sorted by name.
-absl::Status CheckAgainstIndex(const Tensors& tensors, const safetensors::Index& index,
-                               const fs::path& folder) {
-  const auto disagree = [](std::string_view name, const auto&... cause) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "tensor ", Quote(name), cause..., ". Fetch the index and all shards from one version."));
-  };
-  const auto twice = std::ranges::adjacent_find(tensors, {}, &TensorInfo::name);
-  if (twice != tensors.end()) {
-    return disagree(twice->name, " is in two shards, ", twice->data.file->path, " and ",
-                    std::next(twice)->data.file->path);
-  }
-  for (const auto& [name, shard] : index) {
-    const std::string path = folder / shard;
-    const TensorInfo* tensor = FindIn(tensors, name);
-    if (tensor == nullptr || tensor->data.file->path != path) {
-      return disagree(name, " is not in ", path, ", where the index puts it");
-    }
-  }
-  for (const TensorInfo& tensor : tensors) {
-    if (!index.contains(tensor.name)) {
-      return disagree(tensor.name, " is in ", tensor.data.file->path, " but not in the index");
-    }
-  }
-  return absl::OkStatus();
-}
-
+// The index alone says which tensors the checkpoint has, and in which shard each is. A shard may
+// hold others too, such as those of an older version whose other shards have been replaced.
 absl::StatusOr<Tensors> ReadShards(const std::string& path) {
   TG_ASSIGN_OR_RETURN(const safetensors::Index index, ReadIndex(path));
   // The index may be a symbolic link, which is not resolved: in a Hugging Face cache, the shards
   // are beside the link and not beside its target.
   const fs::path folder = fs::path(path).parent_path();
-  std::set<std::string_view> shards;
-  for (const auto& [name, shard] : index) shards.insert(shard);
+  std::map<std::string_view, std::vector<std::string_view>> names_by_shard;
+  for (const auto& [name, shard] : index) names_by_shard[shard].push_back(name);
 
   Tensors tensors;
-  size_t name_bytes = 0;
-  for (const std::string_view shard : shards) {
-    TG_ASSIGN_OR_RETURN(Tensors more,
+  for (const auto& [shard, names] : names_by_shard) {
+    const std::string shard_path = folder / shard;
+    TG_ASSIGN_OR_RETURN(const Tensors in_shard,
                         Within(absl::StrCat(path, " lists a missing or unusable shard"),
-                               ReadSingleFile(folder / shard)));
-    for (TensorInfo& tensor : more) {
-      name_bytes += tensor.name.size();
-      tensors.push_back(std::move(tensor));
-    }
-    // A valid index cannot list this many tensors or names this long, so stop before the remaining
-    // shards use up memory.
-    if (tensors.size() > safetensors::kMaxTensors ||
-        Bytes(name_bytes) > safetensors::kMaxHeaderSize) {
-      return absl::InvalidArgumentError(absl::StrCat(path, ": the shards up to ", Quote(shard),
-                                                     " hold more tensors than an index can list"));
+                               ReadSingleFile(shard_path)));
+    for (const std::string_view name : names) {
+      const TensorInfo* const tensor = FindIn(in_shard, name);
+      if (tensor == nullptr) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            path, ": tensor ", Quote(name), " is not in ", shard_path,
+            ", where the index puts it. Fetch the index and all shards from one version."));
+      }
+      tensors.push_back(*tensor);
     }
   }
-  std::ranges::stable_sort(tensors, {}, &TensorInfo::name);
-  TG_RETURN_IF_ERROR(WithContext(CheckAgainstIndex(tensors, index, folder), path));
+  std::ranges::sort(tensors, {}, &TensorInfo::name);
   return tensors;
 }
 

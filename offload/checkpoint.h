@@ -1,8 +1,8 @@
 // What a safetensors checkpoint holds, and where each tensor's bytes are.
 //
-// Opening reads and checks the headers only, and leaves no file open. The result never changes,
-// so any thread may read it. It accepts up to 1,000,000 tensors of up to 32 dimensions, in
-// headers of up to 100 MB.
+// Opening reads and checks the headers only. Each tensor's FileRange keeps its file open. The
+// result never changes, so any thread may read it. It accepts up to 1,000,000 tensors of up to 32
+// dimensions, in headers of up to 100 MB.
 
 #ifndef TIDEGATE_OFFLOAD_CHECKPOINT_H_
 #define TIDEGATE_OFFLOAD_CHECKPOINT_H_

@@ -3,12 +3,13 @@
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 #include "tidegate/io/file.h"
+#include "tidegate/io/held_files.h"
 
 namespace tidegate {
 
 absl::StatusOr<FileRange> FileRange::Open(const std::string& path, uint64_t offset, Bytes length) {
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<internal::File> file, internal::File::Open(path));
-  FileRange range{std::make_shared<FileInfo>(file->info()), offset, length};
+  FileRange range{internal::Hold(*file), offset, length};
   TG_RETURN_IF_ERROR(range.Check());
   return range;
 }

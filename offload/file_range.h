@@ -1,8 +1,9 @@
 // Names bytes in a file, so that they can be read when they are needed.
 //
-// A range holds no file descriptor, so a checkpoint may have any number of shards. It remembers the
-// file's version: reading the range after the file has changed is an error. Ranges are cheap to
-// copy.
+// A range keeps its file open, so the bytes outlast a file that is deleted or has another renamed
+// over it. All ranges of a file share one descriptor, and a checkpoint may have any number of
+// shards. Reading a range is an error once the file itself has been written to or truncated, which
+// its size or modification time shows. Ranges are cheap to copy.
 
 #ifndef TIDEGATE_OFFLOAD_FILE_RANGE_H_
 #define TIDEGATE_OFFLOAD_FILE_RANGE_H_

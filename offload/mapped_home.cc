@@ -33,6 +33,8 @@ std::shared_ptr<HomeMapper> NewMapper(MappedHomesOptions options,
 MappedHome::MappedHome(std::shared_ptr<HomePages> pages, Bytes size)
     : pages_(std::move(pages)), bytes_(pages_->data(), size.count()) {}
 
+absl::Status MappedHome::CheckAt(const void* address) { return HomePages::CheckAt(address); }
+
 // An error loses nothing, and the next call tries again.
 void MappedHome::Trim() const { pages_->Trim().IgnoreError(); }
 

@@ -43,6 +43,11 @@ class MappedHome {
 
   std::span<std::byte> bytes() const { return bytes_; }
 
+  // Fails if the address lies in a home that still shows its file, and that file has since been
+  // written to or truncated. The home then shows foreign bytes, and reading it may raise SIGBUS, so
+  // call this before you read or hand out such a home. Any other address passes.
+  static absl::Status CheckAt(const void* address);
+
   // Takes the pages of an untracked home out of the process's memory, and keeps the contents. After
   // a fork that can need room on the disk; without it, the written pages stay in memory.
   void Trim() const;

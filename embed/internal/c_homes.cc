@@ -86,6 +86,10 @@ tg_status tg_home_address(tg_home* home, void** address) {
   });
 }
 
+tg_status tg_home_check(const void* address) {
+  return Guard([=] { return MappedHome::CheckAt(address); });
+}
+
 tg_status tg_home_trim(tg_home* home) {
   return Guard([=]() -> absl::Status {
     TG_ASSIGN_OR_RETURN(const HomeHandle* const handle, mapped_homes.Find(home));

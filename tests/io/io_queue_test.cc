@@ -9,6 +9,7 @@
 #include <atomic>
 #include <filesystem>
 #include <future>
+#include <iostream>
 #include <memory>
 #include <string>
 #include <thread>
@@ -173,8 +174,41 @@ TEST(FileTest, RangeLiesInsideOneVersionOfItsFile) {
   EXPECT_ERROR(FileRange::Open(folder.PathOf("b"), 0, 0_B), kNotFound, folder.PathOf("b"));
   EXPECT_ERROR(FileRange().Check(), kInvalidArgument, "no file");
   EXPECT_OK(File::Reopen(*range.file));
-  std::filesystem::rename(folder.Write("b", "12345"), path);
-  EXPECT_ERROR(File::Reopen(*range.file), kInvalidArgument, "changed");
+  folder.Write("a", "123456");
+  EXPECT_ERROR(File::Reopen(*range.file), kInvalidArgument, "changed while in use");
+  EXPECT_ERROR(File::CheckVersion(*range.file), kInvalidArgument, "changed while in use");
+}
+
+TEST(FileTest, RangeOutlastsItsFilesName) {
+  const ScratchFolder folder;
+  const std::string path = folder.Write("a", "12345");
+  const FileRange range = Must(FileRange::Open(path, 2, 3_B));
+  const bool direct = Must(File::Open(path))->bypasses_cache();
+  EXPECT_EQ(Must(FileRange::Open(path, 0, 1_B)).file, range.file);
+  std::filesystem::create_hard_link(path, folder.PathOf("link"));
+  std::filesystem::rename(folder.Write("b", "other"), path);
+  EXPECT_EQ(Must(Must(File::Reopen(*range.file))->ReadText(0, 5_B)), "12345");
+  EXPECT_EQ(Must(File::Reopen(*range.file))->bypasses_cache(), direct);
+  EXPECT_NE(Must(FileRange::Open(path, 0, 1_B)).file, range.file);
+
+  folder.Write("link", "changed under its other name");
+  EXPECT_ERROR(File::Reopen(*range.file), kInvalidArgument, "changed while in use");
+}
+
+TEST(FileDeathTest, FilesPastTheHardLimitOfDescriptorsGoByTheirPath) {
+  const ScratchFolder folder;
+  const auto run = [&] {
+    const rlimit limit = {64, 64};
+    setrlimit(RLIMIT_NOFILE, &limit);
+    std::vector<FileRange> ranges(100);
+    for (size_t i = 0; i < ranges.size(); ++i)
+      ranges[i] = Must(FileRange::Open(folder.Write(std::to_string(i), "12345"), 0, 5_B));
+    for (const FileRange& range : ranges) Must(File::Reopen(*range.file));
+    std::filesystem::rename(folder.Write("new", "other"), ranges.back().file->path);
+    std::cerr << File::Reopen(*ranges.back().file).status();
+    _exit(0);
+  };
+  EXPECT_EXIT(run(), testing::ExitedWithCode(0), "replaced or deleted.*ulimit");
 }
 
 TEST(FileTest, SpillFileHasNoNameAndGoesWhereItIsTold) {

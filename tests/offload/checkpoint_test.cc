@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
@@ -133,11 +134,18 @@ TEST_F(CheckpointTest, RefusesADamagedEntry) {
 
 TEST_F(CheckpointTest, RefusesADamagedLayout) {
   ExpectRefused(Safetensors({{"t", "1"}, {"t", "2"}}), "\"t\": it is listed twice");
-  ExpectRefused(Safetensors({{"t", "1"}}) + "more", "the file goes on");
   ExpectRefused(WithHeader(R"({"a":{"dtype":"U8","shape":[2],"data_offsets":[0,2]},
                                "b":{"dtype":"U8","shape":[2],"data_offsets":[1,3]}})",
                            "123"),
                 "overlaps tensor \"a\"");
+}
+
+TEST_F(CheckpointTest, SaysHowManyBytesFollowAWholeFile) {
+  const std::string whole = Safetensors({{"t", "1"}});
+  const std::string longer = whole + std::string(40, 'x');
+  ExpectRefused(longer, "the file is complete, but has 40 more bytes after its last tensor");
+  ExpectRefused(longer, absl::StrCat("truncate -s ", whole.size(), " "));
+  EXPECT_FALSE(absl::StrContainsIgnoreCase(Open(longer).status().message(), "again"));
 }
 
 TEST_F(CheckpointTest, GivesThePlaceOfBadJson) {
@@ -175,17 +183,26 @@ TEST_F(CheckpointTest, NamesAMissingShard) {
   EXPECT_ERROR(OpenShards(R"("a":"3.safetensors")"), kNotFound, "3.safetensors: No such file");
 }
 
-TEST_F(CheckpointTest, NamesBothShardsOfARepeatedTensor) {
-  folder.Write("3.safetensors", Safetensors({{"c", "CCC"}, {"d", "D"}}));
-  EXPECT_ERROR(OpenShards(R"("c":"2.safetensors","d":"3.safetensors")"), kInvalidArgument,
-               absl::StrCat("\"c\" is in two shards, ", folder.PathOf("2.safetensors"), " and ",
-                            folder.PathOf("3.safetensors")));
+TEST_F(CheckpointTest, TakesARepeatedTensorFromWhereTheIndexPutsIt) {
+  folder.Write("3.safetensors", Safetensors({{"c", "other"}, {"d", "D"}, {"e", "E"}}));
+  for (const auto& [map, shard] :
+       Cases{{R"("c":"2.safetensors","d":"3.safetensors")", "2.safetensors"},
+             {R"("a":"1.safetensors","c":"3.safetensors")", "3.safetensors"}}) {
+    const Checkpoint checkpoint = Must(OpenShards(map));
+    EXPECT_EQ(checkpoint.tensors().size(), 2);
+    EXPECT_EQ(checkpoint.Find("c")->data.file->path, folder.PathOf(shard));
+  }
+}
+
+TEST_F(CheckpointTest, LeavesOutWhatTheIndexOmits) {
+  const Checkpoint checkpoint = Must(OpenShards(R"("b":"1.safetensors")"));
+  EXPECT_EQ(checkpoint.size(), 2_B);
+  EXPECT_EQ(checkpoint.Find("a"), nullptr);
 }
 
 TEST_F(CheckpointTest, RefusesAnIndexThatDisagreesWithItsShards) {
   for (const auto& [map, cause] :
-       Cases{{R"("a":"1.safetensors")", "not in the index"},
-             {R"("c":"2.safetensors","d":"2.safetensors")", "\"d\" is not in"},
+       Cases{{R"("c":"2.safetensors","d":"2.safetensors")", "\"d\" is not in"},
              {R"("a":"2.safetensors","b":"1.safetensors","c":"2.safetensors")", "\"a\" is not in"},
              {R"("c":"2.safetensors","c":"1.safetensors")", "listed twice"},
              {R"("c":"../2.safetensors")", "inside the index's folder"},

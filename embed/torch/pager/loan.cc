@@ -5,6 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "tidegate/torch/errors.h"
+
 namespace tidegate::pytorch {
 
 Loan::~Loan() {
@@ -73,6 +75,7 @@ bool Loan::Open() {
 }
 
 void Loan::UseAtHome(Use& use) {
+  Check(tg_home_check(use.paged->host_address()));
   Pager& pager = *use.paged->pager();
   use.at_home = true;
   if (pager.inherited()) return;

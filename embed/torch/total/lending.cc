@@ -28,8 +28,9 @@ void* LendHome(Total& total, c10::StorageImpl& storage) {
     if (!buffer->is_away()) total.swapper().Rest(*buffer);
   }
   if (buffer->block) return nullptr;
-  total.holds().LendHome(*buffer);
   std::byte* const home = Swapper::HomeOf(*buffer);
+  Check(tg_home_check(home));
+  total.holds().LendHome(*buffer);
   HomeTrimmer::Get().Watch({home, buffer->size});
   return home;
 }

@@ -166,8 +166,11 @@ absl::Status CheckLayout(const std::vector<TensorInfo>& tensors, uint64_t end, u
     previous = tensor.name;
   }
   if (end != file_size) {
-    return Invalid("the tensors end at byte ", end, ", but the file goes on to byte ", file_size,
-                   ". ", kFetchAgain);
+    return Invalid("the file is complete, but has ", file_size - end,
+                   file_size - end == 1 ? " more byte" : " more bytes",
+                   " after its last tensor, which the format forbids. A new download would be the "
+                   "same if the source has them too. Cut a copy to its right size: `truncate -s ",
+                   end, " COPY`.");
   }
   return absl::OkStatus();
 }

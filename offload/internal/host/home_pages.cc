@@ -1,14 +1,32 @@
 #include "tidegate/offload/internal/host/home_pages.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "tidegate/base/status.h"
 
 namespace tidegate::internal {
 
 using Mode = Mapping::Mode;
+
+namespace {
+
+// The process's homes that started from a file, by the end of their pages.
+using HomesByEnd = std::map<uintptr_t, const HomePages*>;
+
+HomesByEnd& FileHomes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(fork_mutex) {
+  static absl::NoDestructor<HomesByEnd> homes;
+  return *homes;
+}
+
+uintptr_t EndOf(const Chunk::Slot& slot) {
+  return reinterpret_cast<uintptr_t>(slot.pages().data()) + slot.pages().size();
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<HomePages>> HomePages::New(std::shared_ptr<HomeMapper> mapper,
                                                           Bytes size,
@@ -51,10 +69,15 @@ HomePages::HomePages(Private, std::shared_ptr<HomeMapper> mapper, std::shared_pt
       slot_(std::move(slot)),
       source_(std::move(source)),
       tiers_(tiers),
-      tracked_(tracked) {}
+      tracked_(tracked) {
+  if (source_.file == nullptr) return;
+  const MutexLock lock(fork_mutex);
+  FileHomes()[EndOf(*slot_)] = this;
+}
 
 HomePages::~HomePages() {
   MutexLock lock(fork_mutex);
+  FileHomes().erase(EndOf(*slot_));
   slot_->Clear();
   lock.Unlock();
   if (extent_ != nullptr) mapper_->store()->Retire(std::move(extent_), first_fork_);
@@ -63,6 +86,24 @@ HomePages::~HomePages() {
 std::shared_ptr<Extent> HomePages::extent() const {
   const MutexLock lock(fork_mutex);
   return extent_;
+}
+
+absl::Status HomePages::CheckAt(const void* address) {
+  const auto at = reinterpret_cast<uintptr_t>(address);
+  MutexLock lock(fork_mutex);
+  const auto found = FileHomes().upper_bound(at);
+  if (found == FileHomes().end()) return absl::OkStatus();
+  const HomePages& home = *found->second;
+  if (found->first - at > home.slot_->pages().size() || home.extent_ != nullptr)
+    return absl::OkStatus();
+  const std::shared_ptr<const FileInfo> file = home.source_.file;
+  lock.Unlock();
+  return File::CheckVersion(*file);
+}
+
+absl::Status HomePages::CheckSource() const {
+  const bool in_source = source_.file != nullptr && extent() == nullptr;
+  return in_source ? File::CheckVersion(*source_.file) : absl::OkStatus();
 }
 
 absl::Status HomePages::Trim() {
@@ -134,6 +175,8 @@ bool HomePages::SeenByChild() const {
 }
 
 absl::StatusOr<TouchedPages> HomePages::FindPrivateWrites() const {
+  // Truncating a file also discards the private copies of its pages.
+  TG_RETURN_IF_ERROR(CheckSource());
   MutexLock state(fork_mutex);
   if (slot_->mode() == Mode::kShared) return TouchedPages{.any = true};
   state.Unlock();
@@ -175,7 +218,10 @@ absl::Status HomePages::Move(std::span<const std::byte> contents, Mode mode,
   HomeMapper::Space space = mapper_->Reserve(Bytes(contents.size()), tiers_);
   TG_ASSIGN_OR_RETURN(std::shared_ptr<Extent> extent,
                       slot_->NewExtent(store, space.tier, std::move(space.charge)));
-  TG_RETURN_IF_ERROR(extent->file().Write(extent->offset(), contents));
+  const absl::Status written = extent->file().Write(extent->offset(), contents);
+  // The contents may have come from the source, and the copy counts only if that has not changed.
+  TG_RETURN_IF_ERROR(CheckSource());
+  TG_RETURN_IF_ERROR(written);
   std::vector<std::vector<std::byte>> copies;
   copies.reserve(kept.written.size());
   for (const std::span<std::byte> run : kept.written) copies.emplace_back(run.begin(), run.end());

@@ -62,6 +62,7 @@ class HomePages {
   std::shared_ptr<Extent> extent() const;
 
   // As in MappedHome.
+  static absl::Status CheckAt(const void* address);
   absl::Status Trim();
   absl::Status ExpectWrites();
 
@@ -75,6 +76,8 @@ class HomePages {
   std::atomic<bool>& claimed() { return claimed_; }
 
  private:
+  // Fails if the home shows a file that has been changed in place.
+  absl::Status CheckSource() const;
   bool SeenByChild() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(fork_mutex);
 
   // The pages that differ from the extent or the source.

@@ -75,6 +75,27 @@ TEST(MappingsTest, TensorsThatShareAPageOfACheckpointAreWrittenApart) {
   EXPECT_TRUE(folder.Read("file") == original);
 }
 
+TEST(MappingsTest, AHomeOutlastsItsFilesNameAndNoticesAChangeInPlace) {
+  const ScratchFolder folder;
+  const std::string path = folder.Write("a", std::string(3 * kPage.count(), 'o'));
+  MappedHomes homes({0_B, folder.path()});
+  const auto shown = Must(homes.Of(Must(FileRange::Open(path, 9, kPage))));
+  const auto moved = Must(homes.Of(Must(FileRange::Open(path, 2 * kPage.count(), kPage))));
+  std::filesystem::rename(path, folder.PathOf("b"));
+  EXPECT_OK(MappedHome::CheckAt(shown->bytes().data()));
+  Overwrite(*moved, 'm');
+
+  folder.Write("b", "");
+  for (const std::byte* address : {&shown->bytes().front(), &shown->bytes().back()})
+    EXPECT_ERROR(MappedHome::CheckAt(address), kInvalidArgument, path + ": the file changed");
+  EXPECT_ERROR(internal::HomeAccess::Touched(*shown), kInvalidArgument, "the file changed");
+  EXPECT_ERROR(shown->ExpectWrites(), kInvalidArgument, "the file changed");
+  EXPECT_OK(MappedHome::CheckAt(moved->bytes().data()));
+  EXPECT_TRUE(IsAll(moved->bytes(), 'm'));
+  EXPECT_OK(MappedHome::CheckAt(nullptr));
+  EXPECT_OK(MappedHome::CheckAt(path.data()));
+}
+
 TEST(MappingsTest, ExpectedWritesGoStraightToTheSpillFile) {
   const ScratchFolder folder;
   const std::string original(3 * kPage.count(), 'o');

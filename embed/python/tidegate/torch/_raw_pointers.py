@@ -16,6 +16,7 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
+from tidegate._c import api
 from tidegate._errors import Error
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._frames import never_compiled
@@ -87,9 +88,26 @@ def storage_of(tensor: object) -> UntypedStorage | None:
         )
 
 
+def _check_home(storage: UntypedStorage | None) -> None:
+    """Raises if its memory maps a checkpoint that has been overwritten or truncated."""
+    if storage is not None and is_paged(storage) and not storage.is_cuda:
+        api.tg_home_check(torch._C.StorageBase.data_ptr(storage))  # type: ignore[attr-defined]
+
+
+def _checking_home(read: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
+    @functools.wraps(read)
+    def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _check_home(storage_of(tensor))
+        return read(tensor, *args, **kwargs)
+
+    return checked
+
+
 def _is_paged_on_a_gpu(storage: UntypedStorage) -> bool:
     """It is asked whenever the storage's address is, and tells the pager so."""
     note_address_taken(storage)
+    _check_home(storage)
     return is_paged(storage) and storage.is_cuda
 
 
@@ -168,6 +186,9 @@ def watch_addresses() -> None:
 
     for owner, name, value in (
         (Tensor, "data_ptr", data_ptr),
+        (Tensor, "tolist", _checking_home(Tensor.tolist)),
+        (Tensor, "numpy", _checking_home(Tensor.numpy)),
+        (Tensor, "apply_", _checking_home(Tensor.apply_)),
         (UntypedStorage, "data_ptr", storage_data_ptr),
         (UntypedStorage, "_share_cuda_", share),
         (UntypedStorage, "_write_file", write_through_the_cpu),

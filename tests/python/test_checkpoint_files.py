@@ -1,0 +1,182 @@
+"""Checkpoints whose files are replaced, deleted or overwritten while a model streams from them."""
+
+import ctypes
+import gc
+import io
+import os
+import resource
+
+import pytest
+import safetensors.torch
+import tidegate.torch
+import torch
+import transformers
+from devices import DEVICE
+from isolation import isolated
+from torch import nn
+
+WIDTH, DEPTH = 512, 20
+X = torch.ones(2, WIDTH)
+CHANGED = "model.safetensors: the file changed while in use"
+#: Each holds less than half of the layers.
+under_each_limit = pytest.mark.parametrize(
+    "limit", [{"budget": "3MiB"}, {"total_budget": "10MiB"}], ids=["budget", "total"]
+)
+
+
+def layers(seed=0):
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH))).requires_grad_(False)
+
+
+def streamed(path, limit):
+    """A model that streams from the path, and its handle."""
+    with torch.device("meta"):
+        model = layers()
+    options = {"checkpoint": path, "device": DEVICE, "host_budget": 0}
+    return model, tidegate.torch.offload(model, **limit, **options)
+
+
+def save(model, folder):
+    path = folder / "model.safetensors"
+    safetensors.torch.save_file(model.state_dict(), path)
+    return path
+
+
+def output_of(model):
+    return model(X.to(DEVICE)).cpu()
+
+
+def open_files(folder):
+    links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    return [link for link in links if link.startswith(str(folder))]
+
+
+@under_each_limit
+@pytest.mark.parametrize("shard_size", ["1GB", "1MB"])
+@isolated
+def test_a_model_is_saved_over_its_own_checkpoint(tmp_path, limit, shard_size):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=3, **sizes)
+    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
+    plain.save_pretrained(tmp_path, max_shard_size="2MB" if shard_size == "1MB" else "1GB")
+    tokens = torch.arange(8)[None].to(DEVICE)
+    with torch.no_grad():
+        expected = plain.to(DEVICE)(tokens).logits.cpu()
+        del plain
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        handle = tidegate.torch.offload(model, **limit, checkpoint=tmp_path, device=DEVICE)
+        for _ in range(2):
+            model.save_pretrained(tmp_path, max_shard_size=shard_size)
+            assert torch.equal(model(tokens).logits.cpu(), expected)
+        handle.remove()
+        for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+            assert torch.equal(each.to(DEVICE)(tokens).logits.cpu(), expected)
+
+
+@under_each_limit
+@pytest.mark.parametrize("replaced", [False, True])
+@isolated
+def test_a_file_that_loses_its_name_keeps_its_contents(tmp_path, limit, replaced):
+    plain = layers()
+    path, expected = save(plain, tmp_path), output_of(layers().to(DEVICE))
+    model, handle = streamed(path, limit)
+    assert len(open_files(tmp_path)) <= 3
+    path.unlink()
+    if replaced:
+        save(layers(seed=1), tmp_path)
+    for _ in range(3):
+        assert torch.equal(output_of(model), expected)
+    assert model[0].weight.tolist() == plain[0].weight.tolist()
+    model[1].weight.add_(1)
+    assert torch.equal(model[1].weight.cpu(), plain[1].weight + 1)
+
+
+@isolated
+def test_the_file_is_closed_with_the_model(tmp_path):
+    model, handle = streamed(save(layers(), tmp_path), {"budget": "3MiB"})
+    output_of(model)
+    assert open_files(tmp_path)
+    handle.remove()
+    del model, handle
+    gc.collect()
+    assert not open_files(tmp_path)
+
+
+@isolated
+def test_more_shards_than_descriptors_are_deleted(tmp_path):
+    def build():
+        return nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(300)))
+
+    plain, entries = build(), []
+    for number, (name, tensor) in enumerate(plain.state_dict().items()):
+        safetensors.torch.save_file({name: tensor}, tmp_path / f"{number}.safetensors")
+        entries.append(f'"{name}": "{number}.safetensors"')
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {' + ",".join(entries) + "}}")
+    limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with torch.device("meta"):
+        model = build()
+    tidegate.torch.offload(model, "4MiB", checkpoint=index, device=DEVICE, host_budget=0)
+    for path in list(tmp_path.iterdir()):
+        path.unlink()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours.cpu(), theirs)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
+
+
+def through_torch_save(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def through_its_address(tensor):
+    data = ctypes.string_at(tensor.cpu().data_ptr(), tensor.nbytes)
+    return torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(tensor.shape)
+
+
+ROUTES = {
+    "an operator": lambda tensor: tensor * 1,
+    "a row": lambda tensor: torch.stack([tensor[0].clone(), *tensor[1:].clone()]),
+    "a lookup": lambda tensor: torch.embedding(tensor, torch.arange(WIDTH, device=DEVICE)),
+    "a write": lambda tensor: tensor.mul_(1).clone(),
+    "tolist": lambda tensor: torch.tensor(tensor.tolist()),
+    "numpy": lambda tensor: torch.tensor(tensor.numpy(force=True)),
+    "torch.save": through_torch_save,
+    "safetensors": lambda t: safetensors.torch.load(safetensors.torch.save({"t": t}))["t"],
+}
+if DEVICE.type == "cpu":
+    ROUTES["an address"] = through_its_address
+    ROUTES["DLPack"] = lambda tensor: torch.from_dlpack(tensor).clone()
+
+
+@under_each_limit
+@pytest.mark.parametrize("truncated", [False, True])
+@isolated
+def test_a_change_in_place_is_an_error_on_every_route(tmp_path, limit, truncated):
+    plain = layers()
+    path = save(plain, tmp_path)
+    model, handle = streamed(path, limit)
+    output_of(model)
+    handle.park()
+    with open(path, "wb" if truncated else "r+b") as file:
+        file.write(b"" if truncated else safetensors.torch.save(layers(seed=1).state_dict()))
+
+    outcomes = {}
+    for layer, (name, route) in zip(model, ROUTES.items(), strict=False):
+        try:
+            route(layer.weight)
+            outcomes[name] = "no error"
+        except (RuntimeError, ValueError) as error:
+            outcomes[name] = CHANGED if CHANGED in str(error) else str(error)
+    assert outcomes == dict.fromkeys(ROUTES, CHANGED)
+    for _ in range(2):
+        with pytest.raises((RuntimeError, ValueError), match=CHANGED):
+            output_of(model)
+    # It either fails, or leaves the weights in the file.
+    with pytest.raises((RuntimeError, ValueError), match=CHANGED):
+        handle.remove()
+        model[0].weight.clone()
