@@ -412,7 +412,7 @@ tg_status tg_declare(tg_runtime* runtime, tg_stream stream, int32_t access, cons
 tg_status tg_declare_on_host(tg_runtime* runtime, int32_t access, const void* address,
                              uint64_t size, const char* label);
 
-// --- Checkpoints in the safetensors format. Only their headers are read.
+// --- Checkpoints in the safetensors and GGUF formats. Only their headers are read.
 
 typedef struct tg_checkpoint tg_checkpoint;
 
@@ -420,8 +420,10 @@ typedef struct tg_checkpoint tg_checkpoint;
 typedef struct tg_checkpoint_entry {
   size_t struct_size;
   const char* name;
-  // As safetensors spells it: "BF16", "F8_E4M3".
+  // As safetensors spells it: "BF16", "F8_E4M3". A GGUF tensor that is quantised in blocks has
+  // ggml's name of the type, such as "Q4_K".
   const char* dtype;
+  // In elements, with the outermost dimension first, for GGUF too.
   const int64_t* shape;
   uint64_t dimensions;
   // Where the tensor's bytes are.
@@ -430,7 +432,8 @@ typedef struct tg_checkpoint_entry {
   uint64_t size;
 } tg_checkpoint_entry;
 
-// `path` is a .safetensors file, a .safetensors.index.json, or a folder that holds either.
+// `path` is a .safetensors file, a .safetensors.index.json, a GGUF file or any part of a split one,
+// or a folder that holds one of these.
 tg_status tg_checkpoint_open(const char* path, tg_checkpoint** checkpoint);
 tg_status tg_checkpoint_close(tg_checkpoint* checkpoint);
 tg_status tg_checkpoint_count(tg_checkpoint* checkpoint, uint64_t* count);

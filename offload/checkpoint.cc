@@ -14,11 +14,14 @@
 #include "tidegate/base/status.h"
 #include "tidegate/io/file.h"
 #include "tidegate/io/held_files.h"
+#include "tidegate/offload/internal/checkpoint/gguf.h"
+#include "tidegate/offload/internal/checkpoint/gguf_files.h"
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
 
 namespace tidegate {
 namespace {
 
+namespace gguf = internal::gguf;
 namespace safetensors = internal::safetensors;
 using internal::File;
 
@@ -58,10 +61,10 @@ absl::StatusOr<Tensors> ReadSingleFile(const std::string& path) {
 
 absl::StatusOr<safetensors::Index> ReadIndex(const std::string& path) {
   TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
-  if (file->info().size > safetensors::kMaxHeaderSize) {
+  if (file->info().size > internal::kMaxHeaderSize) {
     return absl::InvalidArgumentError(
         absl::StrCat(path, ": an index of ", file->info().size.count(),
-                     " bytes is above the limit of ", safetensors::kMaxHeaderSize.count()));
+                     " bytes is above the limit of ", internal::kMaxHeaderSize.count()));
   }
   TG_ASSIGN_OR_RETURN(const std::string text, file->ReadText(0, file->info().size));
   return Within(path, safetensors::ParseIndex(text));
@@ -97,10 +100,12 @@ absl::StatusOr<Tensors> ReadShards(const std::string& path) {
   return tensors;
 }
 
-// Returns the path of the index or the single file that the folder's checkpoint consists of.
+// Returns the path of the index or of a file of the folder's checkpoint. Safetensors comes first.
 absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
   std::set<std::string> indexes;
   std::set<std::string> files;
+  // A split file is here once, under the name of its first part.
+  std::set<std::string> ggufs;
   std::string other_format;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
@@ -110,7 +115,8 @@ absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
     if (name.starts_with('.')) continue;
     if (absl::EndsWithIgnoreCase(name, kIndexSuffix)) indexes.insert(name);
     if (absl::EndsWithIgnoreCase(name, kFileSuffix)) files.insert(name);
-    for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt", ".gguf"}) {
+    if (absl::EndsWithIgnoreCase(name, gguf::kSuffix)) ggufs.insert(gguf::FirstPartOf(name));
+    for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
       if (name.ends_with(suffix)) other_format = name;
     }
   }
@@ -122,16 +128,18 @@ absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
   if (indexes.contains("model.safetensors.index.json")) {
     return folder / "model.safetensors.index.json";
   }
-  const std::set<std::string>& choices = indexes.empty() ? files : indexes;
+  const std::set<std::string>& unindexed = files.empty() ? ggufs : files;
+  const std::set<std::string>& choices = indexes.empty() ? unindexed : indexes;
   if (choices.empty()) {
     return absl::NotFoundError(absl::StrCat(
-        where, "the folder holds no ", kFileSuffix, " file and no ", kIndexSuffix, ".",
+        where, "the folder holds no ", kFileSuffix, " file, no ", kIndexSuffix, " and no ",
+        gguf::kSuffix, " file.",
         other_format.empty()
             ? ""
             : absl::StrCat(" ", Quote(other_format), " is in another format; convert it.")));
   }
   const std::string& first = *choices.begin();
-  if (indexes.empty() && absl::StrContains(first, "-of-0")) {
+  if (&choices == &files && absl::StrContains(first, "-of-0")) {
     return absl::NotFoundError(absl::StrCat(where, Quote(first),
                                             " is a shard, but the folder has no ", kIndexSuffix,
                                             ". Fetch it, or name one file."));
@@ -144,6 +152,15 @@ absl::StatusOr<std::string> ChooseInFolder(const fs::path& folder) {
   return folder / first;
 }
 
+// A GGUF file is also known by its first bytes, since stores such as Ollama's drop the suffix.
+absl::StatusOr<Tensors> ReadAnyFormat(const std::string& path) {
+  if (absl::EndsWithIgnoreCase(path, ".json")) return ReadShards(path);
+  if (absl::EndsWithIgnoreCase(path, gguf::kSuffix)) return gguf::ReadFiles(path);
+  TG_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Open(path));
+  TG_ASSIGN_OR_RETURN(const std::string magic, file->ReadText(0, Bytes(gguf::kMagic.size())));
+  return magic == gguf::kMagic ? gguf::ReadFiles(path) : ReadSingleFile(path);
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
@@ -152,8 +169,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   if (std::error_code ignored; fs::is_directory(path, ignored)) {
     TG_ASSIGN_OR_RETURN(chosen, ChooseInFolder(path));
   }
-  const bool is_index = absl::EndsWithIgnoreCase(chosen, ".json");
-  TG_ASSIGN_OR_RETURN(Tensors tensors, is_index ? ReadShards(chosen) : ReadSingleFile(chosen));
+  TG_ASSIGN_OR_RETURN(Tensors tensors, ReadAnyFormat(chosen));
   return Checkpoint(std::move(tensors));
 }
 

@@ -1,4 +1,4 @@
-// What a safetensors checkpoint holds, and where each tensor's bytes are.
+// What a safetensors or GGUF checkpoint holds, and where each tensor's bytes are.
 //
 // Opening reads and checks the headers only. Each tensor's FileRange keeps its file open. The
 // result never changes, so any thread may read it. It accepts up to 1,000,000 tensors of up to 32
@@ -21,8 +21,9 @@ namespace tidegate {
 
 class Checkpoint {
  public:
-  // `path` is a .safetensors file, a .safetensors.index.json, or a folder that holds either. Bad
-  // input is kInvalidArgument or kNotFound, naming the file, the place and the cause.
+  // `path` is a .safetensors file, a .safetensors.index.json, a GGUF file or any part of a split
+  // one, or a folder that holds one of these. Bad input is kInvalidArgument or kNotFound, naming
+  // the file, the place and the cause.
   static absl::StatusOr<Checkpoint> Open(const std::string& path);
 
   // Sorted by name.

@@ -9,6 +9,7 @@
 #include "tidegate/base/internal/quote.h"
 #include "tidegate/base/status.h"
 #include "tidegate/io/atomic_file.h"
+#include "tidegate/offload/internal/checkpoint/json_walk.h"
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
 
 namespace tidegate::safetensors {
@@ -18,11 +19,7 @@ using internal::Quote;
 namespace reader = internal::safetensors;
 
 absl::StatusOr<std::string> JsonString(const std::string& text) {
-  using Handler = nlohmann::json::error_handler_t;
-  const nlohmann::json value = text;
-  std::string json = value.dump(-1, ' ', false, Handler::replace);
-  // Replacing invalid UTF-8 and dropping it give the same result only if there is none.
-  if (json == value.dump(-1, ' ', false, Handler::ignore)) return json;
+  if (internal::IsUtf8(text)) return nlohmann::json(text).dump();
   return absl::InvalidArgumentError(absl::StrCat(Quote(text), " is not UTF-8"));
 }
 

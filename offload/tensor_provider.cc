@@ -1,14 +1,31 @@
 #include "tidegate/offload/tensor_provider.h"
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "tidegate/base/status.h"
 #include "tidegate/io/file.h"
 
 namespace tidegate {
 
+TensorSource TensorSource::AsBytes() const {
+  TensorSource bytes = *this;
+  if (block_type_.empty() || shape_.empty()) return bytes;
+  auto row = static_cast<int64_t>(range()->length.count());
+  for (size_t i = 0; i + 1 < shape_.size() && row > 0; ++i) row /= std::max<int64_t>(shape_[i], 1);
+  bytes.block_type_ = {};
+  bytes.shape_.back() = row;
+  return bytes;
+}
+
 absl::StatusOr<HostTensor> TensorSource::Read() const {
+  if (!block_type_.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat("the tensor is quantised as ", block_type_,
+                                                   ". Read its AsBytes(), and decode the blocks."));
+  }
   if (range() == nullptr) return std::get<HostTensor>(bytes_);
   TG_RETURN_IF_ERROR(range()->Check());
   TG_ASSIGN_OR_RETURN(const auto file, internal::File::Reopen(*range()->file));

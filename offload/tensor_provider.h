@@ -26,20 +26,27 @@ namespace tidegate {
 class TensorSource {
  public:
   explicit TensorSource(const TensorInfo& info)
-      : dtype_(info.dtype), shape_(info.shape), bytes_(info.data) {}
+      : dtype_(info.dtype), block_type_(info.block_type), shape_(info.shape), bytes_(info.data) {}
   explicit TensorSource(HostTensor value)
       : dtype_(value.dtype()), shape_(value.shape()), bytes_(std::move(value)) {}
 
   Dtype dtype() const { return dtype_; }
+  // As in TensorInfo. Neither a module nor Read() takes such a source, but both take its AsBytes().
+  std::string_view block_type() const { return block_type_; }
   const Shape& shape() const { return shape_; }
   // Null if the value is in memory.
   const FileRange* range() const { return std::get_if<FileRange>(&bytes_); }
+
+  // For a block type, the blocks as a kU8 tensor whose last dimension counts bytes. Any other
+  // source is returned as it is.
+  TensorSource AsBytes() const;
 
   // Blocks while it reads a file, which must not have changed. Memory is shared, not copied.
   absl::StatusOr<HostTensor> Read() const;
 
  private:
   Dtype dtype_;
+  std::string_view block_type_;
   Shape shape_;
   std::variant<FileRange, HostTensor> bytes_;
 };

@@ -68,10 +68,9 @@ tg_status tg_checkpoint_tensor(tg_checkpoint* checkpoint, uint64_t index,
           absl::StrCat("there is no tensor ", index, ": the checkpoint has ", tensors.size()));
     }
     const TensorInfo& tensor = tensors[index];
-    // A dtype's name is a literal, so it ends in a null.
     return WriteStruct(
         tg_checkpoint_entry{0, tensor.name.c_str(),
-                            DtypeName(tensor.dtype).data(),  // NOLINT(*-stringview-data-usage)
+                            tensor.type_name().data(),  // NOLINT(*-stringview-data-usage)
                             tensor.shape.data(), tensor.shape.size(),
                             tensor.data.file->path.c_str(), tensor.data.offset,
                             tensor.data.length.count()},

@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
-#include "tidegate/offload/internal/checkpoint/safetensors.h"
+#include "tidegate/offload/internal/checkpoint/tensor_list.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/tests/offload/files.h"
 #include "tidegate/tests/support/status_matchers.h"
@@ -100,7 +100,7 @@ TEST_F(CheckpointTest, NamesForeignFiles) {
               "Git LFS pointer"},
              {"\x80\x02\x8a\x0al\xfc\x9c pickled", "pickle"},
              {"PK\x03\x04\0\0\x08\x08\0\0 archive/data.pkl"s, "pickle"},
-             {"GGUF\x03\0\0\0\x23\x01"s, "GGUF"},
+             {"tjgg\x03\0\0\0\0\x7d\0\0"s, "GGJT file"},
              {"\n<!DOCTYPE html><title>404</title>", "HTML"},
              {"Entry not found", "starts with \"Entry not found\""},
              {std::string(100, '\0'), "no JSON header"}}) {
@@ -161,7 +161,7 @@ TEST_F(CheckpointTest, RefusesWhatIsPastItsLimits) {
   ExpectRefused(WithHeader("{" + std::string(8'000'001, '\n') + "!"), "line breaks");
   ExpectRefused(Safetensors({{std::string(5000, 'n'), "1"}}), "name is longer");
   std::string shape = "[1";
-  for (size_t rank = 1; rank < internal::safetensors::kMaxRank; ++rank) shape += ",1";
+  for (size_t rank = 1; rank < internal::kMaxRank; ++rank) shape += ",1";
   EXPECT_OK(Open(Safetensors({{"t", "1", "U8", shape + "]"}})));
   ExpectRefused(Safetensors({{"t", "1", "U8", shape + ",1]"}}), "more than 32");
 }

@@ -205,5 +205,27 @@ TEST_F(ModuleTest, SavesWhatItLoadsWithTiedWeightsOnce) {
   EXPECT_ERROR(Load(root, CheckpointProvider(saved), *runtime, stream), kInvalidArgument, path);
 }
 
+TEST_F(ModuleTest, ABlockTypeLoadsOnlyAsItsBytes) {
+  const std::string blocks = RandomBytes(36, 1);
+  const TensorInfo info = {.name = "w",
+                           .block_type = "Q4_0",
+                           .shape = {2, 32},
+                           .data = Must(FileRange::Open(folder.Write("m", blocks), 0, 36_B))};
+  struct Provider final : TensorProvider {
+    explicit Provider(TensorSource given) : source(std::move(given)) {}
+    absl::StatusOr<std::optional<TensorSource>> Find(std::string_view /*name*/) const override {
+      return source;
+    }
+    TensorSource source;
+  };
+  const TensorSource source(info);
+  EXPECT_ERROR(source.Read(), kInvalidArgument, "quantised as Q4_0");
+  const Parameter packed = root.AddParameter("w", {Dtype::kU8, {2, 18}});
+  EXPECT_ERROR(Load(root, Provider(source), *runtime, stream, {.convert = true}), kInvalidArgument,
+               "\"w\" is quantised as Q4_0");
+  ASSERT_OK(Load(root, Provider(source.AsBytes()), *runtime, stream));
+  EXPECT_EQ(Value<uint8_t>(packed), std::vector<uint8_t>(blocks.begin(), blocks.end()));
+}
+
 }  // namespace
 }  // namespace tidegate::test

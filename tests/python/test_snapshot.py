@@ -3,16 +3,14 @@
 import base64
 import collections
 import csv
-import json
+import functools
 import pickle
 import pickletools
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
-import tidegate
 import torch
+from commands import run_command
 from torch.cuda import _memory_viz
 
 MiB = 1 << 20
@@ -33,23 +31,7 @@ VIEWER_OPCODES = {
 
 @pytest.fixture
 def replay():
-    """Runs the wheel's command or the checkout's, and returns its report or its error."""
-    wheel = Path(tidegate.__file__).parent / "bin/tidegate"
-    program = wheel if wheel.exists() else Path(__file__).parents[2] / "bazel-bin/tools/tidegate"
-    if not program.exists():
-        pytest.skip("the command is not built: run ./dev build")
-
-    def run(*words, status=0):
-        done = subprocess.run(
-            [program, "replay", "--json", "--device=host", *words],
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert done.returncode == status, done.stderr
-        return json.loads(done.stdout) if status == 0 else done.stderr
-
-    return run
+    return functools.partial(run_command, "replay")
 
 
 def load_as_the_viewer_would(path):

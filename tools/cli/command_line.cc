@@ -88,7 +88,8 @@ void AddInput(CLI::App& app, const std::string& name, const std::string& help, s
 
 void AddModel(CLI::App& app, std::string& model) {
   AddInput(app, "MODEL",
-           "A .safetensors file, a .safetensors.index.json, or a folder that holds either", model);
+           "A .safetensors or .gguf file, a .safetensors.index.json, or a folder that holds one",
+           model);
 }
 
 void AddPasses(CLI::App& app, size_t& passes) {

@@ -53,7 +53,7 @@ absl::Status CheckWritable(const File& file, const std::string& path, const RunP
     return Refuse(file, path, "the run itself uses that file. Choose another.");
   // Refusing these names protects every file of a model, without knowing which the run will open.
   if (path.ends_with(".safetensors") || path.ends_with(".safetensors.index.json") ||
-      fs::path(path).filename() == "config.json")
+      path.ends_with(".gguf") || fs::path(path).filename() == "config.json")
     return Refuse(file, path, "that is the name of a checkpoint's file. Choose another.");
   // The run makes its own folder, and refuses one that it cannot write to.
   std::error_code error;

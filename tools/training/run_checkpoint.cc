@@ -125,7 +125,7 @@ class Reader {
   static absl::StatusOr<Reader> Open(const Checkpoint& checkpoint,
                                      const safetensors::Entry& entry) {
     const TensorInfo* tensor = checkpoint.Find(entry.name);
-    if (tensor == nullptr || tensor->dtype != entry.dtype ||
+    if (tensor == nullptr || tensor->type_name() != DtypeName(entry.dtype) ||
         (!entry.shape.empty() && tensor->shape != entry.shape)) {
       return absl::InvalidArgumentError(
           absl::StrCat("tensor ", Quote(entry.name), " is missing or misshapen"));

@@ -113,9 +113,9 @@ bool Fits(const TensorInfo& tensor, const ParameterInfo& parameter,
                                   absl::StrJoin(parameter.shape, ", "), "]"));
     return false;
   }
-  if (!CanCast(Dtype::kF32, tensor.dtype)) {
-    faults.push_back(absl::StrCat(Quote(tensor.name), " is ", DtypeName(tensor.dtype),
-                                  ", not F32, F16 or BF16"));
+  if (!tensor.block_type.empty() || !CanCast(Dtype::kF32, tensor.dtype)) {
+    faults.push_back(
+        absl::StrCat(Quote(tensor.name), " is ", tensor.type_name(), ", not F32, F16 or BF16"));
     return false;
   }
   return true;

@@ -10,7 +10,7 @@
 namespace tidegate::internal {
 namespace {
 
-constexpr std::string_view kConvert = "Convert it, or download the model's .safetensors files.";
+constexpr std::string_view kConvert = "Convert it, or download the model as .safetensors or .gguf.";
 constexpr std::string_view kUnpack = "Unpack it first.";
 constexpr std::string_view kDownload = "The download failed; fetch the file itself again.";
 
@@ -27,7 +27,10 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"\x80\x03", "a Python pickle", kConvert},
     {"\x80\x04", "a Python pickle", kConvert},
     {"\x80\x05", "a Python pickle", kConvert},
-    {"GGUF", "a GGUF file", kConvert},
+    {"GGUF", "a GGUF file", "Name it directly, with no index."},
+    {"lmgg", "a GGML file, which GGUF has replaced", kConvert},
+    {"fmgg", "a GGMF file, which GGUF has replaced", kConvert},
+    {"tjgg", "a GGJT file, which GGUF has replaced", kConvert},
     {"\x89HDF", "an HDF5 file", kConvert},
     {"\x93NUMPY", "a NumPy array", kConvert},
     {"\x1f\x8b", "a gzip archive", kUnpack},
@@ -41,15 +44,15 @@ constexpr auto kSignatures = std::to_array<Signature>({
 
 }  // namespace
 
-absl::Status RefuseForeignFile(std::string_view start) {
+absl::Status RefuseForeignFile(std::string_view start, std::string_view expected) {
   if (start.empty()) {
     return absl::InvalidArgumentError("the file is empty. Download or copy it again.");
   }
   start = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(start, "\xef\xbb\xbf"));
   for (const Signature& signature : kSignatures) {
     if (absl::StartsWithIgnoreCase(start, signature.start)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "this is ", signature.what, ", not a safetensors checkpoint. ", signature.advice));
+      return absl::InvalidArgumentError(absl::StrCat("this is ", signature.what, ", not a ",
+                                                     expected, " checkpoint. ", signature.advice));
     }
   }
   return absl::OkStatus();

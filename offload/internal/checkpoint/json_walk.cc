@@ -112,4 +112,12 @@ absl::Status WalkJson(std::string_view text,
   return walker.status();
 }
 
+bool IsUtf8(const std::string& text) {
+  using Handler = nlohmann::json::error_handler_t;
+  const nlohmann::json value = text;
+  // Replacing invalid UTF-8 and dropping it give the same result only if there is none.
+  return value.dump(-1, ' ', false, Handler::replace) ==
+         value.dump(-1, ' ', false, Handler::ignore);
+}
+
 }  // namespace tidegate::internal

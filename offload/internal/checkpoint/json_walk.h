@@ -36,6 +36,9 @@ struct JsonValue {
 absl::Status WalkJson(std::string_view text,
                       absl::FunctionRef<absl::Status(const JsonValue&)> visit);
 
+// Whether the text is valid UTF-8, as a JSON string must be.
+bool IsUtf8(const std::string& text);
+
 }  // namespace tidegate::internal
 
 #endif  // TIDEGATE_OFFLOAD_INTERNAL_CHECKPOINT_JSON_WALK_H_

@@ -4,10 +4,8 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <tuple>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -24,18 +22,6 @@ namespace {
 using internal::JsonValue;
 using internal::Quote;
 using Kind = JsonValue::Kind;
-
-constexpr std::string_view kFetchAgain = "Download or copy it again.";
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
-template <typename... Parts>
-absl::Status BadTensor(std::string_view name, const Parts&... parts) {
-  return Invalid("tensor ", Quote(name), ": ", parts...);
-}
 
 absl::Status CheckNewName(std::string_view name, size_t tensors_so_far) {
   if (tensors_so_far == kMaxTensors)
@@ -66,10 +52,7 @@ class HeaderReader {
   // Returns the tensors, whose offsets still count from the end of the header.
   absl::StatusOr<std::vector<TensorInfo>> Finish() && {
     TG_RETURN_IF_ERROR(EndEntry());
-    absl::flat_hash_set<std::string_view> names;
-    for (const TensorInfo& tensor : tensors_) {
-      if (!names.insert(tensor.name).second) return BadTensor(tensor.name, "it is listed twice");
-    }
+    TG_RETURN_IF_ERROR(CheckNamesDiffer(tensors_));
     return std::move(tensors_);
   }
 
@@ -144,37 +127,6 @@ class HeaderReader {
   std::vector<TensorInfo> tensors_;
 };
 
-// Checks that the tensors fill the file from byte `end`, where the header ends, with no gap or
-// overlap. REQUIRES: `tensors` are sorted by offset.
-absl::Status CheckLayout(const std::vector<TensorInfo>& tensors, uint64_t end, uint64_t file_size) {
-  std::string_view previous;
-  for (const TensorInfo& tensor : tensors) {
-    const uint64_t begin = tensor.data.offset;
-    if (begin + tensor.data.length.count() > file_size) {
-      return Invalid("the file is truncated: it ends at byte ", file_size, ", but tensor ",
-                     Quote(tensor.name), " ends at byte ", begin + tensor.data.length.count(), ". ",
-                     kFetchAgain);
-    }
-    if (begin < end) {
-      return BadTensor(tensor.name, "at byte ", begin, " it overlaps tensor ", Quote(previous));
-    }
-    if (begin > end) {
-      return BadTensor(tensor.name, "a gap before it, from byte ", end, " to ", begin,
-                       ", belongs to no tensor");
-    }
-    end += tensor.data.length.count();
-    previous = tensor.name;
-  }
-  if (end != file_size) {
-    return Invalid("the file is complete, but has ", file_size - end,
-                   file_size - end == 1 ? " more byte" : " more bytes",
-                   " after its last tensor, which the format forbids. A new download would be the "
-                   "same if the source has them too. Cut a copy to its right size: `truncate -s ",
-                   end, " COPY`.");
-  }
-  return absl::OkStatus();
-}
-
 bool StaysInFolder(std::string_view shard) {
   const std::filesystem::path path(shard);
   return !shard.empty() && !absl::StrContains(shard, '\0') && path.is_relative() &&
@@ -185,9 +137,8 @@ bool StaysInFolder(std::string_view shard) {
 
 absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size) {
   if (start.size() < kLengthSize.count() || file_size < kLengthSize) {
-    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(start));
-    return Invalid("the file is truncated: it ends at byte ", file_size.count(),
-                   ", inside the header's length. ", kFetchAgain);
+    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(start, "safetensors"));
+    return Truncated(file_size, "inside the header's length");
   }
   uint64_t length = 0;
   for (size_t i = kLengthSize.count(); i-- > 0;) {
@@ -196,7 +147,7 @@ absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size)
   const std::string_view json =
       absl::StripLeadingAsciiWhitespace(start.substr(kLengthSize.count()));
   if (!json.empty() && json.front() != '{') {
-    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(start));
+    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(start, "safetensors"));
     return Invalid(
         "not a safetensors file: no JSON header begins at byte 8. The file starts with \"",
         absl::CHexEscape(start.substr(0, 32)), "\".");
@@ -206,8 +157,7 @@ absl::StatusOr<Bytes> ParseHeaderLength(std::string_view start, Bytes file_size)
                    kMaxHeaderSize.count(), ". The file is damaged, or not safetensors.");
   }
   if (Bytes(length) > file_size - kLengthSize) {
-    return Invalid("the file is truncated: it ends at byte ", file_size.count(),
-                   ", inside a header of ", length, " bytes. ", kFetchAgain);
+    return Truncated(file_size, "inside a header of ", length, " bytes");
   }
   return Bytes(length);
 }
@@ -219,13 +169,8 @@ absl::StatusOr<std::vector<TensorInfo>> ParseHeader(std::string_view header, Byt
   absl::StatusOr<std::vector<TensorInfo>> tensors = std::move(reader).Finish();
   if (!tensors.ok()) return WithContext(tensors.status(), "header");
 
-  // An entry ends below 2^63, so adding the header's size cannot overflow.
-  const uint64_t data_start = kLengthSize.count() + header.size();
-  for (TensorInfo& tensor : *tensors) tensor.data.offset += data_start;
-  std::ranges::sort(*tensors, {}, [](const TensorInfo& tensor) {
-    return std::tie(tensor.data.offset, tensor.data.length, tensor.name);
-  });
-  TG_RETURN_IF_ERROR(CheckLayout(*tensors, data_start, file_size.count()));
+  TG_RETURN_IF_ERROR(
+      PlaceTensors(*tensors, kLengthSize + Bytes(header.size()), /*alignment=*/1_B, file_size));
   return tensors;
 }
 
@@ -255,7 +200,7 @@ absl::StatusOr<Index> ParseIndex(std::string_view text) {
     return absl::OkStatus();
   });
   if (!status.ok()) {
-    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(text));
+    TG_RETURN_IF_ERROR(internal::RefuseForeignFile(text, "safetensors"));
     return status;
   }
   if (!has_map) {

@@ -16,17 +16,12 @@
 
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
+#include "tidegate/offload/internal/checkpoint/tensor_list.h"
 #include "tidegate/offload/tensor_info.h"
 
 namespace tidegate::internal::safetensors {
 
 inline constexpr Bytes kLengthSize = 8_B;
-
-// The largest header or index that is accepted. The reference implementation has the same limit.
-inline constexpr Bytes kMaxHeaderSize = 100'000'000_B;
-inline constexpr size_t kMaxTensors = 1'000'000;
-inline constexpr size_t kMaxRank = 32;
-inline constexpr size_t kMaxNameLength = 4096;
 
 // Returns the length of the header, checked against the limit and the size of the file. `start` is
 // the beginning of the file. Pass 64 bytes if the file has that many, so that the error can name a

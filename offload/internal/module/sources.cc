@@ -19,6 +19,10 @@ bool IsHalf(Dtype dtype) { return dtype == Dtype::kF16 || dtype == Dtype::kBf16;
 // Why the source does not fit the parameter; empty if it does.
 std::string Misfit(const ParameterState& state, const TensorSource& source, const Module& owner,
                    bool convert) {
+  if (!source.block_type().empty()) {
+    return absl::StrCat("is quantised as ", source.block_type(),
+                        "; override FindSource() to decode it, or to give its AsBytes()");
+  }
   if (source.shape() != state.shape) {
     return absl::StrCat("has shape [", absl::StrJoin(source.shape(), ", "), "], not [",
                         absl::StrJoin(state.shape, ", "), "]");

@@ -12,9 +12,11 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/trace/internal/snapshot.h"
 #include "tidegate/memory/dtype.h"
+#include "tidegate/offload/internal/checkpoint/gguf.h"
 #include "tidegate/offload/internal/checkpoint/safetensors.h"
 #include "tidegate/offload/layers.h"
 #include "tidegate/runtime/device_choice.h"
+#include "tidegate/tests/offload/gguf_bytes.h"
 #include "tidegate/tools/replay/allocation_file.h"
 #include "tidegate/tools/training/checkpoint_record.h"
 #include "tidegate/tools/training/config.h"
@@ -54,6 +56,51 @@ std::string SafetensorsFile(std::string header, size_t data_size) {
   std::string length(safetensors::kLengthSize.count(), '\0');
   length[0] = static_cast<char>(header.size());
   return length + header.append(data_size, 'x');
+}
+
+absl::Status ParseGguf(std::string_view file) {
+  namespace gguf = internal::gguf;
+  const Bytes size(file.size());
+  const auto read = [&](uint64_t offset, Bytes length) -> absl::StatusOr<std::string> {
+    Require(offset <= file.size(), "a read starts inside the file");
+    return std::string(file.substr(offset, length.count()));
+  };
+  TG_ASSIGN_OR_RETURN(const gguf::Header header, gguf::ParseHeader(read, size));
+  Require(header.size <= size, "the header is inside the file");
+  // As the first part, and as a later one after a first with another alignment.
+  absl::Status verdict;
+  for (const Bytes first_alignment : {8_B, gguf::kDefaultAlignment}) {
+    const auto tensors = gguf::Locate(header, size, first_alignment);
+    verdict = tensors.status();
+    if (!tensors.ok()) continue;
+    Require(tensors->size() == header.tensors.size(), "every tensor has a place");
+    Bytes end = header.size;
+    std::set<std::string_view> names;
+    for (const TensorInfo& tensor : *tensors) {
+      const Bytes start(tensor.data.offset);
+      Require(names.insert(tensor.name).second, "names differ");
+      Require(start >= end && start <= size && tensor.data.length <= size - start,
+              "tensors are apart, inside the file");
+      Require(start.count() % header.alignment.value_or(8) == 0, "a tensor is aligned");
+      const absl::StatusOr<Bytes> plain = ContiguousSize(tensor.dtype, tensor.shape);
+      Require(plain.ok() && (tensor.block_type.empty() ? *plain == tensor.data.length
+                                                       : tensor.shape.back() % 32 == 0),
+              "a tensor has the size of its shape, or rows of whole blocks");
+      end = start + tensor.data.length;
+    }
+  }
+  return verdict;
+}
+
+std::vector<std::string> GgufSeeds() {
+  using namespace gguf_bytes;  // NOLINT(google-build-using-namespace)
+  const std::string words = Array(kString, 2, Text("a") + Text("caf\xc3\xa9"));
+  return {GgufFile({Tensor("blk.0.w", {32, 2}, kQ4Type, 0), Tensor("b", {}, kF32Type, 64)},
+                   {Entry("name", kString, Text("model")), Entry("words", kArray, words)}, 96),
+          GgufFile({Tensor("e", {0, 9}, kF32Type, 0), Tensor("t", {3}, kF32Type, 0)},
+                   {Entry("general.alignment", kUint32, Number(8, 4)), Split(1, 2, 5)[0],
+                    Entry("deep", kArray, Array(kArray, 2, words + Array(kUint16, 1, "xy")))},
+                   16, 8)};
 }
 
 absl::Status ParseShardIndex(std::string_view text) {
@@ -189,6 +236,7 @@ std::span<const Parser> Parsers() {
         SafetensorsFile(R"({"__metadata__":{"format":"pt","n":[null,true,-1.5e3]},)"
                         R"("e":{"shape":[0,4294967296],"data_offsets":[0,0],"dtype":"U8"}})",
                         0)}},
+      {"gguf", ParseGguf, GgufSeeds()},
       {"shard_index",
        ParseShardIndex,
        {R"({"metadata":{"total_size":8},"weight_map":{"a":"1.safetensors","b":"./x/.y/2"}})"}},
