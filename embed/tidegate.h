@@ -468,6 +468,10 @@ typedef struct tg_home_info {
 // process can allocate now. Either pointer may be null.
 tg_status tg_host_memory(uint64_t* limit, uint64_t* available);
 
+// Opens an empty file with no name where a spill file would be, for reading and writing. The caller
+// closes the descriptor. `spill_dir` may be null.
+tg_status tg_spill_file_open(const char* spill_dir, int32_t* descriptor);
+
 // Opens a set of homes, which are kept in memory up to the limit and then in a spill file.
 // `spill_dir` may be null. A limit above the host's means three quarters of the available memory.
 tg_status tg_homes_open(uint64_t memory_limit, const char* spill_dir, tg_homes** homes);

@@ -2,10 +2,14 @@
 
 #include "tidegate/embed/internal/c_homes.h"
 
+#include <fcntl.h>
+
+#include <cerrno>
 #include <string>
 #include <utility>
 
 #include "tidegate/device/host/host_backend.h"
+#include "tidegate/io/spill_file.h"
 #include "tidegate/offload/internal/host/host_memory.h"
 
 using namespace tidegate;            // NOLINT(google-build-using-namespace)
@@ -33,6 +37,16 @@ tg_status tg_host_memory(uint64_t* limit, uint64_t* available) {
     if (limit != nullptr) *limit = HostMemoryLimit().count();
     if (available != nullptr) *available = AvailableHostMemory().count();
     return absl::OkStatus();
+  });
+}
+
+tg_status tg_spill_file_open(const char* spill_dir, int32_t* descriptor) {
+  return Guard(descriptor, [=]() -> absl::StatusOr<int32_t> {
+    TG_ASSIGN_OR_RETURN(const std::shared_ptr<SpillFile> file,
+                        SpillFile::Create(std::string(TextOf(spill_dir)), WarnOnStandardError));
+    const int copy = fcntl(file->descriptor(), F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return absl::ErrnoToStatus(errno, "the spill file");
+    return copy;
   });
 }
 

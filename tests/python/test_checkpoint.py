@@ -148,14 +148,6 @@ def test_names_that_transformers_changes_on_saving_match(tmp_path):
     assert torch.equal(model(images).logits, plain(images).logits)
 
 
-def test_names_left_over_on_both_sides_are_warned_of(saved):
-    state = copy.deepcopy(load_file(saved[1]))
-    state["3.offset"] = state.pop("3.bias")
-    save_file(state, saved[1])
-    with pytest.warns(UserWarning, match='"3.bias".*"3.offset"'):
-        tidegate.torch.offload(layers(), "48KiB", checkpoint=saved[1])
-
-
 def test_ddp_leaves_frozen_weights_in_the_checkpoint(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = on_meta(layers).requires_grad_(False)

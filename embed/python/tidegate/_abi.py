@@ -775,6 +775,9 @@ class Functions:
             "tg_checkpoint_tensor", check, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p
         )
         self.tg_host_memory = bind("tg_host_memory", check, ctypes.c_void_p, ctypes.c_void_p)
+        self.tg_spill_file_open = bind(
+            "tg_spill_file_open", check, ctypes.c_char_p, ctypes.c_void_p
+        )
         self.tg_homes_open = bind(
             "tg_homes_open", check, ctypes.c_uint64, ctypes.c_char_p, ctypes.c_void_p
         )

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from tidegate import _c
 from tidegate.torch._budget import Division, Policy
-from tidegate.torch._checkpoint import Entry
 from tidegate.torch._fingerprint import Fingerprint
 from tidegate.torch._gradients import HomeboundGradients, watch_optimizers
 from tidegate.torch._host_memory import HostOptions, available_memory, release_freed_memory
@@ -60,7 +59,7 @@ class BudgetResidence(Residence):
         return max(self._peak_bytes, self.division.kept_bytes + paged)
 
     def take_in(
-        self, weights: list[Weight], values: Mapping[Weight, Entry | Tensor], division: Division
+        self, weights: list[Weight], values: Mapping[Weight, Tensor], division: Division
     ) -> None:
         """The first placement. `values` are for weights that do not have their own."""
         if self._bring_quantised(weights, bool(division.streamed)):
@@ -135,8 +134,8 @@ class BudgetResidence(Residence):
                 storages = find_storages(w for w in weights if not w.tensor.is_meta)
                 fits = 2 * sum(storage.size for storage in storages) < available_memory()
                 for storage in storages:
-                    was_meta = self._origins.get(storage.name) == torch.device("meta")
-                    self._put_storage_back(storage, stays_mapped=was_meta and not fits)
+                    stays_mapped = self._never_in_memory and not fits
+                    self._put_storage_back(storage, stays_mapped)
                 for weight in weights:
                     self._move_if_empty(weight.tensor, self._origin_of(weight))
             if self.pager is not None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tidegate.torch._calls import Calls
+from tidegate.torch._components import roots_of
 from tidegate.torch._memory import CPU, storage_id
 from tidegate.torch._pager import is_paged, is_unchanged_copy
-from tidegate.torch._patches import Around, Method
+from tidegate.torch._patches import Around, Method, wrapper_behind
 from tidegate.torch._residence import Residence, plain_tensors
 from tidegate.torch._survey import tensors_in
 
@@ -74,7 +75,7 @@ class Conversions:
         result = method(converter, *rest, **kwargs)
         if converter.changed and residence.pages and not in_call:
             residence.update()
-        if parks and module is residence.model and not in_call:
+        if parks and module in roots_of(residence.model) and not in_call:
             residence.park()
         return result
 
@@ -123,3 +124,10 @@ class Conversions:
         if is_paged(tensor) and result is not tensor and _is_lossless(tensor.dtype, result.dtype):
             widened[storage_id(result)] = result.data, tensor.data
         return result
+
+
+def residence_of(module: nn.Module) -> Residence | None:
+    """None unless the module is a part of an offloaded model."""
+    wrapper = wrapper_behind(vars(module).get("_apply"))
+    conversions = getattr(wrapper and wrapper.around, "__self__", None)
+    return conversions._residence if isinstance(conversions, Conversions) else None

@@ -6,11 +6,13 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch import nn
 
 from tidegate import _c
 from tidegate._tracer import Traced
 from tidegate.torch._calls import Calls
-from tidegate.torch._conversion import Conversions
+from tidegate.torch._components import models_in, roots_of
+from tidegate.torch._conversion import Conversions, residence_of
 from tidegate.torch._dynamo import watch_dynamo
 from tidegate.torch._inductor import watch_inductor
 from tidegate.torch._patches import Patches, show_to_ddp
@@ -36,6 +38,7 @@ class Handle(Traced, abc.ABC):
         )
         self._last_stats: dict[str, Any] | None = None
         self._removed = False
+        residence.handle = self
 
     def __enter__(self) -> "Handle":
         return self
@@ -92,10 +95,35 @@ class Handle(Traced, abc.ABC):
         self._residence.put_back()
         self._patches.wrap_only(())
         self._calls.forget()
-        show_to_ddp(self._residence.model)
+        for root in roots_of(self._residence.model):
+            show_to_ddp(root)
+        self._residence.handle = None
         self._removed = True
 
     def _check_offloaded(self) -> Residence:
         if self._last_stats is not None:
             raise RuntimeError("the model is no longer offloaded: remove() was called")
         return self._residence
+
+
+def handles_in(model: nn.Module) -> list[Handle]:
+    """Those of the module, and of the modules in it."""
+    residences = filter(None, map(residence_of, model.modules()))
+    return list(dict.fromkeys(residence.handle for residence in residences))
+
+
+def handle_of(model: object) -> Handle:
+    """The handle of an offloaded model or pipeline, of a part of one, or of a wrapper around one.
+
+    Raises:
+        ValueError: It is not offloaded, or its parts have several handles.
+    """
+    handles = {handle for _, part in models_in(model) for handle in handles_in(part)}
+    if not handles:
+        raise ValueError(f"this {type(model).__name__} is not offloaded")
+    if len(handles) > 1:
+        raise ValueError(
+            f"parts of this {type(model).__name__} were offloaded apart, and have {len(handles)} "
+            "handles. Ask for the handle of one part"
+        )
+    return handles.pop()

@@ -4,8 +4,9 @@ Where the model's library knows how to compute them, it is asked to, on a copy o
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,24 @@ _UNSET = 0xFF
 _Initialiser = Callable[[nn.Module], object]
 
 
-def _reset_adapter(adapter: str, how: object, layer: nn.Module) -> None:
-    layer.reset_lora_parameters(adapter, how)  # type: ignore[operator]
+def _reset_adapter(adapter: str, config: Any, layer: Any) -> None:
+    layer.reset_lora_parameters(adapter, config.init_lora_weights)
+    if config.use_dora:
+        layer.lora_variant[adapter].init(layer, adapter)
+
+
+def _check_adapter_is_new(weight: Weight, config: object) -> None:
+    """Loading a trained adapter into a model on the meta device copies nothing.
+
+    Two traces remain. PEFT marks a configuration that it has read from a file, and the copy counts
+    as a write. A new adapter's weight has had none since its move to the meta device, or two if it
+    was made there.
+    """
+    if hasattr(config, "_peft_version_missing") or weight.tensor._version not in (0, 2):
+        raise ValueError(
+            f'"{weight.names[0]}" belongs to an adapter that was loaded onto the meta device, '
+            "which lost its values. Offload the base model first, and then load the adapter"
+        )
 
 
 def _initialisers(model: nn.Module, weight: Weight) -> Iterator[tuple[nn.Module, _Initialiser]]:
@@ -34,10 +51,11 @@ def _initialisers(model: nn.Module, weight: Weight) -> Iterator[tuple[nn.Module,
     for depth, module in enumerate(path[:-1]):
         if isinstance(configs, dict) and hasattr(type(module), "reset_lora_parameters"):
             adapter = parts[depth + 1]
-            how = getattr(configs.get(adapter), "init_lora_weights", None)
-            # The others start from the base weights' values.
-            if how in (True, "gaussian"):
-                yield module, partial(_reset_adapter, adapter, how)
+            config = configs.get(adapter)
+            # The others change the base weights.
+            if getattr(config, "init_lora_weights", None) in (True, "gaussian"):
+                _check_adapter_is_new(weight, config)
+                yield module, partial(_reset_adapter, adapter, config)
 
 
 def _is_set(tensor: Tensor) -> bool:
@@ -45,37 +63,44 @@ def _is_set(tensor: Tensor) -> bool:
     return not (elements == _UNSET).all(dim=1).any()
 
 
-def _run(module: nn.Module, initialise: _Initialiser, wanted: set[int]) -> dict[int, Tensor]:
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _run(
+    module: nn.Module, initialise: _Initialiser, wanted: set[int], known: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
     """The values that it gives to those of the module's tensors that are wanted, by their ids."""
-    twins: dict[int, Tensor] = {}
-    for tensor in (*module.parameters(), *module.buffers()):
-        twin = torch.empty_like(tensor, device=CPU if id(tensor) in wanted else "meta")
+    originals, twins = _tensors_of(module), {}
+    # DoRA's magnitudes are the norms of the base weight.
+    reads_base = bool(getattr(module, "lora_magnitude_vector", None))
+    for tensor in originals.values():
         if id(tensor) in wanted:
+            twin = torch.empty_like(tensor, device=CPU)
             bytes_of(twin.untyped_storage()).fill_(_UNSET)
+        elif reads_base:
+            twin = known.get(id(tensor), tensor).detach().to(CPU, tensor.dtype, copy=True)
+        else:
+            twin = torch.empty_like(tensor, device="meta")
         is_parameter = isinstance(tensor, nn.Parameter)
         twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
     with torch.no_grad(), CPU:
-        initialise(copy.deepcopy(module, dict(twins)))
-    return {key: twin.detach() for key, twin in twins.items() if key in wanted and _is_set(twin)}
+        initialise(duplicate := copy.deepcopy(module, twins))
+    made = {
+        id(originals[n]): t.detach() for n, t in _tensors_of(duplicate).items() if n in originals
+    }
+    return {key: value for key, value in made.items() if key in wanted and _is_set(value)}
 
 
 def compute_values(
-    model: nn.Module, missing: Sequence[Weight], checkpoint: object
+    model: nn.Module, missing: Sequence[Weight], known: Mapping[Weight, Tensor]
 ) -> dict[Weight, Tensor]:
-    """Raises, with their names, for those that nothing can compute."""
+    """For those that something can compute. `known` has the values of other weights."""
     wanted = {id(weight.tensor) for weight in missing}
+    by_id = {id(weight.tensor): value for weight, value in known.items()}
     values: dict[int, Tensor] = {}
     for weight in missing:
         for module, initialise in _initialisers(model, weight):
             if id(weight.tensor) not in values:
-                values = _run(module, initialise, wanted) | values
-    if lost := [weight for weight in missing if id(weight.tensor) not in values]:
-        names = ", ".join(f'"{weight.names[0]}"' for weight in lost[:5])
-        names += f" and {len(lost) - 5} more" if len(lost) > 5 else ""
-        if checkpoint is None:
-            raise ValueError(f"{names}: on the meta device, with no values. Give a checkpoint")
-        raise ValueError(
-            f"{names}: on the meta device, and not in {checkpoint}. Tie or set such weights "
-            "first, or save the checkpoint with the model's own names"
-        )
-    return {weight: values[id(weight.tensor)] for weight in missing}
+                values = _run(module, initialise, wanted, by_id) | values
+    return {weight: values[id(weight.tensor)] for weight in missing if id(weight.tensor) in values}

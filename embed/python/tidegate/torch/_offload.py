@@ -1,47 +1,54 @@
 """The one call."""
 
-import os
+from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tidegate import _c
 from tidegate._runtime import runtime_of
 from tidegate._tracer import open_tracer
 from tidegate.torch import _total
 from tidegate.torch._budget import Policy
 from tidegate.torch._budget_handle import BudgetHandle
 from tidegate.torch._budget_residence import BudgetResidence
-from tidegate.torch._checkpoint import Entry, find_entries
+from tidegate.torch._components import Components, models_in, roots_of
+from tidegate.torch._conversion import residence_of
 from tidegate.torch._ddp import watch_ddp
-from tidegate.torch._handle import Handle
-from tidegate.torch._host_memory import HostOptions, default_host_budget
+from tidegate.torch._handle import Handle, handles_in
 from tidegate.torch._lending import watch_borrowers
 from tidegate.torch._memory import CPU
-from tidegate.torch._meta import compute_values
+from tidegate.torch._options import (
+    Device,
+    Options,
+    Path,
+    Size,
+    Trainable,
+    check_path,
+    parse_options,
+)
 from tidegate.torch._pager import Kind, kind_of
-from tidegate.torch._patches import hide_from_ddp, is_wrapped
+from tidegate.torch._patches import hide_from_ddp
 from tidegate.torch._raw_pointers import watch_exports
-from tidegate.torch._residence import plain_tensors
+from tidegate.torch._residence import is_mapped, plain_tensors
 from tidegate.torch._steps import watch_steps
-from tidegate.torch._survey import Storage, Weight, check_supported, find_storages, find_weights
+from tidegate.torch._survey import Storage, check_supported, find_storages, find_weights
 from tidegate.torch._total_handle import TotalHandle
 from tidegate.torch._total_residence import TotalResidence, check_room
+from tidegate.torch._values import find_values
 
 
 def offload(
-    model: nn.Module,
-    budget: int | float | str | None = None,
+    model: object,
+    budget: Size | None = None,
     *,
-    total_budget: int | float | str | None = None,
-    device: torch.device | str | int | None = None,
-    host_budget: int | float | str | None = None,
-    spill_dir: str | os.PathLike[str] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    trainable: Literal["auto", "device", "home"] = "auto",
-    split_above: int | float | str | None = None,
+    total_budget: Size | None = None,
+    device: Device | None = None,
+    host_budget: Size | None = None,
+    spill_dir: Path | None = None,
+    checkpoint: Path | None = None,
+    trainable: Trainable = "auto",
+    split_above: Size | None = None,
     trace: bool = False,
 ) -> Handle:
     """Makes a model run and train within a device's memory, with unchanged results.
@@ -49,7 +56,8 @@ def offload(
     With neither number, the total is what the device has free. An error leaves the model untouched.
 
     Args:
-        model: It is changed in place, and its parameters stay the same objects.
+        model: A module, a diffusers pipeline, or a list or dict of those, which then share the
+            budget. It is changed in place, and its parameters stay the same objects.
         budget: The most of its parameters and buffers that are on the device: bytes, or a size
             such as "512MiB" or "1.5GB".
         total_budget: The most that all of PyTorch's tensors take of the device: weights,
@@ -60,8 +68,8 @@ def offload(
             of the machine's or the container's memory for a GPU, which all models share, and none
             for the CPU.
         spill_dir: A folder on that disk.
-        checkpoint: A .safetensors file, its index, or their folder. The weights that it has are
-            read from it as they are needed, so the model may be on the meta device.
+        checkpoint: A .safetensors file, its index, or their folder. The model's weights are read
+            from it as they are needed, so the model may be on the meta device.
         trainable: Whether weights that require a gradient stay on the "device", or live at "home"
             with their gradients. "auto" keeps them on the device if they fit.
         split_above: Subtrees up to this size move as one unit. By default each leaf is a unit.
@@ -72,30 +80,67 @@ def offload(
         TypeError: A weight is of a kind that is not supported, such as a sparse one.
         ValueError: The model is offloaded already, or does not match the checkpoint.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-    if trainable not in ("auto", "device", "home"):
-        raise ValueError(f'trainable is {trainable!r}, but must be "auto", "device" or "home"')
-    for argument, path in (("spill_dir", spill_dir), ("checkpoint", checkpoint)):
-        if not isinstance(path, str | os.PathLike | None):
-            raise TypeError(f"{argument} must be a path, not {path!r}")
-    if spill_dir is not None and not os.path.isdir(spill_dir):
-        raise ValueError(f"spill_dir: {os.fspath(spill_dir)} is not a folder")
-    target = _choose_device(device)
-    limit = None if budget is None else _c.size("budget", budget)
-    total_limit = None if total_budget is None else _c.size("total_budget", total_budget)
-    threshold = 0 if split_above is None else _c.size("split_above", split_above)
-    chooses_host = host_budget is not None or spill_dir is not None
-    shares_host_budget = host_budget is None and target != CPU
-    if host_budget is None:
-        host_budget = 0 if target == CPU else default_host_budget()
-    host_limit = _c.size("host_budget", host_budget)
-    for name, module in model.named_modules():
-        if is_wrapped(module, "_apply"):
-            called = f'module "{name}"' if name else f"this {type(model).__name__}"
-            raise ValueError(f"{called} is already offloaded. Call remove() on its handle first")
+    check_path("checkpoint", checkpoint)
+    options = parse_options(
+        budget, total_budget, device, host_budget, spill_dir, trainable, split_above, trace
+    )
+    return offload_with(options, model, checkpoint)
 
-    tracer = open_tracer(trace)
+
+def offload_with(options: Options, given: object, checkpoint: Path | None = None) -> Handle:
+    if isinstance(given, nn.Module):
+        for name, module in given.named_modules():
+            if residence_of(module) is not None:
+                called = f'module "{name}"' if name else f"this {type(given).__name__}"
+                raise ValueError(
+                    f"{called} is already offloaded. Call remove() on its handle first"
+                )
+        return _offload_module(options, given, checkpoint)
+    models = list(models_in(given))
+    if not models:
+        raise ValueError(f"this {type(given).__name__} has no torch.nn.Module to offload")
+    handles = list(dict.fromkeys(h for _, model in models for h in handles_in(model)))
+    if not handles:
+        return _offload_module(options, Components(models), checkpoint)
+    if checkpoint is not None:
+        raise ValueError("some of the models are already offloaded, so give no checkpoint")
+    return _join(options, models, handles)
+
+
+def _join(options: Options, models: list[tuple[str, nn.Module]], handles: list[Handle]) -> Handle:
+    """Models that share a component share its budget, and the latest number counts."""
+    residence = handles[0]._residence
+    if residence.device != options.device:
+        raise ValueError(
+            f"some of the models are offloaded to {residence.device}, so the others cannot go to "
+            f"{options.device}. Give the same device"
+        )
+    if options.total_budget is not None or not isinstance(residence, BudgetResidence):
+        # A total is shared as it is.
+        new = [(name, model) for name, model in models if not handles_in(model)]
+        return _offload_module(options, Components(new), None)
+    if len(handles) > 1:
+        raise ValueError(
+            f"the models already have {len(handles)} budgets of their own, which cannot become "
+            "one. Give each a total_budget instead, which they share, or offload them together"
+        )
+    before, policy = residence.model, residence.policy
+    known = before.named_children() if isinstance(before, Components) else []
+    components = Components([*known, *models, *(("model", root) for root in roots_of(before))])
+    check_supported(components)
+    if options.budget is not None:
+        residence.policy = replace(policy, budget=options.budget)
+    try:
+        residence.extend(components)
+    except BaseException:
+        residence.policy = policy
+        raise
+    return handles[0]
+
+
+def _offload_module(options: Options, model: nn.Module, checkpoint: Path | None) -> Handle:
+    device, budget, total_budget = options.device, options.budget, options.total_budget
+    tracer = open_tracer(options.trace)
     check_supported(model)
     with plain_tensors():
         weights = find_weights(model)
@@ -103,37 +148,38 @@ def offload(
     for storage in storages:
         if kind_of(storage.memory) == Kind.FOREIGN_WEIGHT:
             raise ValueError(f'"{storage.name}" is shared with a model that is already offloaded')
-    folder = None if spill_dir is None else os.path.abspath(spill_dir)
-    host = HostOptions(host_limit, folder, shares_host_budget)
+    mapped = set(filter(is_mapped, weights))
 
     watch_exports()
     handle: Handle
-    if limit is not None and total_limit is None and _total.total_of(target) is None:
-        granule = _host_granule(storages) if target == CPU else runtime_of(str(target)).granule()
-        policy = Policy(limit, trainable, threshold, granule)
+    if budget is not None and total_budget is None and _total.total_of(device) is None:
+        granule = _host_granule(storages) if device == CPU else runtime_of(str(device)).granule()
+        policy = Policy(budget, options.trainable, options.split_above, granule)
         division = policy.divide(model, storages)
-        values = _find_values(model, weights, checkpoint)
-        own = BudgetResidence(model, weights, target, policy, host, tracer)
+        values = find_values(model, weights, checkpoint, options)
+        own = BudgetResidence(model, weights, device, policy, options.host, tracer)
         handle, streamed = BudgetHandle(own, tracer), division.streamed
-        take_in = partial(own.take_in, weights, values, division)
+        take_in = partial(own.take_in, weights, values.tensors, division)
     else:
-        values = _find_values(model, weights, checkpoint)
-        keeps = trainable == "device"
+        values = find_values(model, weights, checkpoint, options)
+        keeps = options.trainable == "device"
         with _total.changing:
-            total = _open_total(target, trace)
+            total = _open_total(device, options.trace)
             # A mapped checkpoint's pages count as free already.
             here = sum(s.size for s in storages if s.memory.device == CPU and s.memory.resizable())
-            room = total.limit_for(total_limit, here)
-            check_room(storages, room, total.granule, limit, keeps)
-            member = total.join(room, total_limit is not None, limit, host, chooses_host)
+            room, is_explicit = total.limit_for(total_budget, here), total_budget is not None
+            check_room(storages, room, total.granule, budget, keeps)
+            member = total.join(room, is_explicit, budget, options.host, options.chooses_host)
         shared = TotalResidence(model, weights, total, member, keeps)
-        handle, streamed = TotalHandle(shared, limit), storages
-        take_in = partial(shared.take_in, weights, values)
+        handle, streamed = TotalHandle(shared, budget), storages
+        take_in = partial(shared.take_in, weights, values.tensors)
     try:
         take_in()
         # Each rank has read the same checkpoint, and a broadcast would copy it to the spill file.
-        loaded = [w for s in streamed for w in s.weights if w in values and not w.is_buffer]
+        read = (mapped | values.tensors.keys()) - values.drawn
+        loaded = [w for s in streamed for w in s.weights if w in read and not w.is_buffer]
         hide_from_ddp(model, {name: weight.tensor for weight in loaded for name in weight.names})
+        values.apply_settings()
         return handle
     except BaseException:
         handle.remove()
@@ -148,41 +194,7 @@ def _open_total(device: torch.device, trace: bool) -> _total.Total:
     return total
 
 
-def _choose_device(device: torch.device | str | int | None) -> torch.device:
-    if device is None or device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device(
-            "cpu" if device == "host" else f"cuda:{device}" if isinstance(device, int) else device
-        )
-    except (RuntimeError, TypeError):
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ValueError(f'device is "{device}", but must be "auto", "cpu", "cuda" or "cuda:N"')
-    if chosen.type == "cpu":
-        return CPU
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f'device is "{chosen}", but PyTorch finds {torch.cuda.device_count()} CUDA devices'
-        )
-    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
-
-
 def _host_granule(storages: list[Storage]) -> int:
     """Huge pages are faster, but a small model would be lost in them."""
     model_size = sum(storage.size for storage in storages)
     return min(max(1 << (model_size >> 9).bit_length(), 4 << 10), 2 << 20)
-
-
-def _find_values(
-    model: nn.Module, weights: list[Weight], checkpoint: str | os.PathLike[str] | None
-) -> dict[Weight, Entry | Tensor]:
-    part = next((weight for weight in weights if weight.is_part), None)
-    if part is not None and checkpoint is not None:
-        raise TypeError(
-            f'"{part.names[0]}" is quantised, so it cannot come from a checkpoint. Load the model '
-            "with its own library, and give no checkpoint"
-        )
-    entries = {} if checkpoint is None else find_entries(model, weights, checkpoint)
-    missing = [w for w in weights if w.tensor.is_meta and w.tensor.numel() and w not in entries]
-    return {**entries, **compute_values(model, missing, checkpoint and os.fspath(checkpoint))}

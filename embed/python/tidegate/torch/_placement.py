@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tidegate._abi import tg_home_info
-from tidegate.torch._checkpoint import Entry
 from tidegate.torch._host_memory import FreedMemory
+from tidegate.torch._mapped_files import extent_of, extent_of_tensor
 from tidegate.torch._memory import CPU, point
 from tidegate.torch._pager import Pager, export_home, swap_memory
 from tidegate.torch._survey import Storage, Weight
@@ -18,19 +18,16 @@ from tidegate.torch._survey import Storage, Weight
 _FORMER = "_tidegate_former_memory"
 
 
-def _read(entry: Entry) -> Tensor:
-    tensor = torch.empty(entry.shape, dtype=entry.dtype, device=CPU)
-    with open(entry.path, "rb") as file:
-        file.seek(entry.offset)
-        if file.readinto((ctypes.c_char * entry.size).from_address(tensor.data_ptr())) < entry.size:
-            raise OSError(f'{file.name!r} ends before "{entry.name}" does')
-    return tensor
+def _drop_pages(tensor: Tensor) -> None:
+    """Of a tensor that has been copied, if it is mapped from a file."""
+    if (extent := extent_of_tensor(tensor) or extent_of(tensor.untyped_storage())) is not None:
+        extent.drop_clean_pages()
 
 
 class Sources:
-    """Where each weight's value is: in a checkpoint, in a tensor apart, or else in the weight."""
+    """Where each weight's value is: in a tensor apart, or else in the weight."""
 
-    def __init__(self, values: Mapping[Weight, Entry | Tensor]) -> None:
+    def __init__(self, values: Mapping[Weight, Tensor]) -> None:
         self._values = values
         self._freed = FreedMemory()
 
@@ -48,35 +45,41 @@ class Sources:
             contents = storage.current().to(CPU, copy=True)
         for weight, geometry in storage.weights.items():
             if (value := self._values.get(weight)) is not None:
-                value = value if isinstance(value, Tensor) else _read(value)
                 geometry.over(contents.untyped_storage()).copy_(value)
+                _drop_pages(value)
         return contents
 
     def on_device(self, storage: Storage, device: torch.device) -> UntypedStorage:
-        return self._contents(storage).to(device, copy=not self.replace(storage)).untyped_storage()
+        contents = self._contents(storage)
+        copy = contents.to(device, copy=not self.replace(storage))
+        _drop_pages(contents)
+        return copy.untyped_storage()
 
-    def in_checkpoint(self, storage: Storage) -> tg_home_info | None:
-        """The checkpoint itself as its home, if that has the bytes as they are needed."""
-        weight, entry = storage.first, self._values.get(storage.first)
-        if (
-            isinstance(entry, Entry)
-            and len(storage.weights) == 1
-            and not storage.is_small_buffer
-            and weight.tensor.is_contiguous()
-            and (entry.dtype, entry.size) == (weight.tensor.dtype, storage.size)
-            and entry.offset % entry.dtype.itemsize == 0
-        ):
-            return tg_home_info(size=storage.size, path=entry.path, offset=entry.offset)
-        return None
+    def in_file(self, storage: Storage) -> tg_home_info | None:
+        """A file as its home, if that has the bytes as they are needed."""
+        weight, value = storage.first.tensor, self._values.get(storage.first)
+        if storage.is_small_buffer:
+            return None
+        if not self.replace(storage):
+            extent = extent_of(storage.memory, storage.start, storage.size)
+        elif len(storage.weights) == 1 and value is not None and weight.is_contiguous():
+            is_same = (value.dtype, value.nbytes) == (weight.dtype, storage.size)
+            extent = extent_of_tensor(value) if is_same else None
+        else:
+            return None
+        alignment = max(geometry.dtype.itemsize for geometry in storage.weights.values())
+        return extent.as_home() if extent is not None and extent.start % alignment == 0 else None
 
     def at_home(self, storage: Storage, pager: Pager) -> UntypedStorage:
-        if (home := self.in_checkpoint(storage)) is not None:
+        if (home := self.in_file(storage)) is not None:
             return pager.new_weight(storage.name, home)
         contents = self._contents(storage).to(CPU)
         home = tg_home_info(
             size=storage.size, contents=contents.data_ptr(), in_memory=storage.is_small_buffer
         )
-        return pager.new_weight(storage.name, home)
+        memory = pager.new_weight(storage.name, home)
+        _drop_pages(contents)
+        return memory
 
 
 def move(storage: Storage, memory: UntypedStorage) -> None:

@@ -5,11 +5,14 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tidegate.torch._components import Components
 from tidegate.torch._fingerprint import Fingerprint
+from tidegate.torch._mapped_files import extent_of
 from tidegate.torch._memory import CPU, Geometry, point
 from tidegate.torch._pager import Kind, Pager, is_paged, kind_of
 from tidegate.torch._raw_pointers import is_exported
@@ -21,6 +24,12 @@ def plain_tensors() -> Iterator[None]:
     """Whatever modes the caller is in, and whatever a weight's class overrides."""
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         yield
+
+
+def is_mapped(weight: Weight) -> bool:
+    """Whether from_pretrained() has left it in a file."""
+    with plain_tensors():
+        return extent_of(weight.tensor.untyped_storage()) is not None
 
 
 def _is_in_functional_call() -> bool:
@@ -46,6 +55,10 @@ class Residence(abc.ABC):
         self._lock = threading.RLock()
         #: By name. A weight that comes later counts as from where the first was.
         self._origins = {name: w.tensor.device for w in weights for name in w.names}
+        #: Whether the model came from the meta device or from a loader, and so may not fit.
+        self._never_in_memory = any(w.tensor.is_meta or is_mapped(w) for w in weights)
+        #: The way from the model to its handle.
+        self.handle: Any = None
         #: None if the model has to be surveyed again.
         self._fingerprint: Fingerprint | None = None
 
@@ -69,6 +82,24 @@ class Residence(abc.ABC):
     @abc.abstractmethod
     def put_back(self) -> None:
         """Makes the weights ordinary tensors, on the devices where they were found."""
+
+    def extend(self, components: Components) -> None:
+        """Puts these models, of which the present ones are some, under the same budget."""
+        with self._lock:
+            before, origins = self.model, self._origins
+            with plain_tensors():
+                known = {id(w.tensor): origins.get(w.names[0]) for w in find_weights(before)}
+                self._origins = {
+                    name: known.get(id(w.tensor)) or w.tensor.device
+                    for w in find_weights(components)
+                    for name in w.names
+                }
+            self.model = components
+            try:
+                self.update()
+            except BaseException:
+                self.model, self._origins = before, origins
+                raise
 
     def refresh(self) -> None:
         """Before a call: takes in what has changed, and ends parking."""

@@ -8,7 +8,6 @@ from torch import Tensor, UntypedStorage, nn
 from tidegate._errors import BudgetError
 from tidegate.torch._budget import in_words
 from tidegate.torch._buffers import SMALLEST_MOVABLE, Kind
-from tidegate.torch._checkpoint import Entry
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._fingerprint import Fingerprint
 from tidegate.torch._host_memory import page_out_if_mapped, release_freed_memory
@@ -74,7 +73,7 @@ class TotalResidence(Residence):
     def pages(self) -> bool:
         return self.is_planning
 
-    def take_in(self, weights: list[Weight], values: Mapping[Weight, Entry | Tensor]) -> None:
+    def take_in(self, weights: list[Weight], values: Mapping[Weight, Tensor]) -> None:
         """The first placement. `values` are for weights that do not have their own."""
         if self._bring_quantised(weights, send_home=False):
             self.update()
@@ -125,7 +124,11 @@ class TotalResidence(Residence):
                 s for s in find_storages(weights) if sources.replace(s) or self._can_take(s)
             ]
             # All new values are read before any weight loses its old one.
-            replaced = {s: self._load(s, sources) for s in storages if sources.replace(s)}
+            replaced = {
+                s: self._load(s, sources)
+                for s in storages
+                if sources.replace(s) or (sources.in_file(s) and not s.is_held_elsewhere())
+            }
             for storage in storages:
                 if storage in replaced:
                     repoint(storage, replaced.pop(storage))
@@ -147,7 +150,7 @@ class TotalResidence(Residence):
         return self.member.take(memory, storage.name, self._keeps_trainable and storage.trainable)
 
     def _load(self, storage: Storage, sources: Sources) -> UntypedStorage:
-        home = sources.in_checkpoint(storage)
+        home = sources.in_file(storage)
         if home is not None and storage.size >= SMALLEST_MOVABLE:
             memory = self.total.new_weight(storage.name, home)
         else:
