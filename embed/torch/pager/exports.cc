@@ -92,6 +92,18 @@ const char* tg_pytorch_pager_park(c10::StorageImpl* handle) {
   });
 }
 
+const char* tg_pytorch_pager_prefetch(c10::StorageImpl* handle, c10::StorageImpl* const* storages,
+                                      size_t count) {
+  return MessageOfFailure([=] {
+    Pager& pager = *PagerIn(handle);
+    for (c10::StorageImpl* storage : std::span(storages, count)) {
+      const auto* const paged = FindPaged(storage);
+      const auto unit = paged != nullptr ? pager.units().Find({{(*paged)->contents()}}) : nullptr;
+      if (unit != nullptr) Check(tg_offloader_prefetch(pager.offloader(), unit->id()));
+    }
+  });
+}
+
 const char* tg_pytorch_pager_retire(c10::StorageImpl* handle) {
   return MessageOfFailure([=] { PagerIn(handle)->Retire(); });
 }

@@ -10,11 +10,14 @@ from torch import nn
 from tidegate.torch import _raw_pointers
 from tidegate.torch._budget_residence import BudgetResidence
 from tidegate.torch._calls import Calls, ThreadState, may_use_raw_pointers
+from tidegate.torch._components import Components
 from tidegate.torch._frames import without_autocast_cache
 from tidegate.torch._memory import CPU
 from tidegate.torch._patches import Method, is_stock
 from tidegate.torch._survey import Storage, entry_points
+from tidegate.torch._turns import Turns
 
+_HALVES = {"encode": "encoder", "decode": "decoder"}
 # Of any model.
 _any = ThreadState()
 
@@ -44,6 +47,14 @@ class BudgetCalls(Calls):
         super().__init__(residence)
         #: The parts that have been called from outside in this pass.
         self._callees: set[int] = set()
+        self._turns = Turns(residence)
+
+    def _in_turn(self, module: nn.Module, method: Method, call: Method) -> Method:
+        if not isinstance(self._residence.model, Components):
+            return call
+        # An autoencoder's decode() leaves its encoder alone.
+        half = module._modules.get(_HALVES.get(getattr(method, "__name__", ""), ""))
+        return partial(self._turns.take, module if half is None else half, call)
 
     def _modules_to_wrap(self) -> tuple[list[nn.Module], dict[int, list[Storage]]]:
         """Where nothing streams, only the model itself is wrapped."""

@@ -65,7 +65,11 @@ class Calls(abc.ABC):
         if self._thread.in_call or self._is_inherited():
             return exposing(method, *args, **kwargs)
         call = partial(call_on, self._residence.device, method, args, kwargs, exposing)
-        return self._call_from_outside(id(module), call)
+        return self._call_from_outside(id(module), self._in_turn(module, method, call))
+
+    def _in_turn(self, module: nn.Module, method: Method, call: Method) -> Method:
+        """A subclass may put something around a module's call from outside."""
+        return call
 
     def _as_call(self, call: Callable[[], Any]) -> Any:
         try:

@@ -118,7 +118,7 @@ def _join(options: Options, models: list[tuple[str, nn.Module]], handles: list[H
     if options.total_budget is not None or not isinstance(residence, BudgetResidence):
         # A total is shared as it is.
         new = [(name, model) for name, model in models if not handles_in(model)]
-        return _offload_module(options, Components(new), None)
+        return _offload_module(options, Components(new), None) if new else handles[0]
     if len(handles) > 1:
         raise ValueError(
             f"the models already have {len(handles)} budgets of their own, which cannot become "

@@ -117,6 +117,9 @@ class Pager:
         call("new_scratch", self, address_of(copy), address_of(storage), c_uint64())
         swap_memory(storage, copy)
 
+    def prefetch(self, weights: Sequence[UntypedStorage]) -> None:
+        call("pager_prefetch", self, *addresses_of(weights))
+
     def begin_call(self, ends_pass: bool) -> None:
         call("begin_call", self, ends_pass)
 

@@ -1,0 +1,139 @@
+"""Pipelines, lists and dicts of models under one budget."""
+
+import diffusers
+import pytest
+import saved
+import steps
+import tidegate
+import tidegate.torch
+import torch
+import zoo
+from devices import DEVICE
+from isolation import isolated
+from torch import nn
+
+
+def size(pipeline):
+    return sum(zoo.size(c) for c in pipeline.components.values() if isinstance(c, nn.Module))
+
+
+def draw(pipeline, count=4, **options):
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(0)
+    options |= {"num_inference_steps": count, "generator": generator, "output_type": "pt"}
+    return pipeline("w3 w4", **options).images
+
+
+@pytest.mark.parametrize("share", [3, 0.5])
+def test_a_pipeline_gives_the_same_image(offload, share):
+    expected = draw(saved.text_to_image().to(DEVICE))
+    pipeline = saved.text_to_image()
+    budget = int(size(pipeline) / share)
+    with offload(pipeline, budget) as handle:
+        assert (
+            tidegate.torch.handle_of(pipeline) is tidegate.torch.handle_of(pipeline.vae) is handle
+        )
+        assert pipeline.device == DEVICE
+        steps.assert_same([draw(pipeline), draw(pipeline)], [expected, expected])
+        assert 0 < handle.stats()["peak_device_bytes"] <= budget
+    steps.assert_same(draw(pipeline.to(DEVICE)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pipeline_and_a_component_load_by_name(dtype, tmp_path):
+    saved.text_to_image().save_pretrained(tmp_path)
+    plain = diffusers.DiffusionPipeline.from_pretrained(tmp_path, dtype=dtype).to(DEVICE)
+    options = {"budget": size(plain) // 3, "device": DEVICE, "dtype": dtype}
+    load = tidegate.torch.from_pretrained
+    steps.assert_same(draw(load(diffusers.DiffusionPipeline, tmp_path, **options)), draw(plain))
+
+    unet = load(diffusers.UNet2DConditionModel, tmp_path, subfolder="unet", **options)
+    pipeline = load(diffusers.DiffusionPipeline, tmp_path, unet=unet, **options)
+    steps.assert_same(draw(pipeline), draw(plain))
+    assert tidegate.torch.handle_of(pipeline).stats()["peak_device_bytes"] <= options["budget"]
+
+
+@isolated
+def test_a_pipeline_runs_under_a_total(tmp_path):
+    saved.text_to_image().save_pretrained(tmp_path)
+    expected = draw(diffusers.DiffusionPipeline.from_pretrained(tmp_path).to(DEVICE))
+    pipeline = tidegate.torch.from_pretrained(diffusers.DiffusionPipeline, tmp_path, device=DEVICE)
+    steps.assert_same(draw(pipeline), expected)
+    again = diffusers.StableDiffusionPipeline.from_pipe(pipeline)
+    assert tidegate.torch.offload(again, device=DEVICE) is tidegate.torch.handle_of(pipeline)
+
+
+def test_the_component_in_the_loop_stays_resident(offload):
+    pipeline = saved.text_to_image()
+    handle = offload(pipeline, size(pipeline) // 3)
+    assert zoo.size(pipeline.unet) < size(pipeline) // 6
+    loaded = []
+
+    def note(pipeline, step, timestep, tensors):
+        loaded.append(handle.stats()["loaded_bytes"])
+        return tensors
+
+    for _ in range(2):
+        draw(pipeline, 12, callback_on_step_end=note)
+    assert loaded[4] == loaded[10] < loaded[14] == loaded[22]
+
+
+def test_the_components_around_the_loop_are_loaded_ahead(offload):
+    models = [zoo.Stack(12), zoo.Stack(2), zoo.Stack(12)]
+    handle = offload(models, 8 * zoo.LAYER)
+    x = torch.randn(4, zoo.WIDTH, device=DEVICE)
+    for _ in range(3):
+        misses = handle.stats()["misses"]
+        with torch.no_grad():
+            for model in models[0], *[models[1]] * 12, models[2]:
+                model(x)
+    assert handle.stats()["misses"] - misses <= 2
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_pipelines_share_components_and_one_budget(offload, together):
+    def both():
+        first, other = saved.text_to_image(), saved.text_to_image()
+        other.unet.conv_out.weight.data *= 2
+        parts = first.components | {"unet": other.unet}
+        return first, diffusers.StableDiffusionPipeline(**parts, requires_safety_checker=False)
+
+    expected = [draw(pipeline.to(DEVICE)) for pipeline in both()]
+    first, second = both()
+    budget = size(first) // 3
+    if together:
+        handle = offload({"first": first, "second": second}, budget)
+    else:
+        handle = offload(first, budget)
+        assert offload(second, budget) is handle
+    steps.assert_same([draw(first), draw(second)], expected)
+    assert handle.stats()["peak_device_bytes"] <= budget
+    assert tidegate.torch.handle_of(second.unet) is handle
+    handle.remove()
+    assert not any("_apply" in vars(m) for p in (first, second) for m in p.unet.modules())
+    assert first.unet.device.type == second.unet.device.type == "cpu"
+
+
+def test_a_model_that_cannot_join_leaves_the_others_as_they_were(offload):
+    first, wide = zoo.Stack(), nn.Linear(1024, 1024)
+    expected = steps.evaluate(zoo.Stack().to(DEVICE))
+    handle = offload([first], 3 * zoo.LAYER)
+    with pytest.raises(tidegate.BudgetError, match="too small"):
+        offload([first, wide], 4 * zoo.LAYER)
+    steps.assert_same(steps.evaluate(first), expected)
+    assert handle.stats()["budget_bytes"] == 3 * zoo.LAYER
+    assert "_apply" not in vars(wide)
+
+
+def test_bad_collections_are_named(offload):
+    with pytest.raises(TypeError, match='item "b" must be a torch.nn.Module.*not a str'):
+        offload({"a": zoo.Stack(), "b": "name"}, "1MiB")
+    with pytest.raises(ValueError, match="list has no torch.nn.Module"):
+        offload([], "1MiB")
+    models = [zoo.Stack(), zoo.Stack()]
+    for model in models:
+        offload(model, "1MiB")
+    with pytest.raises(ValueError, match="2 budgets of their own"):
+        offload(models, "1MiB")
+    with pytest.raises(ValueError, match="2 handles"):
+        tidegate.torch.handle_of(models)
