@@ -1,50 +1,41 @@
 """Fine-tunes a Hugging Face language model with LoRA, without ever loading it whole:
 
-    python lora.py MODEL_DIRECTORY text.txt --budget 512MiB --output adapter
+    python lora.py HuggingFaceTB/SmolLM2-135M-Instruct text.txt --budget 512MiB --output adapter
 
-The frozen weights stream from the directory's safetensors files, which never change. The
+The frozen weights stream from the checkpoint's files, which never change. The
 adapters stay on the device. It needs transformers and peft.
 """
 
 import argparse
 from pathlib import Path
 
-import accelerate
 import peft
 import tidegate.torch
 import torch
 import transformers
 
 parser = argparse.ArgumentParser(description="Fine-tunes a model with LoRA, within a budget.")
-parser.add_argument("model", type=Path, help="a directory as save_pretrained() writes it")
+parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
 parser.add_argument("text", type=Path, help="what to train on, in UTF-8")
 parser.add_argument("--budget", default="512MiB")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--tokens", type=int, default=128, help="in each step")
 parser.add_argument("--output", default="adapter", help="the directory for the result")
 arguments = parser.parse_args()
-if not arguments.model.is_dir():
-    parser.error(f"{arguments.model} is not a directory. Download the model first")
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
 text = tokenizer(arguments.text.read_text(encoding="utf-8"), return_tensors="pt").input_ids
 if text.shape[1] < arguments.tokens:
     parser.error(f"{arguments.text} has only {text.shape[1]} tokens. Lower --tokens")
 
-# This puts the parameters on the meta device but computes the buffers, some of which are in no
-# checkpoint. It also unties weights.
-config = transformers.AutoConfig.from_pretrained(arguments.model)
-with accelerate.init_empty_weights():
-    model = transformers.AutoModelForCausalLM.from_config(config)
-model.tie_weights()
+model = tidegate.torch.from_pretrained(
+    transformers.AutoModelForCausalLM, arguments.model, budget=arguments.budget
+)
 model.gradient_checkpointing_enable()  # Unlike a total, a budget does not cover activations.
 
 torch.manual_seed(0)
 lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
 model = peft.get_peft_model(model, lora)
-
-# PEFT left the adapters on the meta device too. Here they get their usual initial values.
-handle = tidegate.torch.offload(model, budget=arguments.budget, checkpoint=arguments.model)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 
 model.train()
@@ -58,5 +49,5 @@ for step in range(arguments.steps):
     print(f"step {step}: loss {loss.item():.4f}")
 
 model.save_pretrained(arguments.output)
-peak = handle.stats()["peak_device_bytes"] / 2**20
+peak = tidegate.torch.handle_of(model).stats()["peak_device_bytes"] / 2**20
 print(f"at most {peak:.1f} MiB of weights on the device; the adapter is in {arguments.output}")

@@ -1,5 +1,6 @@
 """Runs and trains a tiny model of each architecture at its smallest budget, and compares the bits.
 
+Each is also saved, and must load through from_pretrained() as it does through its own library.
 An architecture is left out only if the plain model cannot be made tiny, fails, or does not repeat
 its own bits. Each runs in a process of its own, so that a crash counts against it alone.
 """
@@ -11,6 +12,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 
@@ -22,7 +24,7 @@ import torch
 LIBRARIES = {"transformers": (tiny_transformers, 60), "diffusers": (tiny_diffusers, 15)}
 MOST_PARAMETERS = 30_000_000
 SECONDS = 120
-SAME, LEFT_OUT = 0, 3
+SAME, LEFT_OUT, NOT_LOADED = 0, 3, 4
 DEVICE = "cuda" if "TIDEGATE_EMULATED_GPU" in os.environ else "cpu"
 
 
@@ -60,20 +62,45 @@ def plain_record(build, losses):
     raise ValueError("the plain model does not run, or does not repeat its bits")
 
 
-def offloaded_record(build, loss):
+def offloaded_record(offload, loss):
     """At the smallest budget, which the call and then the first pass of each kind may raise."""
     budget = 1
     for _ in range(5):
-        model = seeded(build)
         try:
-            handle = tidegate.torch.offload(model, budget, device=DEVICE)
+            model = offload(budget)
             seen = record(model, loss)
         except tidegate.BudgetError as error:
             budget = error.smallest_budget
         else:
-            assert handle.stats()["peak_device_bytes"] <= budget
+            assert tidegate.torch.handle_of(model).stats()["peak_device_bytes"] <= budget
             return seen
     raise AssertionError("no budget that the errors named has worked")
+
+
+def compare_built(build, loss, expected):
+    def offload(budget):
+        model = seeded(build)
+        tidegate.torch.offload(model, budget, device=DEVICE)
+        return model
+
+    assert offloaded_record(offload, loss) == expected, "the bits differ"
+
+
+def compare_loaded(build, loss, folder):
+    """Returns False if the model's own library cannot save it, load it and run it."""
+    model = seeded(build)
+    try:
+        model.save_pretrained(folder)
+        expected = record(seeded(type(model).from_pretrained, folder).to(DEVICE), loss)
+    except Exception:
+        return False
+
+    def load(budget):
+        torch.manual_seed(0)
+        return tidegate.torch.from_pretrained(type(model), folder, budget=budget, device=DEVICE)
+
+    assert offloaded_record(load, loss) == expected, "the bits differ after from_pretrained()"
+    return True
 
 
 def compare(build, losses):
@@ -91,12 +118,14 @@ def compare(build, losses):
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(SECONDS)
     try:
-        assert offloaded_record(build, loss) == expected, "the bits differ"
+        compare_built(build, loss, expected)
+        with tempfile.TemporaryDirectory() as folder:
+            loads = compare_loaded(build, loss, folder)
         assert DEVICE == "cpu" or not (races := emulated_gpu.take_races()), races[0]
     except Exception:
         traceback.print_exc(limit=-4)
         os._exit(1)
-    os._exit(SAME)
+    os._exit(SAME if loads else NOT_LOADED)
 
 
 def main():
@@ -106,6 +135,9 @@ def main():
     warnings.simplefilter("ignore")
     for library in ("transformers", "diffusers"):
         sys.modules[library].logging.set_verbosity(50)
+        sys.modules[library].logging.disable_progress_bar()
+    # Even a tiny model's conversions then go to the disk.
+    tidegate.torch._loading.LEAST_ALLOWANCE = 0
     # Once here, and not in each child.
     importlib.import_module("transformers.modeling_utils")
     torch.optim.SGD([torch.zeros(1)]).step()
@@ -121,11 +153,13 @@ def main():
             child.start()
             child.join()
             by_status[child.exitcode].append(name)
-            if child.exitcode not in (SAME, LEFT_OUT):
+            if child.exitcode not in (SAME, LEFT_OUT, NOT_LOADED):
                 print(f"{name} failed, with the status {child.exitcode}", flush=True)
         same, left_out = by_status.pop(SAME, []), by_status.pop(LEFT_OUT, [])
+        not_loaded = by_status.pop(NOT_LOADED, [])
         failed = [name for names in by_status.values() for name in names]
         print(f"{library} on {DEVICE}: {len(same)} have the plain model's bits: {' '.join(same)}")
+        print(f"so do {len(not_loaded)} that their library cannot load: {' '.join(not_loaded)}")
         print(
             f"{len(left_out)} are left out, and {len(failed)} fail: {' '.join(failed)}", flush=True
         )
