@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+import multiprocessing
 import os
 import resource
 
@@ -138,7 +139,24 @@ def through_its_address(tensor):
     return torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(tensor.shape)
 
 
+def in_a_forked_child(tensor):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def add_up():
+        try:
+            sender.send(tensor.sum().item())
+        except RuntimeError as error:
+            sender.send(error)
+
+    child = multiprocessing.get_context("fork").Process(target=add_up)
+    child.start()
+    child.join()
+    if receiver.poll() and isinstance(result := receiver.recv(), RuntimeError):
+        raise result
+
+
 ROUTES = {
+    "resizing": lambda tensor: tensor.resize_(2 * WIDTH, WIDTH),
     "an operator": lambda tensor: tensor * 1,
     "a row": lambda tensor: torch.stack([tensor[0].clone(), *tensor[1:].clone()]),
     "a lookup": lambda tensor: torch.embedding(tensor, torch.arange(WIDTH, device=DEVICE)),
@@ -150,6 +168,10 @@ ROUTES = {
 }
 if DEVICE.type == "cpu":
     ROUTES["an address"] = through_its_address
+    ROUTES["a child"] = in_a_forked_child
+    ROUTES["resizing its storage"] = lambda tensor: tensor.untyped_storage().resize_(2 << 20)
+    if hasattr(torch.Tensor, "const_data_ptr"):
+        ROUTES["const_data_ptr"] = lambda tensor: tensor.const_data_ptr()
     ROUTES["DLPack"] = lambda tensor: torch.from_dlpack(tensor).clone()
 
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <string_view>
 
+#include "tidegate/torch/errors.h"
 #include "tidegate/torch/pager/storage_link.h"
 
 namespace tidegate::pytorch {
@@ -16,6 +17,16 @@ constexpr std::array<std::string_view, 6> kUpdateStatistics = {
     "aten::batch_norm_gather_stats", "aten::batch_norm_gather_stats_with_counts"};
 
 }  // namespace
+
+void CheckHomes(std::span<const c10::IValue> values) {
+  for (const c10::IValue& value : values) {
+    ForEachTensor(value, [](const at::Tensor& tensor) {
+      c10::StorageImpl* const storage =
+          tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+      if (storage != nullptr) Check(tg_home_check(storage->_mutable_data_ptr_no_checks().get()));
+    });
+  }
+}
 
 bool AnyPaged(std::span<const c10::IValue> values) {
   bool any = false;

@@ -63,6 +63,10 @@ void ReplaceTensors(c10::IValue& value, const Replace& replace) {
 
 bool AnyPaged(std::span<const c10::IValue> values);
 
+// Throws if a tensor's memory maps a checkpoint that has been changed in place. It is for a kernel
+// that reads homes with no loan.
+void CheckHomes(std::span<const c10::IValue> values);
+
 // Whether the call may write its argument at this place.
 bool Writes(const Call& call, size_t argument);
 

@@ -62,6 +62,7 @@ template <auto kRun, auto kUnderTotal = total::RunResident>
 void Dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Call call = {op, keys, *stack};
   if (total::Total::any()) {
+    if (total::Total::any_inherited()) CheckHomes(call.arguments());
     kUnderTotal(call, PageWeights<kRun>);
   } else {
     PageWeights<kRun>(call);

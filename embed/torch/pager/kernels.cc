@@ -172,6 +172,7 @@ void RunClone(const Call& call) {
 
 void RunResize(const Call& call) {
   const at::Tensor& self = call.arguments()[0].toTensor();
+  CheckHomes(call.arguments().first(1));
   if (FindPaged(self) && !self.is_cpu()) BringBack(self.storage());
   call.RunKernel();
 }

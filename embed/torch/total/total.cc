@@ -29,8 +29,11 @@ std::atomic<Total*>& PlaceOf(c10::Device device) {
   return totals[device.is_cpu() ? 0 : 1 + device.index()];
 }
 
+std::atomic<bool> in_child = false;
+
 // A child's tensors are ordinary ones, over what their blocks and homes held at the fork.
 void ForgetTotalsInChild() {
+  in_child = true;
   for (std::atomic<Total*>& place : totals) {
     if (Total* const total = place.exchange(nullptr))
       total->swapper().supply().SetOverseer(nullptr);
@@ -59,6 +62,8 @@ Total& Total::Open(c10::Device device, Supply& supply, tg_runtime* runtime) {
   }
   return *PlaceOf(device);
 }
+
+bool Total::any_inherited() { return in_child; }
 
 bool Total::is_inherited() const { return PlaceOf(swapper_.device()) != this; }
 

@@ -70,6 +70,8 @@ class Total final : public Overseer {
 
   // Whether any device has ever had one in this process.
   static bool any() { return any_.load(std::memory_order_acquire); }
+  // Whether this is a forked child of such a process, whose operators compute on the homes.
+  static bool any_inherited();
   // Null unless it has had one. That goes on following tensors, for the sake of a later limit.
   static Total* Of(c10::Device device);
   // The device's own, which is made if need be.

@@ -29,7 +29,7 @@ from tidegate.torch._exposures import Exposures
 from tidegate.torch._frames import never_compiled
 from tidegate.torch._launch import is_operand
 from tidegate.torch._memory import Geometry
-from tidegate.torch._raw_pointers import storage_of
+from tidegate.torch._raw_pointers import storage_of, wrap_const_data_ptr
 from tidegate.torch._steps import leave_failed_step
 from tidegate.torch._total import total_of
 
@@ -172,3 +172,4 @@ def watch_borrowers() -> None:
         (BackwardCFunction, "saved_tensors", property(_saved_tensors)),
     ):
         setattr(owner, name, value)
+    wrap_const_data_ptr(_lending)

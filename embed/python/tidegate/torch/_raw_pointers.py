@@ -97,9 +97,9 @@ def _check_home(storage: UntypedStorage | None) -> None:
 def _checking_home(read: Callable[..., Any]) -> Callable[..., Any]:
     @never_compiled
     @functools.wraps(read)
-    def checked(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        _check_home(storage_of(tensor))
-        return read(tensor, *args, **kwargs)
+    def checked(value: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        _check_home(value if isinstance(value, UntypedStorage) else storage_of(value))
+        return read(value, *args, **kwargs)
 
     return checked
 
@@ -133,6 +133,13 @@ def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
         return export(tensor, *args, **kwargs)
 
     return checked
+
+
+def wrap_const_data_ptr(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Older releases of PyTorch have no such method."""
+    name = "const_data_ptr"
+    if hasattr(Tensor, name):
+        setattr(Tensor, name, wrap(getattr(Tensor, name)))
 
 
 @functools.cache
@@ -192,5 +199,7 @@ def watch_addresses() -> None:
         (UntypedStorage, "data_ptr", storage_data_ptr),
         (UntypedStorage, "_share_cuda_", share),
         (UntypedStorage, "_write_file", write_through_the_cpu),
+        (UntypedStorage, "resize_", _checking_home(UntypedStorage.resize_)),
     ):
         setattr(owner, name, value)
+    wrap_const_data_ptr(_checking_home)
