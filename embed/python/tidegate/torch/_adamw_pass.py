@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -154,12 +153,6 @@ def _update_together(updates: Sequence[Update]) -> None:
     torch._foreach_add_([update.step for update in updates], 1)
 
 
-def _may_defer() -> bool:
-    """A compiled kernel is no operator, and would not set a weight's update off."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is None or frames.FRAME_COUNTER == 0
-
-
 def _update_under(total: Total, updates: Sequence[Update], may_defer: bool) -> None:
     array = (_TensorUpdate * len(updates))()
     for native, update in zip(array, updates, strict=True):
@@ -167,7 +160,7 @@ def _update_under(total: Total, updates: Sequence[Update], may_defer: bool) -> N
         native.storages[:] = [storage_id(tensor) for tensor in update.tensors]
         native.offsets[:] = [_offset(tensor) for tensor in update.tensors]
     count = ctypes.c_size_t(len(updates))
-    _native.call("total_adamw", total, _adamw(), array, count, may_defer and _may_defer())
+    _native.call("total_adamw", total, _adamw(), array, count, may_defer)
 
 
 def update(updates: Sequence[Update], may_defer: bool) -> None:

@@ -77,7 +77,8 @@ class BudgetCalls(Calls):
         return modules, exposed
 
     def _storages(self) -> Iterable[Storage]:
-        return self._residence.division.kept + self._residence.division.streamed
+        residence = self._residence
+        return residence.division.kept + residence.division.streamed if residence.pages else ()
 
     def _is_inherited(self) -> bool:
         pager = self._residence.pager

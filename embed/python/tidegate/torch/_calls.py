@@ -26,13 +26,19 @@ def may_use_raw_pointers(module: nn.Module) -> bool:
     return not is_stock(module) or isinstance(module, nn.RNNBase)
 
 
+def _is_table(storage: Storage) -> bool:
+    return all(isinstance(owner, nn.Embedding) for w in storage.weights for owner in w.owners)
+
+
 class Calls(abc.ABC):
     def __init__(self, residence: Residence) -> None:
         self._residence = residence
         self._thread = ThreadState()
         #: On a GPU, by the id of each module that may use raw pointers, what is exposed to it.
         self._exposed: dict[int, list[Storage]] = {}
+        #: The ids of the model's storages, and of those that only nn.Embedding modules have.
         self._storage_ids: frozenset[int] = frozenset()
+        self._table_ids: frozenset[int] = frozenset()
         #: Called at the end of each call from outside.
         self.on_end: Callable[[], None] = lambda: None
 
@@ -45,14 +51,16 @@ class Calls(abc.ABC):
         """To be asked each time that the weights have been placed."""
         global _all
         modules, self._exposed = self._modules_to_wrap()
-        self._storage_ids = frozenset(storage.memory._cdata for storage in self._storages())
+        storages = list(self._storages())
+        self._storage_ids = frozenset(storage.memory._cdata for storage in storages)
+        self._table_ids = frozenset(s.memory._cdata for s in storages if _is_table(s))
         with _all_lock:
             _all = (*(r for r in _all if r() not in (None, self)), weakref.ref(self))
         return ((module, name, self._call) for module in modules for name in entry_points(module))
 
     def forget(self) -> None:
         """Lets go of the model's storages."""
-        self._exposed, self._storage_ids = {}, frozenset()
+        self._exposed, self._storage_ids, self._table_ids = {}, frozenset(), frozenset()
 
     def _call(
         self, module: nn.Module, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -84,7 +92,8 @@ class Calls(abc.ABC):
         """With the new value of `_exposed`."""
 
     @abc.abstractmethod
-    def _storages(self) -> Iterable[Storage]: ...
+    def _storages(self) -> Iterable[Storage]:
+        """The model's, unless none of them can move."""
 
     @abc.abstractmethod
     def _is_inherited(self) -> bool:
@@ -104,6 +113,11 @@ class Calls(abc.ABC):
 # It is replaced and never changed, so it can be read with no lock.
 _all: tuple[weakref.ref[Calls], ...] = ()
 _all_lock = threading.Lock()
+
+
+def table_ids() -> set[int]:
+    """The ids of the storages of all offloaded models' embedding tables, but for tied ones."""
+    return {table for r in _all if (calls := r()) is not None for table in calls._table_ids}
 
 
 def as_call_of_owners(inputs: Iterable[Any], run: Callable[[], Any]) -> Any:

@@ -11,11 +11,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from tidegate.torch._frames import never_compiled
 from tidegate.torch._host_memory import FreedMemory
 from tidegate.torch._memory import Geometry
 from tidegate.torch._pager import copy_beside, is_paged, note_optimizer_step
 
 
+@never_compiled
 def _note_step(begins: bool) -> None:
     if not torch.compiler.is_compiling():
         note_optimizer_step(begins)
@@ -61,6 +63,7 @@ class HomeboundGradients(GradientHook):
         self.has_run = False
         self._freed = FreedMemory()
 
+    @never_compiled
     def __call__(self, parameter: Tensor) -> None:
         self.has_run = True
         self.send_home(parameter)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tidegate._errors import Error
 from tidegate.torch import _buffers
-from tidegate.torch._calls import as_call_of_owners
+from tidegate.torch._calls import as_call_of_owners, table_ids
 from tidegate.torch._imports import when_imported
 from tidegate.torch._launch import launch
 from tidegate.torch._memory import storage_id
@@ -61,8 +61,10 @@ def _is_aligned_and_moves(value: Any) -> bool:
 class _Kernel:
     """Stands for a generated kernel. A C++ one is called, and a Triton one has a method run()."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, name: str, kernel: Any) -> None:
         self._kernel = kernel
+        # Inductor names a kernel after the operators that it has fused.
+        self._looks_up = "embedding" in name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)
@@ -70,7 +72,8 @@ class _Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.mutated is None:
             return self._kernel(*args, **kwargs)
-        return launch(self._kernel, args, kwargs, _thread.mutated)
+        tables = table_ids() if self._looks_up else ()
+        return launch(self._kernel, args, kwargs, _thread.mutated, tables)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.mutated is None:
@@ -89,7 +92,7 @@ def _adapt(scope: dict[str, Any]) -> None:
     with _adapting:
         if _ADAPTED in scope:
             return
-        scope.update({name: _Kernel(value) for name, value in scope.items() if _is_kernel(value)})
+        scope.update({name: _Kernel(name, x) for name, x in scope.items() if _is_kernel(x)})
         if (realign := scope.get("copy_if_misaligned")) is not None:
             scope["copy_if_misaligned"] = lambda x: x if _is_aligned_and_moves(x) else realign(x)
         scope[_ADAPTED] = True

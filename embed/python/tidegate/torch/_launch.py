@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tidegate.torch import _buffers
-from tidegate.torch._memory import storage_id
+from tidegate.torch._exposures import Exposures
 from tidegate.torch._pager import Kind, kind_of
 
 
@@ -54,21 +54,30 @@ def launch(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     mutated: Container[int],
+    tables: Container[int] = (),
 ) -> Any:
     """Calls the kernel. `mutated` has the ids of the storages of the weights that it may write.
 
     Any other tensor may be an output, so it counts as written. A total assumes that by itself.
+    `tables` has the ids of storages of which the kernel reads only some rows. On the CPU it reads
+    those from their homes, so they need no room in the budget.
     """
     values = [*args, *kwargs.values()]
     written: list[int] = []
     read: list[int] = []
+    at_home: list[UntypedStorage] = []
     needs_operator = _buffers.is_in_use()
     for place, value in enumerate(values):
         if isinstance(value, Tensor):
-            kind = kind_of(value.untyped_storage())
+            storage = value.untyped_storage()
+            kind = kind_of(storage)
             needs_operator |= kind != Kind.ORDINARY
-            may_write = kind == Kind.SCRATCH or storage_id(value) in mutated
-            (written if may_write else read).append(place)
+            if kind == Kind.SCRATCH or storage._cdata in mutated:
+                written.append(place)
+            elif kind != Kind.ORDINARY and value.is_cpu and storage._cdata in tables:
+                at_home.append(storage)
+            else:
+                read.append(place)
     if not needs_operator:
         return kernel(*args, **kwargs)
     results = []
@@ -82,7 +91,9 @@ def launch(
 
     try:
         _thread.run = run
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch._C._AutoDispatchBelowAutograd(), Exposures() as exposures:
+            if at_home:
+                exposures.add((), at_home)
             _operator.redispatch(_KEYS, [values[p] for p in written], [values[p] for p in read])
     finally:
         vars(_thread).pop("run", None)

@@ -194,6 +194,8 @@ class Patches:
 
     def note_compiled(self, module: nn.Module, with_its_call: bool = False) -> None:
         """Says that Dynamo traces the module's code, and so the calls of all modules inside it."""
+        if not (module._modules or with_its_call):
+            return
         if id(module) not in self._compiled or with_its_call > self._compiled[id(module)]:
             with self._lock:
                 self._compiled[id(module)] = with_its_call

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 
 from tidegate.torch._buffers import Kind, Phase, classify, enter_phase
 from tidegate.torch._exposures import Exposures
+from tidegate.torch._frames import never_compiled
 from tidegate.torch._gradients import GradientHook
 from tidegate.torch._host_memory import page_out_if_mapped
 from tidegate.torch._memory import bytes_of
@@ -116,6 +117,7 @@ def note_call(total: Total, last_called_in: int | None) -> int:
 
 
 class GradientWatch(GradientHook):
+    @never_compiled
     def __call__(self, parameter: Tensor) -> None:
         if (storage := storage_of(parameter.grad)) is not None:
             classify(storage, Kind.GRADIENTS)
@@ -163,6 +165,7 @@ def _drop_half_made_state(state: dict[Any, Any], known: int) -> None:
             del state[key]
 
 
+@never_compiled
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling() or not any(totals()):
         return
@@ -177,6 +180,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     enter_phase(Phase.OPTIMIZER_STEP)
 
 
+@never_compiled
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling() and optimizer in _watched:
         _thread.step_code = None
