@@ -32,11 +32,11 @@ def write_checkpoint(folder: Path, options: argparse.Namespace) -> None:
     import transformers
 
     torch.manual_seed(0)
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     config = transformers.GPT2Config(
         n_layer=options.layers, n_head=options.heads, n_embd=64 * options.heads
     )
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
 def prepare(offloads: bool, folder: Path, options: argparse.Namespace) -> str:
@@ -45,12 +45,12 @@ def prepare(offloads: bool, folder: Path, options: argparse.Namespace) -> str:
     import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     model: Any
     if offloads:
         with torch.device("meta"):
             config = transformers.GPT2Config.from_pretrained(folder)
-            model = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+            model = transformers.GPT2LMHeadModel(config)
         budget = sum(parameter.nbytes for parameter in model.parameters()) // 4
         tidegate.torch.offload(model, budget, device=options.device, checkpoint=folder)
     else:

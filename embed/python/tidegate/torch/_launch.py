@@ -36,9 +36,9 @@ def _run_kernel(written: list[Tensor], read: list[Tensor]) -> None:
 
 
 # It is defined before any pager is opened, since that is when operators are intercepted.
-_library = torch.library.Library("tidegate", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("compiled_kernel(Tensor(a!)[] written, Tensor[] read) -> ()")  # type: ignore[no-untyped-call]
-_library.impl("compiled_kernel", _run_kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("tidegate", "FRAGMENT")
+_library.define("compiled_kernel(Tensor(a!)[] written, Tensor[] read) -> ()")
+_library.impl("compiled_kernel", _run_kernel, "CompositeExplicitAutograd")
 _operator = torch.ops.tidegate.compiled_kernel.default
 # The call starts at the pager's key, below autograd, autocast and the program's dispatch modes.
 _KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.CPU)
