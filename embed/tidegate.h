@@ -679,6 +679,11 @@ tg_status tg_offloader_remove_storage(tg_offloader* offloader, tg_storage storag
 tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const tg_storage* reads,
                                 size_t read_count, const tg_storage* writes, size_t write_count,
                                 tg_unit* unit);
+// Adds a unit whose use depends on the data, such as an expert. It is in no learned order, and is
+// loaded only for a lease or a prefetch. What the plan leaves of the budget caches the most used.
+tg_status tg_offloader_add_unit_on_demand(tg_offloader* offloader, const char* name,
+                                          const tg_storage* reads, size_t read_count,
+                                          tg_unit* unit);
 // Also takes the unit out of the order, and ends its hold. The unit must not be leased.
 tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit);
 // Declares the order of a pass. `steps`, unless null, says for how many steps each lease stays
@@ -704,6 +709,10 @@ tg_status tg_offloader_prefetch(tg_offloader* offloader, tg_unit unit);
 tg_status tg_offloader_read(tg_offloader* offloader, tg_storage storage, void* to, uint64_t size);
 tg_status tg_offloader_write(tg_offloader* offloader, tg_storage storage, const void* from,
                              uint64_t size);
+// Reads `count` rows of a table, one after another into `to`, without bringing the table to the
+// device. It blocks, and takes none of the budget. No lease may be open to write the storage.
+tg_status tg_offloader_read_rows(tg_offloader* offloader, tg_storage storage, uint64_t row_size,
+                                 const uint64_t* rows, size_t count, void* to);
 // Drops the storage's contents, which are then neither written back nor loaded again.
 tg_status tg_offloader_discard(tg_offloader* offloader, tg_storage storage);
 // Starts the storage's write-back if it is dirty, and frees its device memory after that. The call

@@ -23,10 +23,10 @@ struct OffloadOptions {
   Bytes reserved;
 
   // The pinned limit includes up to 24 MiB of staging for files. Unset means half of the host's or
-  // the container's memory on a GPU, and staging alone where the device is the host. The runtime's
-  // offloaders that set neither of these two limits share that half. The runtime's host budget
-  // holds too. Limits that add up to more than the host has mean three quarters of its available
-  // memory.
+  // the container's memory on a GPU, and staging alone where the device is the host: a twelfth of
+  // `budget`, and at least 4 MiB. The runtime's offloaders that set neither of these two limits
+  // share that half. The runtime's host budget holds too. Limits that add up to more than the host
+  // has mean three quarters of its available memory.
   std::optional<Bytes> pinned_limit;
   Bytes pageable_limit;
   Bytes spill_limit = Bytes::Unlimited();

@@ -170,6 +170,12 @@ absl::Status Offloader::Read(StorageId storage, std::span<std::byte> to) {
   return scheduler_->host().Read(storage, to);
 }
 
+absl::Status Offloader::ReadRows(StorageId storage, Bytes row_size, std::span<const uint64_t> rows,
+                                 std::span<std::byte> to) {
+  TG_RETURN_IF_ERROR(scheduler_->CheckProcess());
+  return scheduler_->host().ReadRows(storage, row_size, rows, to);
+}
+
 absl::Status Offloader::Write(StorageId storage, std::span<const std::byte> from) {
   TG_RETURN_IF_ERROR(scheduler_->CheckProcess());
   return scheduler_->host().Write(storage, from);

@@ -147,6 +147,10 @@ class Offloader {
   // They block, and take all of the bytes of a storage that is not leased.
   absl::Status Read(StorageId storage, std::span<std::byte> to);
   absl::Status Write(StorageId storage, std::span<const std::byte> from);
+  // Reads some rows of a storage that is a table, one after another into `to`, without bringing it
+  // to the device. It blocks, and takes none of the budget. No lease may be open to write it.
+  absl::Status ReadRows(StorageId storage, Bytes row_size, std::span<const uint64_t> rows,
+                        std::span<std::byte> to);
   // Its contents are no longer needed, so they are neither written back nor loaded again. Work
   // under a lease that is still open can use them, which spares the write-back that closing it
   // would start.

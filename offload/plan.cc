@@ -105,7 +105,8 @@ class Planner {
     for (const Group& group : groups_) {
       if (group.bytes <= small || group.bytes >= outlier) Keep(group, plan);
     }
-    const Bytes taken = plan.resident_bytes + pass_.TwoLargestSteps(plan.resident).total();
+    const Bytes taken =
+        plan.resident_bytes + pass_.TwoLargestSteps(plan.resident).total() + pass_.on_demand;
     if (taken > capacity_) return std::nullopt;
     Fill(capacity_ - taken, plan);
     return plan;
@@ -190,11 +191,12 @@ absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
     // Held storages never move, so the others cannot count on sharing a granule with them.
     return RoundUp(bare.resident_bytes, request.granule) + RoundUp(bytes, request.granule);
   };
-  plan.resident_budget = whole(pass.used);
+  plan.resident_budget = whole(pass.used + pass.on_demand);
   plan.smallest_budget = std::min(plan.resident_budget, whole(pass.peak));
   plan.largest_unit = pass.peak_unit;
-  plan.overlap_budget = std::clamp(whole(pass.TwoLargestSteps(bare.resident).total()),
-                                   plan.smallest_budget, plan.resident_budget);
+  plan.overlap_budget =
+      std::clamp(whole(pass.TwoLargestSteps(bare.resident).total() + pass.on_demand),
+                 plan.smallest_budget, plan.resident_budget);
   if (request.budget < plan.smallest_budget || request.time_shared) {
     plan.resident = bare.resident;
     plan.resident_bytes = bare.resident_bytes;
@@ -204,10 +206,11 @@ absl::StatusOr<Plan> MakePlan(const PlanRequest& request) {
   if (request.budget < plan.resident_budget) plan.moved_per_pass += pass.occasional;
   if (plan.moved_per_pass > Bytes() && capacity > plan.resident_bytes) {
     plan.streaming_area = capacity - plan.resident_bytes;
+    plan.demand_area = std::min(plan.streaming_area, pass.on_demand);
+    const Bytes ahead = plan.streaming_area - plan.demand_area;
     const Pass::Steps steps = pass.TwoLargestSteps(plan.resident);
-    if (steps.second > Bytes() && plan.streaming_area >= steps.total()) {
-      plan.prefetch_depth = (plan.streaming_area - steps.first) / steps.second;
-    }
+    if (steps.second > Bytes() && ahead >= steps.total())
+      plan.prefetch_depth = (ahead - steps.first) / steps.second;
   }
   return plan;
 }

@@ -33,6 +33,10 @@ struct Unit {
   std::vector<StorageId> writes;
   // False for a unit that only loads or saves the weights. Its leases are left out of the verdict.
   bool computes = true;
+  // True if the data decides whether the unit is used, as a router does for an expert. It is then
+  // in no guessed or learned order, and is loaded only for a lease or a hint. The streaming area
+  // keeps room for it, and caches the most used of such units in whatever it has to spare.
+  bool on_demand = false;
 };
 
 // One step of a pass.
@@ -53,7 +57,7 @@ struct PlanRequest {
   std::vector<Bytes> storages;
   // By UnitId.
   std::vector<Unit> units;
-  // One pass, which repeats. Empty means each unit in turn.
+  // One pass, which repeats. Empty means each unit in turn, except those on demand.
   std::vector<UnitUse> order;
   // Units that stay resident whatever the order.
   std::vector<UnitId> held;
@@ -77,6 +81,8 @@ struct Plan {
   Bytes resident_bytes;
   // The rest of the budget, through which the other storages pass. Zero if all are resident.
   Bytes streaming_area;
+  // The part of the streaming area that loading ahead leaves free for units on demand.
+  Bytes demand_area;
   // At least this many streamed steps are loaded ahead of the one in use. With 0, compute waits.
   size_t prefetch_depth = 0;
   // An upper bound on the bytes that are loaded and written back in each pass after the first.

@@ -211,6 +211,18 @@ tg_status tg_offloader_add_unit(tg_offloader* offloader, const char* name, const
                }));
 }
 
+tg_status tg_offloader_add_unit_on_demand(tg_offloader* offloader, const char* name,
+                                          const tg_storage* reads, size_t read_count,
+                                          tg_unit* unit) {
+  return Guard(unit, OnOffloader(offloader, [=](Offloader& o) -> absl::StatusOr<tg_unit> {
+                 Unit added = {.name = std::string(TextOf(name, "unnamed")), .on_demand = true};
+                 TG_ASSIGN_OR_RETURN(added.reads,
+                                     IdsOf<StorageId>(reads, read_count, "an array of storages"));
+                 TG_ASSIGN_OR_RETURN(const UnitId id, o.AddUnit(std::move(added)));
+                 return static_cast<tg_unit>(id);
+               }));
+}
+
 tg_status tg_offloader_remove_unit(tg_offloader* offloader, tg_unit unit) {
   return Guard(OnOffloader(offloader, [=](Offloader& o) { return o.RemoveUnit(UnitId{unit}); }));
 }
@@ -255,6 +267,18 @@ tg_status tg_offloader_read(tg_offloader* offloader, tg_storage storage, void* t
   return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
     TG_ASSIGN_OR_RETURN(const auto bytes, SpanOf(static_cast<std::byte*>(to), size, "the target"));
     return o.Read(StorageId{storage}, bytes);
+  }));
+}
+
+tg_status tg_offloader_read_rows(tg_offloader* offloader, tg_storage storage, uint64_t row_size,
+                                 const uint64_t* rows, size_t count, void* to) {
+  return Guard(OnOffloader(offloader, [=](Offloader& o) -> absl::Status {
+    uint64_t size = 0;
+    if (__builtin_mul_overflow(row_size, count, &size))
+      return absl::InvalidArgumentError("the size of the rows overflows");
+    TG_ASSIGN_OR_RETURN(const auto numbers, SpanOf(rows, count, "the array of rows"));
+    TG_ASSIGN_OR_RETURN(const auto bytes, SpanOf(static_cast<std::byte*>(to), size, "the target"));
+    return o.ReadRows(StorageId{storage}, Bytes(row_size), numbers, bytes);
   }));
 }
 

@@ -862,6 +862,15 @@ class Functions:
             ctypes.c_size_t,
             ctypes.c_void_p,
         )
+        self.tg_offloader_add_unit_on_demand = bind(
+            "tg_offloader_add_unit_on_demand",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_void_p,
+        )
         self.tg_offloader_remove_unit = bind(
             "tg_offloader_remove_unit", check, ctypes.c_void_p, ctypes.c_uint32
         )
@@ -907,6 +916,16 @@ class Functions:
             ctypes.c_uint32,
             ctypes.c_void_p,
             ctypes.c_uint64,
+        )
+        self.tg_offloader_read_rows = bind(
+            "tg_offloader_read_rows",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_uint32,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_void_p,
         )
         self.tg_offloader_discard = bind(
             "tg_offloader_discard", check, ctypes.c_void_p, ctypes.c_uint32

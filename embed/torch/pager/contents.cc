@@ -27,6 +27,19 @@ Contents::Contents(std::shared_ptr<Pager> pager, std::string name, size_t size, 
   AddToOffloader(info);
 }
 
+Contents::Contents(std::shared_ptr<const Contents> whole, std::string name, size_t offset,
+                   size_t size)
+    : pager_(whole->pager_),
+      name_(std::move(name)),
+      size_(size),
+      whole_(std::move(whole)),
+      offset_(offset) {
+  tg_storage id = 0;
+  Check(
+      tg_offloader_add_part(pager_->offloader(), name_.c_str(), *whole_->id(), offset, size, &id));
+  id_ = id;
+}
+
 Contents::~Contents() {
   if (!id_) return;
   // These fail only in a forked child and during exit, where the memory goes with the process.

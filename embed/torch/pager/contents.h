@@ -21,6 +21,8 @@ class Contents {
   // In whatever home the offloader gives them: at first in a file, or with no path, nowhere.
   Contents(std::shared_ptr<Pager> pager, std::string name, size_t size, const char* path,
            uint64_t offset);
+  // Some of another's bytes, as a part in the offloader.
+  Contents(std::shared_ptr<const Contents> whole, std::string name, size_t offset, size_t size);
   Contents(const Contents&) = delete;
   Contents& operator=(const Contents&) = delete;
   ~Contents();
@@ -28,6 +30,9 @@ class Contents {
   Pager& pager() const { return *pager_; }
   const std::string& name() const { return name_; }
   size_t size() const { return size_; }
+  bool is_part() const { return whole_ != nullptr; }
+  // Where a part starts in its whole.
+  size_t offset() const { return offset_; }
   // Unset if the offloader does not know them.
   std::optional<tg_storage> id() const { return id_; }
   // Both are null if they have no mapped home.
@@ -40,6 +45,8 @@ class Contents {
   const std::shared_ptr<Pager> pager_;
   const std::string name_;
   const size_t size_;
+  const std::shared_ptr<const Contents> whole_;
+  const size_t offset_ = 0;
   std::unique_ptr<tg_home, decltype(&tg_home_close)> home_{nullptr, tg_home_close};
   std::byte* home_address_ = nullptr;
   std::optional<tg_storage> id_;

@@ -73,12 +73,13 @@ const char* tg_pytorch_pager_set_budget(c10::StorageImpl* handle, uint64_t budge
 }
 
 const char* tg_pytorch_pager_add_unit(c10::StorageImpl* handle, const char* name,
-                                      c10::StorageImpl* const* storages, size_t count) {
+                                      c10::StorageImpl* const* storages, size_t count,
+                                      int32_t on_demand) {
   return MessageOfFailure([=] {
     Members members;
     for (c10::StorageImpl* storage : std::span(storages, count))
       members.push_back({PagedIn(storage).contents()});
-    PagerIn(handle)->units().Add(members, name);
+    PagerIn(handle)->units().Add(members, name, on_demand != 0);
   });
 }
 
@@ -168,6 +169,11 @@ const char* tg_pytorch_new_weight(c10::StorageImpl* handle, c10::StorageImpl* st
     Link(*storage,
          std::make_shared<PagedStorage>(pager, PagedStorage::Kind::kWeight, std::move(contents)));
   });
+}
+
+const char* tg_pytorch_divide_weight(c10::StorageImpl* storage, uint64_t slice_size, int32_t routed,
+                                     int32_t is_table) {
+  return MessageOfFailure([=] { PagedIn(storage).Divide(slice_size, routed != 0, is_table != 0); });
 }
 
 const char* tg_pytorch_new_scratch(c10::StorageImpl* beside, c10::StorageImpl* storage,

@@ -53,9 +53,11 @@ const char* tg_pytorch_pager_open(c10::StorageImpl* handle,
                                   const tg_pytorch_pager_options* options);
 const char* tg_pytorch_pager_parts_of(c10::StorageImpl* handle, tg_pytorch_pager_parts* parts);
 const char* tg_pytorch_pager_set_budget(c10::StorageImpl* handle, uint64_t budget);
-// Declares weights that move as one.
+// Declares weights that move as one. `on_demand` is nonzero if the data decides whether they are
+// used.
 const char* tg_pytorch_pager_add_unit(c10::StorageImpl* handle, const char* name,
-                                      c10::StorageImpl* const* storages, size_t count);
+                                      c10::StorageImpl* const* storages, size_t count,
+                                      int32_t on_demand);
 // How many of its weights have died, or have been given other memory, so far.
 uint64_t tg_pytorch_pager_weights_lost(c10::StorageImpl* handle);
 // Says that the units of these weights are needed next, in this order. It passes over a storage that
@@ -90,6 +92,9 @@ const char* tg_pytorch_number_of(c10::StorageImpl* storage, tg_storage* number);
 // Makes an empty storage a weight with this home.
 const char* tg_pytorch_new_weight(c10::StorageImpl* handle, c10::StorageImpl* storage,
                                   const char* name, const tg_home_info* home);
+// Says how operators may take a weight in pieces. PagedStorage::Divide() has the details.
+const char* tg_pytorch_divide_weight(c10::StorageImpl* storage, uint64_t slice_size, int32_t routed,
+                                     int32_t is_table);
 // Makes an empty storage a scratch one. `beside` is the pager's handle, or a storage of that pager.
 // It is a copy of `source`, or if that is null, `size` zeros.
 const char* tg_pytorch_new_scratch(c10::StorageImpl* beside, c10::StorageImpl* storage,

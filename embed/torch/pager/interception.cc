@@ -13,7 +13,9 @@
 #include "tidegate/torch/mutex.h"
 #include "tidegate/torch/pager/derived.h"
 #include "tidegate/torch/pager/kernels.h"
+#include "tidegate/torch/pager/partial.h"
 #include "tidegate/torch/total/operators.h"
+#include "tidegate/torch/total/pieces.h"
 #include "tidegate/torch/total/total.h"
 
 namespace tidegate::pytorch {
@@ -125,7 +127,15 @@ std::optional<c10::KernelFunction> ChooseKernel(const c10::OperatorHandle& op) {
     if (name == "aten::clone") return KernelFor<RunClone>();
     if (name == "aten::zeros_like") return KernelFor<RunZerosLike, total::RunAsItIs>();
     if (name == "aten::resize_" || name == "aten::resize_as_") return KernelFor<RunResize>();
+    if (name == "aten::embedding" || name == "aten::index_select")
+      return KernelFor<RunSelection, total::RunSelectionInPieces>();
+    if (name == "aten::_grouped_mm" || name == "transformers::grouped_mm_fallback")
+      return KernelFor<RunGroupedProduct, total::RunGroupsInPieces>();
   }
+  if (name == "aten::index" && schema.overload_name() == "Tensor")
+    return KernelFor<RunSelection, total::RunSelectionInPieces>();
+  if (name == "aten::mm" || name == "aten::addmm")
+    return KernelFor<RunProduct, total::RunProductInPieces>();
   if (LeavesElementsAlone(op)) return std::nullopt;
   if (name.starts_with("c10d::")) return KernelFor<RunCollective, total::RunResidentCollective>();
   const bool over_lists =

@@ -15,10 +15,12 @@ Loan::~Loan() {
   }
 }
 
-size_t Loan::Add(const std::shared_ptr<PagedStorage>& paged, bool written) {
+size_t Loan::Add(const std::shared_ptr<PagedStorage>& paged, bool written,
+                 std::optional<size_t> slice) {
   auto* use = std::ranges::find(uses_, paged, &Use::paged);
-  if (use == uses_.end()) use = &uses_.emplace_back(Use{paged});
+  if (use == uses_.end()) use = &uses_.emplace_back(Use{.paged = paged, .slice = slice});
   use->written = use->written || written;
+  if (use->written || use->slice != slice) use->slice.reset();
   return use - uses_.begin();
 }
 
@@ -42,7 +44,7 @@ bool Loan::Open() {
     TORCH_CHECK(pager.on_host() || !pager.inherited(),
                 "Tidegate: a forked process cannot use a model that is offloaded to a GPU");
     const bool stays = pager.on_host() && (use.written || pager.inherited() || pager.retired());
-    if (auto contents = stays ? nullptr : use.paged->ContentsToLease(use.written)) {
+    if (auto contents = stays ? nullptr : use.paged->ContentsToLease(use.written, use.slice)) {
       wanted.push_back({&contents->pager(), &use, std::move(contents)});
     } else {
       UseAtHome(use);
@@ -64,7 +66,7 @@ bool Loan::Open() {
     }
     for (; first != last; ++first) {
       if (lease) {
-        first->use->address = lease->AddressOf(*first->contents);
+        first->use->address = lease->AddressOf(*first->contents) - first->contents->offset();
       } else {
         UseAtHome(*first->use);
       }

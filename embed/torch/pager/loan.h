@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 
 #include "tidegate/torch/pager/paged_storage.h"
 #include "tidegate/torch/pager/unit_table.h"
@@ -21,7 +22,9 @@ class Loan {
   struct Use {
     std::shared_ptr<PagedStorage> paged;
     bool written = false;
-    // Its device copy. Null if it is used at home.
+    // Set if only this slice of a stack is needed.
+    std::optional<size_t> slice;
+    // Its device copy, or with a slice, where that would start. Null if it is used at home.
     std::byte* address = nullptr;
     bool at_home = false;
   };
@@ -32,7 +35,8 @@ class Loan {
   ~Loan();
 
   // Returns its place in uses(). A storage may be added more than once.
-  size_t Add(const std::shared_ptr<PagedStorage>& paged, bool written);
+  size_t Add(const std::shared_ptr<PagedStorage>& paged, bool written,
+             std::optional<size_t> slice = std::nullopt);
   const c10::SmallVector<Use, 4>& uses() const { return uses_; }
   const c10::SmallVector<Lease, 1>& leases() const { return leases_; }
 

@@ -7,9 +7,13 @@
 #ifndef TIDEGATE_EMBED_TORCH_PAGER_PAGED_STORAGE_H_
 #define TIDEGATE_EMBED_TORCH_PAGER_PAGED_STORAGE_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "tidegate/torch/mutex.h"
 #include "tidegate/torch/pager/contents.h"
@@ -38,9 +42,21 @@ class PagedStorage {
   std::byte* host_address() const { return host_address_; }
 
   // For a lease. It first takes what has been written at home, by whatever route. Null if work at
-  // home is under way, or the offloader does not know them.
-  std::shared_ptr<const Contents> ContentsToLease(bool writes);
+  // home is under way, or the offloader does not know them. With `slice`, only that part of them.
+  std::shared_ptr<const Contents> ContentsToLease(bool writes,
+                                                  std::optional<size_t> slice = std::nullopt);
   std::shared_ptr<const Contents> contents() const;
+
+  // Lets operators take a weight in pieces, as partial.h describes. The plan leaves room for
+  // `routed` slices from the start, and for others once they are used.
+  void Divide(size_t slice_size, bool routed, bool is_table);
+  // Zero unless it is a stack.
+  size_t slice_size() const { return slice_size_; }
+  bool is_table() const { return is_table_; }
+  void PrefetchSlice(size_t slice);
+  // Copies rows to host memory without loading the rest. Returns false, having done nothing, while
+  // the storage is being written.
+  bool ReadRows(size_t row_size, std::span<const uint64_t> rows, void* to);
 
   // These two enclose work on the home, during which it is not put away.
   void BeginWorkAtHome();
@@ -56,14 +72,23 @@ class PagedStorage {
  private:
   // Takes the writes to the home, and drops its pages.
   tg_status Save() TG_LOCKS_REQUIRED(mu_);
+  const std::shared_ptr<const Contents>& Slice(size_t number) TG_LOCKS_REQUIRED(mu_);
+  // Drops the units of the contents and of their slices.
+  void ForgetUnits() TG_LOCKS_REQUIRED(mu_);
+  // A forked child has no offloader, and a retired pager on the CPU loads nothing more.
+  bool CanLoad() const { return !pager_->inherited() && !(pager_->on_host() && pager_->retired()); }
 
   const std::shared_ptr<Pager> pager_;
   const Kind kind_;
   const size_t size_;
   std::byte* const host_address_;
+  std::atomic<size_t> slice_size_ = 0;
+  std::atomic<bool> is_table_ = false;
 
   mutable Mutex mu_;
   std::shared_ptr<const Contents> contents_ TG_GUARDED_BY(mu_);
+  // By number, the slices that are parts of those contents so far.
+  std::map<size_t, std::shared_ptr<const Contents>> slices_ TG_GUARDED_BY(mu_);
   // Whether anyone may have the home's address.
   bool exported_ TG_GUARDED_BY(mu_);
   bool written_on_device_ TG_GUARDED_BY(mu_) = false;

@@ -65,6 +65,10 @@ void Pager::SetBudget(size_t budget) {
   budget_ = budget;
 }
 
+bool Pager::CanHold(size_t footprint) const {
+  return setup_.elastic || RoundUp(footprint, setup_.granule) <= budget_;
+}
+
 std::optional<Lease> Pager::Acquire(const Members& members) {
   std::shared_ptr<const Unit> unit = units_.Find(members);
   const size_t size = unit != nullptr ? unit->footprint() : Footprint(members);
@@ -73,11 +77,11 @@ std::optional<Lease> Pager::Acquire(const Members& members) {
     const size_t wanted = RoundUp(2 * size + exposed_, setup_.granule);
     const MutexLock lock(mu_);
     if (wanted > budget_) SetBudget(wanted);
-  } else if (RoundUp(size, setup_.granule) > budget_) {
+  } else if (!CanHold(size)) {
     NoteShortfall(size);
     return std::nullopt;
   }
-  if (unit == nullptr) unit = units_.Add(members, /*name=*/nullptr);
+  if (unit == nullptr) unit = units_.Add(members);
 
   void* stream = nullptr;
   TORCH_CHECK(on_host() || setup_.current_stream(device().index(), &stream) == 0,

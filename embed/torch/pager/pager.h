@@ -63,6 +63,7 @@ class Pager {
   std::shared_ptr<Pager> ScratchPagerIfAny() const;
 
   void SetBudget(size_t budget);
+  bool CanHold(size_t footprint) const;
 
   uint64_t weights_lost() const { return weights_lost_; }
   void NoteWeightLost() { ++weights_lost_; }

@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "tidegate/torch/errors.h"
 #include "tidegate/torch/pager/loan.h"
+#include "tidegate/torch/pager/partial.h"
 #include "tidegate/torch/pager/storage_link.h"
 
 namespace tidegate::pytorch {
@@ -72,7 +74,7 @@ void AddOperands(const Call& call, Loan& loan, bool writes_all) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     ForEachTensor(arguments[i], [&](const at::Tensor& tensor) {
       if (const auto* const paged = FindPaged(tensor))
-        loan.Add(*paged, writes_all || Writes(call, i));
+        loan.Add(*paged, writes_all || Writes(call, i), SliceRead(call, tensor, **paged));
     });
   }
 }
@@ -98,6 +100,34 @@ at::Tensor BytesOf(const std::shared_ptr<PagedStorage>& paged) {
   return pytorch::BytesOf(std::move(storage));
 }
 
+// A table or a stack of experts can be larger than the budget. All of it then moves through host
+// memory.
+bool CanBeLeased(const PagedStorage& paged) {
+  const std::shared_ptr<const Contents> contents = paged.contents();
+  return contents->pager().CanHold(Footprint({{contents}}));
+}
+
+c10::Storage CopyToTemporary(const std::shared_ptr<PagedStorage>& paged) {
+  const at::Tensor bytes = BytesOf(paged);
+  if (CanBeLeased(*paged)) return bytes.clone().storage();
+  const at::Tensor host = bytes.new_empty(bytes.sizes(), at::TensorOptions(c10::kCPU));
+  const uint64_t only_row = 0;
+  TORCH_CHECK(paged->ReadRows(paged->size(), {&only_row, 1}, host.mutable_data_ptr()),
+              "Tidegate: \"", paged->contents()->name(), "\" is being written by another thread");
+  return host.to(bytes.device()).storage();
+}
+
+void CopyFromTemporary(const std::shared_ptr<PagedStorage>& paged, const c10::Storage& temporary) {
+  if (CanBeLeased(*paged)) {
+    BytesOf(paged).copy_(pytorch::BytesOf(temporary));
+    return;
+  }
+  const at::Tensor host = pytorch::BytesOf(temporary).cpu();
+  const std::shared_ptr<const Contents> contents = paged->ContentsToLease(/*writes=*/true);
+  Check(tg_offloader_write(contents->pager().offloader(), *contents->id(), host.const_data_ptr(),
+                           paged->size()));
+}
+
 }  // namespace
 
 void RunOnDeviceCopies(const Call& call) {
@@ -108,8 +138,6 @@ void RunOnDeviceCopies(const Call& call) {
   Loan loan;
   AddOperands(call, loan, /*writes_all=*/false);
   if (!loan.Open()) {
-    TORCH_CHECK(loan.uses().size() > 1, "Tidegate: the budget is too small for \"",
-                loan.uses().front().paged->contents()->name(), "\"");
     RunOnTemporaries(call);
     return;
   }
@@ -135,14 +163,13 @@ void RunOnTemporaries(const Call& call, bool writes_all, const std::function<voi
   Loan unopened;
   AddOperands(call, unopened, writes_all);
   std::vector<c10::Storage> memory;
-  for (const Loan::Use& use : unopened.uses())
-    memory.push_back(BytesOf(use.paged).clone().storage());
+  for (const Loan::Use& use : unopened.uses()) memory.push_back(CopyToTemporary(use.paged));
   const StandIns stand_ins(call, unopened, memory);
   call.RunKernel();
   finish();
   for (size_t i = 0; i < memory.size(); ++i) {
     const Loan::Use& use = unopened.uses()[i];
-    if (use.written) BytesOf(use.paged).copy_(pytorch::BytesOf(memory[i]));
+    if (use.written) CopyFromTemporary(use.paged, memory[i]);
   }
   stand_ins.Restore(call.results());
 }

@@ -103,6 +103,12 @@ void Conceal(c10::StorageImpl& storage, const PagedStorage& paged) {
   if (link != nullptr && link->paged.get() == &paged && --link->exposures <= 0) Rest(storage);
 }
 
+bool IsExposed(c10::StorageImpl& storage) {
+  const MutexLock lock(exposure_mutex);
+  const StorageLink* const link = LinkOf(storage);
+  return link != nullptr && link->exposures > 0;
+}
+
 void SetThrowsOnAccess(c10::StorageImpl& storage, bool throws) {
   ThrowsOnAccess(storage) = false;
   if (throws) storage.set_throw_on_mutable_data_ptr();

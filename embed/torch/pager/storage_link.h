@@ -31,6 +31,7 @@ void SwapMemory(c10::StorageImpl& first, c10::StorageImpl& second);
 // On a GPU, points the storage at its device copy until each call has had its Conceal().
 void Expose(c10::StorageImpl& storage, std::byte* address);
 void Conceal(c10::StorageImpl& storage, const PagedStorage& paged);
+bool IsExposed(c10::StorageImpl& storage);
 
 // Decides whether asking for the storage's mutable address throws.
 void SetThrowsOnAccess(c10::StorageImpl& storage, bool throws);

@@ -14,15 +14,22 @@ size_t Footprint(const Members& members) {
   return pages * kPage;
 }
 
-Unit::Unit(Members members, const char* name)
-    : members_(std::move(members)), footprint_(Footprint(members_)), declared_(name != nullptr) {
+Unit::Unit(Members members, const char* name, bool on_demand)
+    : members_(std::move(members)),
+      footprint_(Footprint(members_)),
+      declared_(name != nullptr),
+      on_demand_(on_demand) {
   std::vector<tg_storage> reads;
   std::vector<tg_storage> writes;
   for (const Member& member : members_)
     (member.written ? writes : reads).push_back(*member.contents->id());
   const Contents& first = *members_.front().contents;
-  Check(tg_offloader_add_unit(first.pager().offloader(), declared_ ? name : first.name().c_str(),
-                              reads.data(), reads.size(), writes.data(), writes.size(), &id_));
+  tg_offloader* const offloader = first.pager().offloader();
+  if (!declared_) name = first.name().c_str();
+  Check(on_demand
+            ? tg_offloader_add_unit_on_demand(offloader, name, reads.data(), reads.size(), &id_)
+            : tg_offloader_add_unit(offloader, name, reads.data(), reads.size(), writes.data(),
+                                    writes.size(), &id_));
 }
 
 Unit::~Unit() { tg_offloader_remove_unit(members_.front().contents->pager().offloader(), id_); }
@@ -50,12 +57,19 @@ std::shared_ptr<const Unit> UnitTable::Find(const Members& members) const {
   return nullptr;
 }
 
-std::shared_ptr<const Unit> UnitTable::Add(const Members& members, const char* name) {
+std::shared_ptr<const Unit> UnitTable::Add(const Members& members, const char* name,
+                                           bool on_demand) {
   const MutexLock lock(mu_);
   for (const std::shared_ptr<const Unit>& unit : by_member_[members.front().contents.get()]) {
     if (unit->members().size() == members.size() && unit->Has(members)) return unit;
   }
-  auto unit = std::make_shared<const Unit>(members, name);
+  for (const Member& member : members) {
+    const auto routes = [](const auto& unit) { return unit->declared() && unit->on_demand(); };
+    on_demand = on_demand || member.contents->is_part() ||
+                (name == nullptr && std::ranges::any_of(by_member_[member.contents.get()], routes));
+  }
+  on_demand = on_demand && std::ranges::none_of(members, &Member::written);
+  auto unit = std::make_shared<const Unit>(members, name, on_demand);
   for (const Member& member : members) by_member_[member.contents.get()].push_back(unit);
   return unit;
 }

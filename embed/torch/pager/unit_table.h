@@ -2,7 +2,8 @@
 //
 // The offloader leases units and learns their order, so the same storages must give the same unit
 // each time. A module's weights are declared as a unit, which serves every operator that only reads
-// some of them. Any other set of storages becomes a unit when it is first used. Thread-safe.
+// some of them. Any other set of storages becomes a unit when it is first used. A unit that only
+// reads, and has a slice or a storage of a unit on demand, is on demand too. Thread-safe.
 
 #ifndef TIDEGATE_EMBED_TORCH_PAGER_UNIT_TABLE_H_
 #define TIDEGATE_EMBED_TORCH_PAGER_UNIT_TABLE_H_
@@ -36,7 +37,7 @@ size_t Footprint(const Members& members);
 class Unit {
  public:
   // With no name it takes its first member's, and is not a declared one.
-  Unit(Members members, const char* name);
+  Unit(Members members, const char* name, bool on_demand);
   Unit(const Unit&) = delete;
   Unit& operator=(const Unit&) = delete;
   ~Unit();
@@ -45,12 +46,14 @@ class Unit {
   size_t footprint() const { return footprint_; }
   const Members& members() const { return members_; }
   bool declared() const { return declared_; }
+  bool on_demand() const { return on_demand_; }
   bool Has(const Members& wanted) const;
 
  private:
   const Members members_;
   const size_t footprint_;
   const bool declared_;
+  const bool on_demand_;
   tg_unit id_ = 0;
 };
 
@@ -74,7 +77,8 @@ class UnitTable {
   // Null if there is none yet.
   std::shared_ptr<const Unit> Find(const Members& members) const;
   // Returns the unit that has exactly these members, which it adds if need be.
-  std::shared_ptr<const Unit> Add(const Members& members, const char* name);
+  std::shared_ptr<const Unit> Add(const Members& members, const char* name = nullptr,
+                                  bool on_demand = false);
   // Drops every unit that has them.
   void Forget(const Contents& contents);
 

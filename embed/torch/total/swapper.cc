@@ -343,6 +343,13 @@ void Swapper::CopyPart(Buffer& buffer, bool to_home, size_t offset, void* memory
               .padded = device().is_cpu() ? 1 : 0}));
 }
 
+void Swapper::LoadPiece(Buffer& buffer, size_t offset, void* memory, size_t size) {
+  tg_stream stream = supply().CurrentStream();
+  Check(Copy(
+      buffer, /*to_home=*/false,
+      {.offset = offset, .address = memory, .size = size, .after = &stream, .after_count = 1}));
+}
+
 void Swapper::Rest(Buffer& buffer) {
   const c10::Storage storage = StorageOf(buffer);
   if (!storage || buffer.state == State::kDead) return;

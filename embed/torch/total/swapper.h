@@ -102,6 +102,8 @@ class Swapper {
   void NoteStream(Buffer& buffer, tg_stream stream) const;
   // Copies between a part of its home and other memory of the device, which is padded to a page.
   void CopyPart(Buffer& buffer, bool to_home, size_t offset, void* memory, size_t size);
+  // Begins to copy some of its home's bytes to memory of the device, for the current stream.
+  void LoadPiece(Buffer& buffer, size_t offset, void* memory, size_t size);
 
   // --- The storage between operators
 

@@ -20,6 +20,12 @@ namespace {
 // With fewer bytes than this in flight, a fast disk falls to 70% of its speed.
 constexpr Bytes kFullStaging = 24_MiB;
 
+// Where the device is the host, staging adds to the very memory that the budget is meant to bound.
+Bytes StagingOnHost(const OffloadOptions& options) {
+  return std::clamp(RoundDown(options.budget.value_or(Bytes::Unlimited()) / 12, 2_MiB), 4_MiB,
+                    kFullStaging);
+}
+
 // Even an empty storage's home gets a page, so that it has an address.
 Bytes PagesFor(Bytes size) { return RoundUp(std::max(size, 1_B), File::kDirectAlignment); }
 
@@ -65,9 +71,9 @@ class HomeAllocator::Retired {
 absl::StatusOr<std::shared_ptr<HomeAllocator>> HomeAllocator::Create(
     Runtime& runtime, const OffloadOptions& options) {
   const bool on_host = runtime.device_info().host_accessible;
-  const Bytes limit =
-      std::min(runtime.arena().budget().limit(),
-               options.pinned_limit.value_or(on_host ? kFullStaging : HostMemoryLimit() / 2));
+  const Bytes limit = std::min(
+      runtime.arena().budget().limit(),
+      options.pinned_limit.value_or(on_host ? StagingOnHost(options) : HostMemoryLimit() / 2));
   const bool only_staging = on_host && !options.pinned_limit;
   const Bytes staging = std::min(kFullStaging, only_staging ? limit : limit / 2);
   TG_ASSIGN_OR_RETURN(std::shared_ptr<HostStore> store, ChooseStore(runtime, options, limit));

@@ -118,13 +118,26 @@ absl::StatusOr<Pass> Pass::Of(const PlanRequest& request) {
   for (size_t index = 0; index < std::min(pass.storages.size(), request.incumbent.size()); ++index)
     pass.storages[index].incumbent = request.incumbent[index];
   std::vector<bool> counted(pass.storages.size());
-  for (const UnitId unit : request.occasional) {
-    ForEachStorage(request.units[Index(unit)], [&](size_t index, bool) {
+  // Returns what the unit needs beside the storages that are held or in the order.
+  const auto add_occasional = [&](const Unit& unit) {
+    Bytes need;
+    ForEachStorage(unit, [&](size_t index, bool) {
       const Storage& storage = pass.storages[index];
-      if (!storage.held && storage.trips == 0 && !counted[index])
-        pass.occasional += storage.footprint;
+      if (storage.held || storage.trips > 0) return;
+      need += storage.footprint;
+      if (!counted[index]) pass.occasional += storage.footprint;
       counted[index] = true;
     });
+    return need;
+  };
+  for (const UnitId unit : request.occasional) add_occasional(request.units[Index(unit)]);
+  for (uint32_t unit = 0; unit < request.units.size(); ++unit) {
+    if (!request.units[unit].on_demand) continue;
+    const Bytes need = add_occasional(request.units[unit]);
+    pass.on_demand = std::max(pass.on_demand, need);
+    if (need <= pass.peak) continue;
+    pass.peak = need;
+    pass.peak_unit = UnitId{unit};
   }
   return pass;
 }
@@ -145,7 +158,9 @@ std::vector<UnitUse> OrderOf(const PlanRequest& request) {
   if (!request.order.empty()) return request.order;
   std::vector<UnitUse> order;
   order.reserve(request.units.size());
-  for (uint32_t unit = 0; unit < request.units.size(); ++unit) order.emplace_back(UnitId{unit});
+  for (uint32_t unit = 0; unit < request.units.size(); ++unit) {
+    if (!request.units[unit].on_demand) order.emplace_back(UnitId{unit});
+  }
   return order;
 }
 

@@ -44,8 +44,10 @@ struct Pass {
   // The total footprint of the storages that the order uses. This and the sizes below leave out
   // held storages.
   Bytes used;
-  // The total footprint of the storages that only PlanRequest::occasional units use.
+  // The total footprint of the storages that only occasional units and units on demand use.
   Bytes occasional;
+  // The most that one unit on demand needs of those storages.
+  Bytes on_demand;
   // The most that one step needs, including the granules that enclosing leases may waste, and that
   // step's unit.
   Bytes peak;
@@ -57,7 +59,7 @@ size_t Index(Id id) {
   return static_cast<size_t>(id);
 }
 
-// The request's own order, or else each unit in turn.
+// The request's own order, or else each unit in turn that is not on demand.
 std::vector<UnitUse> OrderOf(const PlanRequest& request);
 
 absl::Status CheckId(StorageId storage, const PlanRequest& request);

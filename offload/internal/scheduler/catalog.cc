@@ -73,7 +73,7 @@ absl::Status Catalog::RemoveStorage(StorageId id) {
 absl::StatusOr<UnitId> Catalog::AddUnit(Unit unit) {
   const MutexLock lock(arbiter_.mu);
   TG_ASSIGN_OR_RETURN(const UnitRecord* const record, model_->table.AddUnit(std::move(unit)));
-  model_->replanner.NoteUnitAdded();
+  model_->replanner.NoteUnitAdded(*record);
   return record->id;
 }
 

@@ -127,6 +127,30 @@ absl::Status ProvideHome(Mutex& mutex, StorageRecord& storage) {
   return absl::OkStatus();
 }
 
+void CacheFromFile(Mutex& mutex, StorageRecord& storage) {
+  const auto in_file = [&] {
+    return !storage.removed() && storage.home.checkpoint != nullptr && !storage.home_stale;
+  };
+  if (!in_file() || !storage.residency->caches_files()) return;
+  // The reference keeps the record readable if another thread removes the storage.
+  const std::shared_ptr<StorageRecord> kept = storage.shared_from_this();
+  TransferEngine& transfers = storage.residency->transfers();
+  std::optional<Home> home = Unlocked(mutex, [&, file = storage.home, size = storage.size] {
+    std::optional<Home> made = transfers.homes()->NewHomeInMemory(size);
+    if (!made) return made;
+    const auto read =
+        transfers.StartCopy(IoWorker::Direction::kFromHome, file, {}, {made->memory, size.count()});
+    if (!AwaitTransfer(transfers.sync(), read).ok()) made.reset();
+    return made;
+  });
+  if (!home) return;
+  if (in_file()) {
+    transfers.SetHome(storage, *std::move(home));
+  } else {
+    FreeUnused(mutex, *std::move(home));
+  }
+}
+
 absl::Status HouseTheHomeless(Mutex& mutex, SharedResidency& shared) {
   absl::Status first_error;
   for (const std::weak_ptr<StorageRecord>& weak : std::exchange(shared.homeless, {})) {

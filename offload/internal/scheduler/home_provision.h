@@ -26,6 +26,11 @@ absl::StatusOr<Home> MakeHome(Mutex& mutex, StorageRecord& whole)
 absl::Status HouseTheHomeless(Mutex& mutex, SharedResidency& shared)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
+// If files are cached and host memory has room, moves the home of a whole storage there from its
+// file. This is for one that is used only in pieces, and so never has a device copy to be cached
+// from. After an error the file stays its home. REQUIRES: it is the calling offloader's own.
+void CacheFromFile(Mutex& mutex, StorageRecord& storage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+
 }  // namespace tidegate::internal
 
 #endif  // TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_HOME_PROVISION_H_

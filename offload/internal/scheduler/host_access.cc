@@ -32,6 +32,21 @@ bool WasWritten(const StorageRecord& storage, const TouchedPages& touched) {
   });
 }
 
+absl::Status CheckRows(const StorageRecord& storage, Bytes row_size, std::span<const uint64_t> rows,
+                       size_t room) {
+  if (row_size == Bytes() || room % row_size.count() != 0 ||
+      room / row_size.count() != rows.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("cannot read ", rows.size(), " rows of ",
+                                                   row_size.count(), " bytes into ", room,
+                                                   " bytes"));
+  }
+  const uint64_t count = storage.size / row_size;
+  const auto beyond = std::ranges::find_if(rows, [=](uint64_t row) { return row >= count; });
+  if (beyond == rows.end()) return absl::OkStatus();
+  return absl::OutOfRangeError(
+      absl::StrCat(Quote(storage.name), " has ", count, " rows, and no row ", *beyond));
+}
+
 StorageRefs WithAliases(StorageRecord& storage) {
   StorageRefs all = RefsTo(storage.aliases);
   all.push_back(storage.shared_from_this());
@@ -64,6 +79,21 @@ absl::StatusOr<StorageRecord*> HostAccess::FindCoherent(StorageId id, size_t siz
   }
 }
 
+absl::StatusOr<StorageRecord*> HostAccess::FindReadable(StorageId id) {
+  while (true) {
+    TG_ASSIGN_OR_RETURN(StorageRecord* const storage, model_->table.Find(id));
+    if (storage->has_writer() || std::ranges::any_of(storage->aliases, &StorageRecord::has_writer))
+      return CheckUnleased(*storage);
+    TG_RETURN_IF_ERROR(storage->CheckReadable());
+    if (!model_->residency.BlockedOnHome(*storage, /*to_write=*/false)) {
+      for (StorageRecord* alias : storage->aliases)
+        TG_RETURN_IF_ERROR(model_->transfers.Store(*alias));
+      return storage;
+    }
+    TG_RETURN_IF_ERROR(ProvideHome(arbiter_.mu, *storage));
+  }
+}
+
 absl::Status HostAccess::Await(const TransferEngine::Started& transfer) {
   return Unlocked(arbiter_.mu, [&] { return AwaitTransfer(sync_, transfer); });
 }
@@ -76,6 +106,36 @@ absl::Status HostAccess::Read(StorageId id, std::span<std::byte> to) {
   TG_RETURN_IF_ERROR(found->CheckReadable());
   storage = found->shared_from_this();
   return About(*storage, "read", Await(model_->transfers.StartRead(*storage, to)));
+}
+
+absl::Status HostAccess::ReadRows(StorageId id, Bytes row_size, std::span<const uint64_t> rows,
+                                  std::span<std::byte> to) {
+  TG_RETURN_IF_ERROR(CheckMayWait());
+  std::shared_ptr<StorageRecord> storage;
+  const MutexLock lock(arbiter_.mu);
+  TG_ASSIGN_OR_RETURN(StorageRecord* const named, model_->table.Find(id));
+  TG_RETURN_IF_ERROR(CheckRows(*named, row_size, rows, to.size()));
+  if (rows.empty()) return absl::OkStatus();
+  storage = named->shared_from_this();
+  CacheFromFile(arbiter_.mu, *storage->whole);
+  TG_RETURN_IF_ERROR(FindReadable(id).status());
+
+  // Each run of consecutive rows is one transfer.
+  std::vector<TransferEngine::Started> reads;
+  for (size_t first = 0, end = 1; first < rows.size(); first = end++) {
+    while (end < rows.size() && rows[end] == rows[end - 1] + 1) ++end;
+    reads.push_back(model_->transfers.StartReadAt(
+        *storage, row_size * rows[first],
+        to.subspan(first * row_size.count(), (end - first) * row_size.count())));
+  }
+  // All of them write to the caller's memory, so all must end, even after an error. The last is
+  // waited for first, which spares a wake-up for each of the others.
+  const absl::Status status = Unlocked(arbiter_.mu, [&] {
+    absl::Status first_error;
+    for (; !reads.empty(); reads.pop_back()) first_error.Update(AwaitTransfer(sync_, reads.back()));
+    return first_error;
+  });
+  return About(*storage, "read", status);
 }
 
 absl::Status HostAccess::Write(StorageId id, std::span<const std::byte> from) {

@@ -24,6 +24,8 @@ class HostAccess {
       : arbiter_(arbiter), model_(&model), sync_(model.transfers.sync()), pool_(std::move(pool)) {}
 
   absl::Status Read(StorageId id, std::span<std::byte> to) ABSL_LOCKS_EXCLUDED(arbiter_.mu);
+  absl::Status ReadRows(StorageId id, Bytes row_size, std::span<const uint64_t> rows,
+                        std::span<std::byte> to) ABSL_LOCKS_EXCLUDED(arbiter_.mu);
   absl::Status Write(StorageId id, std::span<const std::byte> from)
       ABSL_LOCKS_EXCLUDED(arbiter_.mu);
   absl::Status Discard(StorageId id) ABSL_LOCKS_EXCLUDED(arbiter_.mu);
@@ -42,6 +44,9 @@ class HostAccess {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);
   // The same, once the write-backs of its aliases have begun.
   absl::StatusOr<StorageRecord*> FindCoherent(StorageId id, size_t size, bool to_write)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);
+  // Like FindCoherent() to read, but only a lease that writes is in the way.
+  absl::StatusOr<StorageRecord*> FindReadable(StorageId id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);
   absl::Status Await(const TransferEngine::Started& transfer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(arbiter_.mu);

@@ -82,6 +82,10 @@ absl::Status LeaseBroker::Open(UnitId unit, LeaseTerms& terms) {
   // From here on the mutex may be released, and this keeps the unit from being removed.
   ++terms.unit->leases;
   const StallTimer::Wait stall = TimeStall(terms);
+  for (const Member& member : terms.unit->members) {
+    if (terms.unit->on_demand && member.storage->is_part() && !capturing)
+      CacheFromFile(arbiter_.mu, *member.storage->whole);
+  }
   absl::Status status = Admit(terms);
   if (status.ok()) {
     RunAhead();
@@ -94,7 +98,7 @@ absl::Status LeaseBroker::Open(UnitId unit, LeaseTerms& terms) {
     return status;
   }
   NoteUses(terms, capturing);
-  terms.serial = model_->replanner.NoteOpen(unit);
+  terms.serial = model_->replanner.NoteOpen(*terms.unit);
   return absl::OkStatus();
 }
 
@@ -121,7 +125,13 @@ absl::Status LeaseBroker::Prepare(const LeaseTerms& terms, bool capturing) {
   if (capturing) TG_RETURN_IF_ERROR(CheckCapturable(*terms.unit));
   TG_RETURN_IF_ERROR(CheckLease(terms));
   TG_RETURN_IF_ERROR(arbiter_.sharing.Refresh(*model_));
-  arbiter_.sharing.CountLease(*model_);
+  // A pass is measured in steps of the order, and a unit on demand is none.
+  if (terms.unit->on_demand && model_->activity.mid_pass() &&
+      model_->prefetcher.order().size() > 0) {
+    arbiter_.sharing.CountHint(*model_);
+  } else {
+    arbiter_.sharing.CountLease(*model_);
+  }
   terms.unit->last_pass = model_->activity.passes();
   Pin(*model_, terms);
   // For weights that are only read, this leaves the steps that follow nothing to look at.
@@ -318,7 +328,10 @@ void LeaseBroker::Close(const LeaseTerms& terms) {
   if (streams || ends_order) arbiter_.sharing.ObserveExternal();
   if (model.activity.PassIsOver(model.prefetcher.order().pass_length()))
     arbiter_.sharing.EndPass(model, /*explicitly=*/false);
-  for (const Member& member : unit.members) model.residency.WriteBehind(*member.storage);
+  for (const Member& member : unit.members) {
+    if (unit.on_demand) model.residency.RankByUse(*member.storage, model.activity.passes());
+    model.residency.WriteBehind(*member.storage);
+  }
   RunAhead();
 }
 
@@ -327,7 +340,12 @@ absl::Status LeaseBroker::Hint(UnitId unit) {
   TG_ASSIGN_OR_RETURN(const UnitRecord* const record, model_->table.Find(unit));
   TG_RETURN_IF_ERROR(arbiter_.sharing.Refresh(*model_));
   arbiter_.sharing.CountHint(*model_);
-  model_->prefetcher.Hint(unit);
+  model_->prefetcher.Hint(unit, record->on_demand);
+  if (record->on_demand) {
+    // It has room of its own, so it waits for that and displaces no step that was loaded ahead.
+    RunAhead();
+    return absl::OkStatus();
+  }
   absl::Status status;
   for (const Member& member : record->members) {
     if (!status.ok() || arbiter_.queue.starved()) break;

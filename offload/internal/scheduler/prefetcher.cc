@@ -27,7 +27,7 @@ void Prefetcher::Visit(UnitId unit) {
   UnprotectPastSteps();
 }
 
-void Prefetcher::Hint(UnitId unit) {
+void Prefetcher::Hint(UnitId unit, bool on_demand) {
   // With a short order or none, a pass says little about how far ahead the caller looks.
   constexpr size_t kShortestLife = 16;
   const uint64_t expiry = leases_ + std::max(order_.size(), kShortestLife);
@@ -36,7 +36,7 @@ void Prefetcher::Hint(UnitId unit) {
     known->expiry = expiry;
     return;
   }
-  hints_.push_back({unit, expiry});
+  hints_.push_back({unit, expiry, on_demand});
   target_.Protect(unit, Priority::kHinted);
 }
 
@@ -47,7 +47,9 @@ void Prefetcher::EndPass() {
 }
 
 void Prefetcher::RunAhead() {
+  size_t on_demand = 0;
   for (const HintRecord& hint : hints_) {
+    if (hint.on_demand && ++on_demand > kMostOnDemand) continue;
     if (target_.Prefetch(hint.unit) == Fetched::kNo) return;
   }
   const uint64_t end = std::min(order_.horizon(), order_.next() + window_);

@@ -46,6 +46,9 @@ class Prefetcher {
   // The most steps that it looks ahead. A jump costs a walk over those.
   static constexpr size_t kWidestWindow = 256;
 
+  // The most hinted units on demand that it loads at a time. Each displaces one from the cache.
+  static constexpr size_t kMostOnDemand = 3;
+
   explicit Prefetcher(Target& target) : target_(target) {}
 
   const AccessOrder& order() const { return order_; }
@@ -55,7 +58,7 @@ class Prefetcher {
   // Tells it that the unit is being leased.
   void Visit(UnitId unit);
   // Protects the unit until its next lease. If a pass goes by without one, the hint is forgotten.
-  void Hint(UnitId unit);
+  void Hint(UnitId unit, bool on_demand = false);
   void EndPass();
 
   // Fetches as far ahead as there is room.
@@ -73,6 +76,7 @@ class Prefetcher {
     UnitId unit;
     // The value of `leases_` at which it is forgotten.
     uint64_t expiry;
+    bool on_demand;
   };
 
   // Forgets the unit's hint and those that have expired. Returns whether the unit had one.

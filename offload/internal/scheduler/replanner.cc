@@ -21,7 +21,14 @@ void Replanner::DeclareOrder(PassOrder order, std::optional<size_t> passes) {
   NoteNewConditions();
 }
 
-void Replanner::NoteUnitAdded() {
+void Replanner::NoteUnitAdded(const UnitRecord& unit) {
+  if (unit.on_demand) {
+    // The plan changes only if it has to leave more room.
+    stale_ = stale_ || unit.footprint() > largest_on_demand_ || !residency_.streams();
+    largest_on_demand_ = std::max(largest_on_demand_, unit.footprint());
+    demand_.reset();
+    return;
+  }
   const bool guessed = !order_declared() && learner_.order().empty();
   if (!guessed && prefetcher_.order().size() > 0) return;
   ++edits_;
@@ -39,9 +46,10 @@ void Replanner::NoteNewConditions(bool reloads) {
   demand_.reset();
 }
 
-std::optional<uint64_t> Replanner::NoteOpen(UnitId unit) {
+std::optional<uint64_t> Replanner::NoteOpen(const UnitRecord& unit) {
   ++leases_since_plan_;
-  return order_declared() ? std::nullopt : std::optional(learner_.NoteOpen(unit));
+  if (order_declared() || unit.on_demand) return std::nullopt;
+  return learner_.NoteOpen(unit.id);
 }
 
 void Replanner::NoteClose(std::optional<uint64_t> lease) {
@@ -71,7 +79,9 @@ std::vector<PassOrder> Replanner::CurrentOrder() const {
   std::erase_if(order, [](const PassOrder& pass) { return pass.empty(); });
   if (order.empty()) {
     PassOrder& guess = order.emplace_back();
-    for (const UnitRecord* unit : table_.Units()) guess.emplace_back(unit->id);
+    for (const UnitRecord* unit : table_.Units()) {
+      if (!unit->on_demand) guess.emplace_back(unit->id);
+    }
   }
   return order;
 }
@@ -92,6 +102,7 @@ PlanInput Replanner::Describe(Share share) const {
   for (const UnitRecord* record : input.units) {
     const auto index = unit_index[record->id] = static_cast<UnitId>(request.units.size());
     Unit& unit = request.units.emplace_back();
+    unit.on_demand = record->on_demand;
     for (const UnitRecord::Member& member : record->members)
       (member.written ? unit.writes : unit.reads).push_back(storage_index[member.storage->id]);
     if (record->held) request.held.push_back(index);

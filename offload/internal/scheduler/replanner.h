@@ -2,7 +2,7 @@
 // budget.
 //
 // The order is the declared one, or else the learned one, or else a guess: the units as they were
-// added. Thread-compatible.
+// added. Only a declared order has units on demand. Thread-compatible.
 
 #ifndef TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_REPLANNER_H_
 #define TIDEGATE_OFFLOAD_INTERNAL_SCHEDULER_REPLANNER_H_
@@ -49,14 +49,14 @@ class Replanner {
   // An empty order withdraws the declaration.
   void DeclareOrder(PassOrder order, std::optional<size_t> passes);
   bool order_declared() const { return !declared_.empty(); }
-  void NoteUnitAdded();
+  void NoteUnitAdded(const UnitRecord& unit);
   void NoteUnitRemoved(UnitId unit);
   // The user has changed the conditions, as by a hold or a new budget. If the next plan has other
   // residents, or `reloads` anyway, the verdict starts again.
   void NoteNewConditions(bool reloads = false);
 
   // These tell the learner of leases. The first returns what to give to the second.
-  std::optional<uint64_t> NoteOpen(UnitId unit);
+  std::optional<uint64_t> NoteOpen(const UnitRecord& unit);
   void NoteClose(std::optional<uint64_t> lease);
   void EndPass();
 
@@ -103,6 +103,8 @@ class Replanner {
 
   std::optional<Demand> demand_;
   Bytes smallest_budget_;
+  // The footprint of the largest unit on demand so far.
+  Bytes largest_on_demand_;
   // What the last plan was for.
   Share share_;
   std::vector<PassOrder> order_;

@@ -1,6 +1,7 @@
 #include "tidegate/offload/internal/scheduler/residency.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
@@ -18,6 +19,12 @@ EvictionQueue::Rank HighestVictimOf(Priority priority) {
   if (priority == Priority::kExpected) return EvictionQueue::Rank::kIdle;
   return priority == Priority::kHinted ? EvictionQueue::Rank::kPrefetched
                                        : EvictionQueue::Rank::kHinted;
+}
+
+double HeatOf(const StorageRecord& storage, uint64_t pass) {
+  constexpr double kHalfLifeInPasses = 32;
+  return storage.heat *
+         std::exp2(-static_cast<double>(pass - storage.heat_pass) / kHalfLifeInPasses);
 }
 
 }  // namespace
@@ -64,6 +71,7 @@ bool Residency::Apply(const Plan& plan, std::span<StorageRecord* const> storages
   const bool was_dormant = std::exchange(dormant_, false);
   streams_ = plan.moved_per_pass > Bytes();
   area_ = Excess(budget, plan.resident_bytes);
+  demand_area_ = plan.demand_area;
   in_area_ = {};
   bool changed = false;
   for (size_t index = 0; index < storages.size(); ++index) {
@@ -161,6 +169,7 @@ absl::Status Residency::Fetch(StorageRecord& storage, Priority priority, bool to
   if (!needs_load()) return absl::OkStatus();
   TG_RETURN_IF_ERROR(transfers_.Load(storage));
   if (!streams_ && storage.dropped_in_epoch == epoch_) reloaded_ += storage.size;
+  storage.newcomer = true;
   storage.awaiting_use = priority != Priority::kLeased;
   if (priority == Priority::kLeased) ++misses_;
   return absl::OkStatus();
@@ -180,9 +189,11 @@ absl::Status Residency::GiveMemory(StorageRecord& storage, Priority priority) {
   absl::Status first_error;
   if (!storage.resident) {
     const Rank highest = HighestVictimOf(priority);
+    const bool by_order = priority == Priority::kExpected && storage.hints == 0;
+    const Bytes room = storage.footprint + (by_order ? demand_area_ : Bytes());
     if (shared_.queue.Next(highest, &owner_) != nullptr)
-      shared_.Evict({Excess(in_area_ + storage.footprint, area_), highest, &owner_}, first_error);
-    if (priority != Priority::kLeased && in_area_ + storage.footprint > area_) return WouldWait();
+      shared_.Evict({Excess(in_area_ + room, area_), highest, &owner_}, first_error);
+    if (priority != Priority::kLeased && in_area_ + room > area_) return WouldWait();
   }
   // The limit keeps one request from emptying the device when the trouble is not a lack of room.
   for (int rounds_left = 2;; --rounds_left) {
@@ -284,6 +295,16 @@ void Residency::QueueFirst(StorageRecord& storage, Rank rank) {
 void Residency::NoteUse(StorageRecord& storage) {
   if (std::exchange(storage.awaiting_use, false)) storage.wasted_prefetches = 0;
   if (storage.prefetch_ban > 0) --storage.prefetch_ban;
+}
+
+void Residency::RankByUse(StorageRecord& storage, uint64_t pass) {
+  const double earlier = HeatOf(storage, pass);
+  if (std::exchange(storage.newcomer, false) && storage.queued() && storage.rank() == Rank::kIdle) {
+    const auto& victim = static_cast<StorageRecord&>(*shared_.queue.Next(Rank::kIdle, &owner_));
+    if (earlier <= HeatOf(victim, pass)) QueueFirst(storage, Rank::kIdle);
+  }
+  storage.heat = earlier + 1;
+  storage.heat_pass = pass;
 }
 
 void Residency::WriteBehind(StorageRecord& storage) {

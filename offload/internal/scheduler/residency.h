@@ -109,10 +109,15 @@ class Residency final : public Prefetcher::Target {
   // Call it whenever a storage's leases or holds have changed.
   void Requeue(StorageRecord& storage);
   static void NoteUse(StorageRecord& storage);
+  // For a storage whose lease on demand has closed. Idle copies go in LRU order, but a newcomer
+  // goes first unless it has been used more often than the next victim. So a scan, such as a long
+  // prompt that reaches every expert, does not flush the hot ones.
+  void RankByUse(StorageRecord& storage, uint64_t pass);
   // Starts the write-back of an idle storage early, so that its eviction will not have to wait.
   void WriteBehind(StorageRecord& storage);
   // Whether it would gain from moving its home from a checkpoint to memory.
   bool IsCacheable(const StorageRecord& storage) const;
+  bool caches_files() const { return cache_files_; }
 
   // --- Sending storages out
 
@@ -156,6 +161,8 @@ class Residency final : public Prefetcher::Target {
   // The room for storages that are not resident, and what they take now.
   Bytes area_;
   Bytes in_area_;
+  // What the order's prefetches leave free of the area.
+  Bytes demand_area_;
 
   bool needs_layout_ = false;
   FragmentationWatch fragmentation_;

@@ -157,6 +157,11 @@ struct StorageRecord : EvictionQueue::Entry, std::enable_shared_from_this<Storag
   // therefore loaded only on demand.
   uint8_t wasted_prefetches = 0;
   uint8_t prefetch_ban = 0;
+  // It has been loaded since it was last ranked by use.
+  bool newcomer = false;
+  // How often it has been leased on demand, with older leases counting for less, as of that pass.
+  double heat = 0;
+  uint64_t heat_pass = 0;
 };
 
 }  // namespace tidegate::internal

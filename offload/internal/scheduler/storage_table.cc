@@ -84,6 +84,7 @@ absl::StatusOr<UnitRecord*> StorageTable::AddUnit(Unit unit) {
   for (const UnitRecord::Member& member : record->members) ++member.storage->units;
   record->name = std::move(unit.name);
   record->computes = unit.computes;
+  record->on_demand = unit.on_demand;
   return units_.Add(std::move(record));
 }
 

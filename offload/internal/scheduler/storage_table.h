@@ -35,6 +35,7 @@ struct UnitRecord {
   uint64_t serial = 0;
   std::string name;
   bool computes = true;
+  bool on_demand = false;
   // Its storages that are not empty, each once, by id.
   absl::InlinedVector<Member, 2> members;
   bool held = false;

@@ -258,16 +258,36 @@ void TransferEngine::Reap(StorageRecord& storage) {
 
 TransferEngine::Started TransferEngine::StartRead(StorageRecord& storage, std::span<std::byte> to) {
   Reap(storage);
-  if (storage.state == StorageState::kDirty) {
-    TG_ASSIGN_OR_RETURN(auto read, storer_.Start({{.memory = to.data()},
-                                                  storage.device_bytes(),
-                                                  setup_.host_accessible,
-                                                  storage.name,
-                                                  storage.device.last_write}));
-    storage.device.reads.Add(read->done);
-    return read;
-  }
+  return storage.state == StorageState::kDirty ? ReadDeviceCopy(storage, {}, to)
+                                               : ReadHome(storage, {}, to);
+}
+
+TransferEngine::Started TransferEngine::StartReadAt(StorageRecord& storage, Bytes offset,
+                                                    std::span<std::byte> to) {
+  Reap(storage);
+  if (storage.state == StorageState::kDirty ||
+      (storage.state == StorageState::kClean && setup_.host_accessible))
+    return ReadDeviceCopy(storage, offset, to);
+  stats_.loaded += Bytes(to.size());
+  return ReadHome(storage, offset, to);
+}
+
+TransferEngine::Started TransferEngine::ReadDeviceCopy(StorageRecord& storage, Bytes offset,
+                                                       std::span<std::byte> to) {
+  TG_ASSIGN_OR_RETURN(auto read,
+                      storer_.Start({{.memory = to.data()},
+                                     storage.device_bytes().subspan(offset.count(), to.size()),
+                                     setup_.host_accessible,
+                                     storage.name,
+                                     storage.device.last_write}));
+  storage.device.reads.Add(read->done);
+  return read;
+}
+
+TransferEngine::Started TransferEngine::ReadHome(StorageRecord& storage, Bytes offset,
+                                                 std::span<std::byte> to) {
   Transfer transfer = WithHomeOf(storage, HomeWritesOf(storage));
+  transfer.home = Slice(transfer.home, offset);
   transfer.memory = to;
   transfer.accessible = true;
   AddSources(storage, transfer);

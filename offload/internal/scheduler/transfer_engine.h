@@ -92,6 +92,8 @@ class TransferEngine {
   // REQUIRES: no other alias is dirty; and to write, it has device memory or needs no home.
   Started StartRead(StorageRecord& storage, std::span<std::byte> to);
   Started StartWrite(StorageRecord& storage, std::span<const std::byte> from);
+  // StartRead() for the bytes from `offset` on. Those that come from home count as loaded.
+  Started StartReadAt(StorageRecord& storage, Bytes offset, std::span<std::byte> to);
   // Thread-safe. Copies between some of a home's bytes and the caller's memory.
   Started StartCopy(IoWorker::Direction direction, const Home& home, Bytes offset,
                     std::span<std::byte> memory);
@@ -130,6 +132,8 @@ class TransferEngine {
   const OffloadStats& stats() const { return stats_; }
 
  private:
+  Started ReadDeviceCopy(StorageRecord& storage, Bytes offset, std::span<std::byte> to);
+  Started ReadHome(StorageRecord& storage, Bytes offset, std::span<std::byte> to);
   // Whether a copy that follows `after` can be queued on a stream without blocking the caller.
   bool CanUseStream(const Home& home, const Fence& after) const;
   // The part of a transfer that describes the storage's home.

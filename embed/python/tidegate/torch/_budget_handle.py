@@ -60,15 +60,19 @@ class BudgetHandle(Handle):
         plan, resident = _abi.tg_plan(), list[bool]()
         if residence.pager is not None and numbers:
             plan, resident = residence.pager.offloader.plan(max(numbers) + 1)
+        # The planner has not heard of a table that is only looked up.
+        tables = sum(s.size for s in division.in_pieces if division.pieces[s].is_table)
         return {
             "resident_bytes": kept + plan.resident_bytes,
             "streaming_area_bytes": plan.streaming_area,
             "moved_bytes_per_pass": plan.moved_per_pass,
             "prefetch_depth": plan.prefetch_depth,
-            "smallest_budget_bytes": kept + plan.smallest_budget,
-            "overlap_budget_bytes": kept + plan.overlap_budget,
-            "resident_budget_bytes": kept + plan.resident_budget,
+            "smallest_budget_bytes": max(kept + plan.smallest_budget, division.smallest_budget),
+            "overlap_budget_bytes": max(kept + plan.overlap_budget, division.smallest_budget),
+            "resident_budget_bytes": kept + plan.resident_budget + tables,
             "kept": [storage.name for storage in division.kept],
+            "on_demand": [storage.name for storage in division.in_pieces]
+            + [unit.name for unit in division.units if unit.on_demand],
             "units": [
                 {
                     "name": unit.name,

@@ -11,7 +11,7 @@ from tidegate.torch._fingerprint import Fingerprint
 from tidegate.torch._gradients import HomeboundGradients, watch_optimizers
 from tidegate.torch._host_memory import HostOptions, available_memory, release_freed_memory
 from tidegate.torch._memory import CPU
-from tidegate.torch._pager import Kind, Pager, bring_back, is_paged, kind_of
+from tidegate.torch._pager import Kind, Pager, bring_back, divide_weight, is_paged, kind_of
 from tidegate.torch._placement import Sources, home_on_the_cpu, keeps_former_memory, move, repoint
 from tidegate.torch._raw_pointers import watch_addresses
 from tidegate.torch._residence import Residence, plain_tensors
@@ -215,8 +215,11 @@ class BudgetResidence(Residence):
     def _declare(self, division: Division) -> None:
         for unit in division.units:
             self._open_pager().add_unit(
-                unit.name, [division.streamed[n].memory for n in unit.storages]
+                unit.name, [division.streamed[n].memory for n in unit.storages], unit.on_demand
             )
+        for storage, pieces in division.pieces.items():
+            if pieces.slice_size or pieces.is_table:
+                divide_weight(storage.memory, pieces.slice_size, pieces.routed, pieces.is_table)
         for storage in division.streamed:
             if keeps_former_memory(storage):
                 self._awaited.append(storage)

@@ -108,8 +108,8 @@ class Pager:
         call("new_weight", self, address_of(storage), _c.text(name), byref(home))
         return storage
 
-    def add_unit(self, name: str, weights: Sequence[UntypedStorage]) -> None:
-        call("pager_add_unit", self, _c.text(name), *addresses_of(weights))
+    def add_unit(self, name: str, weights: Sequence[UntypedStorage], on_demand: bool) -> None:
+        call("pager_add_unit", self, _c.text(name), *addresses_of(weights), on_demand)
 
     def send_home(self, storage: UntypedStorage) -> None:
         """Makes an ordinary storage a scratch one. Nobody may have its address."""
@@ -177,6 +177,10 @@ def number_of(weight: UntypedStorage) -> int:
     number = c_uint32()
     call("number_of", address_of(weight), byref(number))
     return number.value
+
+
+def divide_weight(weight: UntypedStorage, slice_size: int, routed: bool, is_table: bool) -> None:
+    call("divide_weight", address_of(weight), c_uint64(slice_size), routed, is_table)
 
 
 def note_address_taken(storage: UntypedStorage) -> None:

@@ -2,7 +2,7 @@
 
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int64, c_uint32, c_uint64
 from dataclasses import dataclass, field
 
@@ -81,6 +81,8 @@ class Unit:
     name: str
     modules: list[nn.Module] = field(default_factory=list)
     storages: list[int] = field(default_factory=list)
+    #: Whether a router decides if a pass uses it.
+    on_demand: bool = False
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
@@ -238,14 +240,23 @@ def _outline(module: nn.Module, parent: int, storages: list[int]) -> _abi.tg_mod
     return _abi.tg_module(parent, kind, (c_uint32 * len(storages))(*storages), len(storages))
 
 
-def find_units(model: nn.Module, storages: Sequence[Storage], split_above: int) -> list[Unit]:
-    """Divides these of the model's storages as the library divides its own modules."""
+def find_units(
+    model: nn.Module,
+    storages: Sequence[Storage],
+    split_above: int,
+    needs: Callable[[nn.Module, Storage], bool],
+) -> list[Unit]:
+    """Divides these of the model's storages as the library divides its own modules.
+
+    A module's unit has those of its storages that it `needs` whole.
+    """
     modules = dict(model.named_modules())
     places = {name: place for place, name in enumerate(modules)}
     numbers: dict[int, set[int]] = defaultdict(set)
     for number, storage in enumerate(storages):
         for owner in (owner for weight in storage.weights for owner in weight.owners):
-            numbers[id(owner)].add(number)
+            if needs(owner, storage):
+                numbers[id(owner)].add(number)
     owned = [sorted(numbers[id(module)]) for module in modules.values()]
     outlines = (_abi.tg_module * len(modules))()
     for place, (name, module) in enumerate(modules.items()):

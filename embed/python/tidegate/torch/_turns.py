@@ -54,5 +54,5 @@ class Turns:
         if pager is None or not loops or id(component) in loops:
             return
         parts = set(map(id, component.modules()))
-        units = [unit for unit in division.units if id(unit.modules[0]) in parts]
+        units = [u for u in division.units if id(u.modules[0]) in parts and not u.on_demand]
         pager.prefetch([division.streamed[unit.storages[0]].memory for unit in units])

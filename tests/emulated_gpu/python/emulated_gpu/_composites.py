@@ -18,6 +18,12 @@ def _rms_norm_backward(*arguments):
     return torch._decomp.decompositions._fused_rms_norm_backward(*arguments)
 
 
+def _histogram(x, bins=100, min=0, max=0):
+    """CUDA's kernel takes integers too, as transformers' mixtures of experts give it."""
+    real = x if x.is_floating_point() else x.double()
+    return torch.histc(real, bins, min, max, out=real.new_empty(bins)).to(x.dtype)
+
+
 def _biased(gates, bias):
     return gates if bias is None else gates + bias
 
@@ -72,5 +78,6 @@ KERNELS = {
     "_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
+    "histc": _histogram,
     "native_dropout": _dropout,
 }

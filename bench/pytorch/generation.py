@@ -1,0 +1,140 @@
+"""Times one generation from a folder whose files are not cached, in a process of its own.
+
+mixture.py and chat.py run it for Tidegate, for Accelerate's disk offload and for the plain model.
+"""
+
+import hashlib
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+MIB = 1 << 20
+# The least memory for a Llama with a tied head. Accelerate needs all of the table for each token.
+_LAYERS_ON_DISK = {
+    "model.layers": "disk",
+    **dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu"),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    library: Literal["Tidegate", "Accelerate", "plain"]
+    folder: Path
+    #: For the weights. With 0, Accelerate gets the least that it can run in.
+    budget: int
+    prompt: list[int]
+    tokens: int
+    #: On a disk, for spill and offload files.
+    scratch: Path
+    #: With 0 the likeliest token is taken. Otherwise tokens are sampled, from a fixed seed.
+    temperature: float = 0
+
+
+@dataclass
+class Outcome:
+    #: Of VmHWM, from after the imports until after the last token.
+    growth: int = 0
+    #: Each has an entry for every token but the first, which the prompt's pass gives.
+    seconds: list[float] = field(default_factory=list)
+    read_bytes: list[int] = field(default_factory=list)
+    loaded_bytes: list[int] = field(default_factory=list)
+    #: A digest of each token's logits.
+    logits: list[str] = field(default_factory=list)
+    #: Tidegate's.
+    plan: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return len(self.seconds) / sum(self.seconds)
+
+
+def _figure(file: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.MULTILINE)
+    assert found is not None
+    return int(found[1])
+
+
+def _evict(*folders: Path) -> None:
+    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            os.fsync(file)  # Dirty pages would stay.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _load(task: Task, scratch: Path) -> Any:
+    import tidegate.torch
+    from transformers import AutoModelForCausalLM as Model
+
+    if task.library == "plain":
+        return Model.from_pretrained(task.folder)
+    if task.library == "Accelerate":
+        placement: dict[str, Any] = {"device_map": _LAYERS_ON_DISK}
+        if task.budget:
+            placement = {"device_map": "auto", "max_memory": {"cpu": task.budget}}
+        return Model.from_pretrained(task.folder, offload_folder=scratch, **placement)
+    return tidegate.torch.from_pretrained(
+        Model, task.folder, budget=task.budget, device="cpu", spill_dir=scratch
+    )
+
+
+def _run(task: Task, scratch: Path) -> Outcome:
+    import accelerate  # noqa: F401
+    import tidegate.torch
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # The model's own code is imported lazily, and is no part of what is measured.
+    getattr(transformers, transformers.AutoConfig.from_pretrained(task.folder).architectures[0])
+    _evict(task.folder)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present.
+    start = _figure("status", "VmHWM")
+    model = _load(task, scratch)
+    handle = tidegate.torch.handle_of(model) if task.library == "Tidegate" else None
+    outcome = Outcome()
+    last: list[Any] = []
+
+    def counters() -> list[Any]:
+        loaded = handle.stats()["loaded_bytes"] if handle else 0
+        return [time.perf_counter(), _figure("io", "read_bytes"), loaded]
+
+    def between_tokens(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        figures = outcome.seconds, outcome.read_bytes, outcome.loaded_bytes
+        for samples, now, before in zip(figures, counters(), last, strict=False):
+            samples.append(now - before)
+        outcome.logits.append(hashlib.sha256(logits.numpy().tobytes()).hexdigest())
+        # Otherwise the page cache would hold the model, in memory that no budget counts.
+        _evict(task.folder, scratch)
+        last[:] = counters()
+        return logits
+
+    sampling = {"temperature": task.temperature, "top_k": 0} if task.temperature else {}
+    prompt = torch.tensor([task.prompt])
+    torch.manual_seed(0)
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=task.tokens,
+        max_new_tokens=task.tokens,
+        logits_processor=[between_tokens],
+        do_sample=bool(sampling),
+        **sampling,
+    )
+    outcome.growth = (_figure("status", "VmHWM") - start) * 1024
+    outcome.plan = handle.plan() if handle else {}
+    return outcome
+
+
+def run(task: Task) -> Outcome:
+    with (
+        tempfile.TemporaryDirectory(prefix="tidegate-bench.", dir=task.scratch) as scratch,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(_run, task, Path(scratch)).result()
