@@ -158,7 +158,8 @@ bool Room::MakeRoom(size_t size, const Model* model, uint64_t spared_until) {
 Block Room::Claim(size_t size, tg_stream stream, Model* model) {
   if (++claims_ % kClaimsBetweenCounts == 0) Recount();
   if (size > limit_) return {};
-  if (used() + size > plan_above_) BeginPlanning();
+  if (used() + size > plan_above_ || (model != nullptr && model->resident + size > model->budget))
+    BeginPlanning();
   stores_fail_ = false;
   MakeRoom(size, model, 0);
   while (model == nullptr || model->resident + size <= model->budget) {
