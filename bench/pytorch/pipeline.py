@@ -126,7 +126,7 @@ def main() -> None:
     print(f"{size / MIB:.0f} MiB in {size / 3 / MIB:.0f}, {options.steps} steps at 256 by 256")
     print(f"{'':14}{'seconds':>10}{'ours over':>11}{'peak, MiB':>11}{'drawing':>10}")
     medians = {
-        variant: [statistics.median(run[i] for run in runs) for i in range(3)]  # type: ignore[type-var]
+        variant: [statistics.median(column) for column in zip(*(r[:3] for r in runs), strict=True)]
         for variant, runs in outcomes.items()
     }
     for variant, (seconds, growth, drawing) in medians.items():

@@ -3,6 +3,7 @@
 import json
 
 import diffusers
+import gguf
 import tokenizers
 import torch
 import transformers
@@ -103,11 +104,8 @@ def with_generation_settings(folder):
 
 
 def gguf_llama(folder, model=None):
-    """Its matrices are Q8_0, in model.gguf."""
-    import gguf
-
     model = model or zoo.llama()
-    config, kind = model.config, gguf.GGMLQuantizationType.Q8_0
+    config = model.config
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
     writer.add_name("tiny")
     writer.add_block_count(config.num_hidden_layers)
@@ -118,8 +116,14 @@ def gguf_llama(folder, model=None):
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_vocab_size(config.vocab_size)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in model.state_dict().items():
-        name = names.get_name(name, try_suffixes=[".weight"])
+    tensors = model.state_dict().items()
+    write_gguf(writer, {names.get_name(name, try_suffixes=[".weight"]): t for name, t in tensors})
+
+
+def write_gguf(writer, tensors):
+    """Matrices become Q8_0."""
+    kind = gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in tensors.items():
         if tensor.dim() == 2:
             writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
         else:

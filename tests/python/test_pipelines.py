@@ -1,6 +1,7 @@
 """Pipelines, lists and dicts of models under one budget."""
 
 import diffusers
+import gguf
 import pytest
 import saved
 import steps
@@ -137,3 +138,24 @@ def test_bad_collections_are_named(offload):
         offload(models, "1MiB")
     with pytest.raises(ValueError, match="2 handles"):
         tidegate.torch.handle_of(models)
+
+
+def test_a_component_keeps_the_blocks_of_a_gguf_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(tidegate.torch._loading, "LEAST_ALLOWANCE", 0)
+    cls = diffusers.FluxTransformer2DModel
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "axes_dims_rope": (4, 6, 6)}
+    widths = {"in_channels": 32, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    built = cls(num_layers=2, num_single_layers=2, **sizes, **widths)
+    built.save_config(tmp_path)
+    saved.write_gguf(gguf.GGUFWriter(tmp_path / "flux.gguf", "flux"), built.state_dict())
+    config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
+    options = {"config": str(tmp_path), "quantization_config": config}
+    plain = cls.from_single_file(str(tmp_path / "flux.gguf"), **options).to(DEVICE)
+    budget = zoo.size(plain) // 3
+    model = tidegate.torch.from_pretrained(cls, tmp_path / "flux.gguf", budget=budget, **options)
+
+    inputs = [torch.randn(1, 4, 32), torch.randn(1, 4, 32), torch.randn(1, 32), torch.ones(1)]
+    inputs = [tensor.to(DEVICE) for tensor in (*inputs, torch.zeros(4, 3), torch.zeros(4, 3))]
+    steps.assert_same(model(*inputs).sample, plain(*inputs).sample)
+    assert model.proj_out.weight.dtype == torch.uint8
+    assert 0 < tidegate.torch.handle_of(model).stats()["peak_device_bytes"] <= budget

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tidegate import _abi, _c
 from tidegate._c import api
-from tidegate.torch._mapped_files import map_file
+from tidegate.torch._mapped_files import MappedFile
 from tidegate.torch._memory import CPU
 
 _DTYPES: dict[str, torch.dtype] = {
@@ -45,7 +45,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> _c.Handle:
 def read_checkpoint(path: str | os.PathLike[str]) -> list[Entry]:
     checkpoint, count = open_checkpoint(path), c_uint64()
     api.tg_checkpoint_count(checkpoint, ctypes.byref(count))
-    mapped, entries = functools.cache(map_file), []
+    mapped, entries = functools.cache(MappedFile), []
     for index in range(count.value):
         e = _abi.tg_checkpoint_entry()
         api.tg_checkpoint_tensor(checkpoint, index, ctypes.byref(e))
@@ -58,6 +58,6 @@ def read_checkpoint(path: str | os.PathLike[str]) -> list[Entry]:
         tensor = torch.empty(0, dtype=_DTYPES[dtype], device=CPU)
         shape = tuple(e.shape[: e.dimensions])
         if e.size:
-            tensor.set_(mapped(file).storage(e.offset, e.size), 0, shape)
+            tensor.set_(mapped(file).storage(e.offset, e.size))
         entries.append(Entry(name, file, tensor.view(shape)))
     return entries

@@ -44,9 +44,10 @@ def models_in(value: object, name: str = "") -> Iterator[tuple[str, nn.Module]]:
             if isinstance(component, nn.Module) or _components_of_pipeline(component):
                 yield from models_in(component, key)
     elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for label, item in items:
             if item is not None:
-                yield from models_in(item, f"{name}_{key}" if name else str(key))
+                yield from models_in(item, f"{name}_{label}" if name else str(label))
     else:
         called = f'item "{name}"' if name else "the model"
         raise TypeError(

@@ -6,7 +6,6 @@ move to a staging file, and stay the same objects with the same values.
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import threading
@@ -21,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from tidegate._runtime import runtime_of
 from tidegate.torch._buffers import is_buffer
 from tidegate.torch._host_memory import HostOptions, release_freed_memory
-from tidegate.torch._mapped_files import extent_of, map_file, read_only_mappings
+from tidegate.torch._mapped_files import MappedFile, drop_read_only_pages, extent_of
 from tidegate.torch._pager import Pager, is_paged
 from tidegate.torch._raw_pointers import storage_of, watch_addresses
 from tidegate.torch._staging_file import StagingFile
@@ -52,7 +51,7 @@ def _storages_in(value: object) -> Iterator[UntypedStorage]:
 
 
 def _revive(weak: StorageWeakRef) -> UntypedStorage | None:
-    return UntypedStorage._new_with_weak_ptr(weak.cdata)  # type: ignore[no-any-return]
+    return UntypedStorage._new_with_weak_ptr(weak.cdata)
 
 
 class _Stager(TorchFunctionMode):
@@ -131,9 +130,7 @@ class _Stager(TorchFunctionMode):
                     self._make_latest(storage)
         if self._reads_gguf:
             # GGUF's readers map the file with NumPy.
-            for address, size in read_only_mappings():
-                pages = ctypes.c_void_p(address), ctypes.c_size_t(size)
-                ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
+            drop_read_only_pages()
         if self._file is not None:
             self._file.release_dead()
         if self._movable:
@@ -196,13 +193,13 @@ def _variable(name: str, value: str) -> Iterator[None]:
         os.environ.update({name: before}) if before is not None else os.environ.pop(name, None)
 
 
-def _mapping_from_file(from_file: Callable[..., UntypedStorage]) -> Callable[..., UntypedStorage]:
+def _mapping_from_file(from_file: Callable[..., Any]) -> Callable[..., Any]:
     """safetensors and torch.load() map their files with this function."""
 
-    def mapping(filename: str, shared: bool = False, nbytes: int = 0) -> UntypedStorage:
+    def mapping(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
         if shared or nbytes == 0:
             return from_file(filename, shared, nbytes)
-        return map_file(filename).storage(0, nbytes)
+        return MappedFile(os.fspath(filename), 0, nbytes).storage(0, nbytes)
 
     return mapping
 

@@ -4,18 +4,18 @@ Files are mapped copy-on-write, as PyTorch maps them. A page that anyone has wri
 process's own, which the kernel's page map shows, however it was written.
 """
 
+import ctypes
 import mmap
 import os
 import re
 import weakref
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from tidegate._abi import tg_home_info
-from tidegate.torch._memory import data_address
+from tidegate._c import Pointer
 
 # Without it, a file that is larger than the machine's memory cannot be mapped copy-on-write.
 _MAP_NORESERVE = 0x4000
@@ -31,31 +31,50 @@ def _version(path: str) -> tuple[int, int, int]:
     return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
-class MappedFile(mmap.mmap):
-    """A part of a file. It stays mapped for as long as a storage is over it."""
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = Pointer, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+_libc.munmap.argtypes = Pointer, ctypes.c_size_t
+_libc.madvise.argtypes = Pointer, ctypes.c_size_t, ctypes.c_int
 
-    path: str
-    offset: int
-    address: int
-    #: None for a file that this process writes.
-    version: tuple[int, int, int] | None
+
+class MappedFile:
+    """A part of a file, by default all. It stays mapped for as long as a storage is over it.
+
+    Python's own mmap would keep a descriptor open for each shard.
+    """
+
+    def __init__(self, path: str, offset: int = 0, size: int | None = None) -> None:
+        self.path, self.offset = os.path.abspath(path), offset
+        #: None for a file that this process writes.
+        self.version: tuple[int, int, int] | None = _version(self.path)
+        with open(path, "rb") as file:
+            available = os.fstat(file.fileno()).st_size - offset
+            self.size = available if size is None else size
+            if self.size > available:
+                raise ValueError(f"{path} has only {available} of the {size} bytes that are wanted")
+            terms = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
+            self.address: int = _libc.mmap(None, self.size, *terms, file.fileno(), offset)
+            if self.address == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+        # Tensors may use it for as long as the interpreter runs.
+        weakref.finalize(self, _libc.munmap, self.address, self.size).atexit = False  # type: ignore[misc]
+        _files[self.address] = self
 
     def storage(self, start: int, size: int) -> UntypedStorage:
-        return torch.frombuffer(self, dtype=torch.uint8, offset=start, count=size).untyped_storage()
+        # ctypes keeps a class for each length, so all of a file's storages use one.
+        contents = (ctypes.c_char * self.size).from_address(self.address)
+        vars(contents)["owner"] = self
+        bytes_ = torch.frombuffer(contents, dtype=torch.uint8, offset=start, count=size)
+        return bytes_.untyped_storage()
 
 
 _files: weakref.WeakValueDictionary[int, MappedFile] = weakref.WeakValueDictionary()
 
 
-def map_file(path: str | os.PathLike[str], offset: int = 0, size: int = 0) -> MappedFile:
-    """By default all of it."""
-    with open(path, "rb") as file:
-        mapped = MappedFile(file.fileno(), size, mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=offset)
-    mapped.path, mapped.offset = os.path.abspath(path), offset
-    mapped.version = _version(mapped.path)
-    mapped.address = data_address(torch.frombuffer(mapped, dtype=torch.uint8))
-    _files[mapped.address] = mapped
-    return mapped
+def drop_pages(address: int, size: int) -> None:
+    """They are read from their file when they are next used, so writes to them are lost."""
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
 
 
 class Extent(NamedTuple):
@@ -68,7 +87,7 @@ class Extent(NamedTuple):
     def _pages(self, margin: int = 0) -> tuple[int, bytes]:
         """Where the first page starts in the file's mapping, and the state of each page."""
         first = max(self.start - margin, 0) // mmap.PAGESIZE
-        end = -(-min(self.start + self.size + margin, len(self.file)) // mmap.PAGESIZE)
+        end = -(-min(self.start + self.size + margin, self.file.size) // mmap.PAGESIZE)
         with open("/proc/self/pagemap", "rb", buffering=0) as page_map:
             at = 8 * (self.file.address // mmap.PAGESIZE + first)
             entries = os.pread(page_map.fileno(), 8 * (end - first), at)
@@ -89,7 +108,7 @@ class Extent(NamedTuple):
             return
         for run in re.finditer(rb"\.+", states):
             at, size = start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
-            self.file.madvise(mmap.MADV_DONTNEED, at, size)
+            drop_pages(self.file.address + at, size)
 
     def as_home(self) -> tg_home_info | None:
         """None if these bytes have been written, or the file's name now stands for others."""
@@ -105,12 +124,12 @@ class Extent(NamedTuple):
 
 
 def extent_of(memory: UntypedStorage, start: int = 0, size: int | None = None) -> Extent | None:
-    """Where these bytes of the storage lie in a file that map_file() has mapped, if they do."""
+    """Where these bytes of the storage lie in a MappedFile, if they do."""
     if not _files or memory.resizable() or memory.device.type != "cpu":
         return None
     address = torch._C.StorageBase.data_ptr(memory) + start  # type: ignore[attr-defined]
     for file in list(_files.values()):
-        if 0 <= address - file.address < len(file):
+        if 0 <= address - file.address < file.size:
             return Extent(file, address - file.address, memory.nbytes() if size is None else size)
     return None
 
@@ -123,8 +142,9 @@ def extent_of_tensor(tensor: Tensor) -> Extent | None:
     return extent_of(tensor.untyped_storage(), start, tensor.nbytes)
 
 
-def read_only_mappings() -> Iterator[tuple[int, int]]:
-    """The address and the size of each of the process's shared, read-only mappings of a file."""
+def drop_read_only_pages() -> None:
+    """Those of all the files that the process has mapped shared and read-only, as NumPy does."""
     with open("/proc/self/maps", "rb") as maps:
         found = re.findall(rb"^(\w+)-(\w+) r--s .* /(?!dev/)", maps.read(), re.MULTILINE)
-    return ((int(start, 16), int(end, 16) - int(start, 16)) for start, end in found)
+    for start, end in found:
+        drop_pages(int(start, 16), int(end, 16) - int(start, 16))

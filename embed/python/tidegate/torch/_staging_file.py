@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tidegate import _c
 from tidegate._c import api
-from tidegate.torch._mapped_files import Extent, MappedFile, map_file
+from tidegate.torch._mapped_files import Extent, MappedFile, drop_pages
 from tidegate.torch._pager import swap_memory
 
 _FIRST_WINDOW = 256 << 20
@@ -26,7 +26,7 @@ class StagingFile:
     def __init__(self, folder: str | None) -> None:
         descriptor = ctypes.c_int32()
         api.tg_spill_file_open(_c.text(folder), ctypes.byref(descriptor))
-        self._file = open(descriptor.value, "r+b", buffering=0)  # noqa: SIM115  Windows keep it.
+        self._file = open(descriptor.value, "r+b", buffering=0)  # noqa: SIM115
         #: The file is mapped in a few parts, each twice as large as the last.
         self._window: MappedFile | None = None
         self._used = 0
@@ -62,11 +62,11 @@ class StagingFile:
     def _allocate(self, size: int) -> Extent:
         size += -size % mmap.PAGESIZE
         last = self._window
-        if last is None or self._used + size > len(last):
-            offset = 0 if last is None else last.offset + len(last)
+        if last is None or self._used + size > last.size:
+            offset = 0 if last is None else last.offset + last.size
             length = max(size, _FIRST_WINDOW, offset)
             self._file.truncate(offset + length)
-            last = map_file(f"/proc/self/fd/{self._file.fileno()}", offset, length)
+            last = MappedFile(f"/proc/self/fd/{self._file.fileno()}", offset, length)
             last.version = None
             # The path is valid only while this descriptor is open.
             vars(last)["owner"] = self._file
@@ -75,7 +75,7 @@ class StagingFile:
         return Extent(last, self._used - size, size)
 
     def _release(self, place: Extent) -> None:
-        place.file.madvise(mmap.MADV_DONTNEED, place.start, place.size)
+        drop_pages(place.file.address + place.start, place.size)
         hole = ctypes.c_int64(place.file.offset + place.start), ctypes.c_int64(place.size)
         # A file system that cannot do this keeps the space until the file is closed.
         ctypes.CDLL(None).fallocate(self._file.fileno(), _PUNCH_HOLE, *hole)
