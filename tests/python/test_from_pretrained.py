@@ -79,6 +79,14 @@ def test_it_equals_the_librarys_own_result(load, case, tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == before
 
 
+@ON_THE_CPU
+def test_a_tensor_that_is_quantised_in_pieces_has_the_same_blocks(load, tmp_path):
+    saved.llama(tmp_path, intermediate_size=5001, num_hidden_layers=1)
+    plain = CausalLM.from_pretrained(tmp_path, quantization_config=NF4)
+    model = load(CausalLM, tmp_path, budget="512KiB", quantization_config=NF4)
+    steps.assert_same(model.state_dict(), plain.state_dict())
+
+
 def test_torchao_quantises_while_it_loads(load, tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig
 

@@ -54,6 +54,14 @@ def _revive(weak: StorageWeakRef) -> UntypedStorage | None:
     return UntypedStorage._new_with_weak_ptr(weak.cdata)
 
 
+def _quantise_in_pieces(quantise: Any, values: Tensor, block: int, *options: Any) -> Any:
+    """bitsandbytes' kernel for the CPU makes four copies of its input. Blocks are independent."""
+    if not values.is_cpu:
+        return quantise(values, block, *options)
+    pieces = [quantise(piece, block, *options) for piece in values.reshape(-1).split(block << 12)]
+    return tuple(torch.cat(results) for results in zip(*pieces, strict=True))
+
+
 class _Stager(TorchFunctionMode):
     """It acts between calls from Python, where no kernel is holding an address."""
 
@@ -79,8 +87,11 @@ class _Stager(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        if name == "quantize_4bit.default" and func.namespace == "bitsandbytes" and not kwargs:
+            result = _quantise_in_pieces(func, *args)
+        else:
+            result = func(*args, **(kwargs or {}))
         if name in _ON_METADATA:
             return result
         with torch._C.DisableTorchFunction():
