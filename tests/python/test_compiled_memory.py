@@ -1,5 +1,7 @@
 """A compiled model stays within a total, and on the CPU within the memory that it was given."""
 
+import gc
+
 import inductor
 import pytest
 import tidegate.torch
@@ -23,11 +25,13 @@ def test_training_under_a_total(way):
     shape, adamw = (1024, 256), tidegate.torch.AdamW
     expected = train(way(Net(12, *shape).to(DEVICE), fullgraph=True), shape, adamw)
     graphs, model = compiled_so_far(), Net(12, *shape)
+    # Module.compile() makes a cycle, so the resident model would stay, on top of the total.
+    gc.collect()
     handle = totals.offload(model)
     totals.assert_equal(train(way(model, fullgraph=True), shape, adamw), expected)
     assert compiled_so_far() == graphs
     stats = handle.stats()
-    assert stats["peak_total_bytes"] <= totals.TOTAL < stats["loaded_bytes"]
+    assert stats["peak_total_bytes"] <= totals.TOTAL < stats["loaded_bytes"], stats
     assert stats["kinds"]["activations"]["loaded_bytes"] > 0
 
 
