@@ -1,6 +1,6 @@
 """Times one generation from a folder whose files are not cached, in a process of its own.
 
-mixture.py and chat.py run it for Tidegate, for Accelerate's disk offload and for the plain model.
+mixture.py and chat_memory.py run it for Tidegate, Accelerate's disk offload and the plain model.
 """
 
 import hashlib
@@ -106,7 +106,7 @@ def _run(task: Task, scratch: Path) -> Outcome:
         return [time.perf_counter(), _figure("io", "read_bytes"), loaded]
 
     def between_tokens(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        figures = outcome.seconds, outcome.read_bytes, outcome.loaded_bytes
+        figures: list[list[Any]] = [outcome.seconds, outcome.read_bytes, outcome.loaded_bytes]
         for samples, now, before in zip(figures, counters(), last, strict=False):
             samples.append(now - before)
         outcome.logits.append(hashlib.sha256(logits.numpy().tobytes()).hexdigest())

@@ -24,6 +24,7 @@ def smallest_budget(folder: Path) -> int:
             transformers.AutoModelForCausalLM, folder, budget=1, device="cpu"
         )
     except tidegate.BudgetError as error:
+        assert error.smallest_budget is not None
         return error.smallest_budget
     sys.exit("a budget of one byte was not refused")
 
