@@ -35,6 +35,8 @@ def save_model(folder: Path, layers: int) -> tuple[int, int]:
         pad_token_id=0,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # With small embeddings all tokens would take the same routes, and the cache would serve them.
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=4)
     model.save_pretrained(folder)
     sizes = {name: parameter.nbytes for name, parameter in model.named_parameters()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
