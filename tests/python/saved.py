@@ -45,6 +45,15 @@ def sharded(folder):
     zoo.llama().save_pretrained(folder, max_shard_size="100KB")
 
 
+def unaligned(folder):
+    """As the first safetensors files are, GPT-2's among them: the header is not padded."""
+    llama(folder)
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = (end - 7).to_bytes(8, "little") + data[8:end] + b" "
+    (folder / "model.safetensors").write_bytes(header + data[end:])
+
+
 def pickled(folder, zipped=True):
     model = zoo.gpt2()
     model.config.save_pretrained(folder)

@@ -53,6 +53,11 @@ def test_fp8_with_scales_is_refused(offload, tmp_path):
     ("change", "words"),
     [
         (lambda t: t.update({"lm_head.bias": torch.ones(128)}), '"lm_head.bias": in .* no such'),
+        (lambda t: t.pop("lm_head.weight"), '"lm_head.weight": .*not in'),
+        (
+            lambda t: t.update({"model.layers.9.mlp.up_proj.weight": torch.ones(3)}),
+            "layers.9.*no such",
+        ),
         (lambda t: t.pop("model.norm.weight"), '"model.norm.weight": .*not in'),
         (lambda t: t.update({"model.norm.weight": torch.ones(3)}), "norm.weight.* has the shape"),
     ],
@@ -175,3 +180,57 @@ def test_a_weight_that_is_wider_than_the_model_is_cast_once(offload, tmp_path):
     offload(model, BUDGET, checkpoint=tmp_path)
     steps.assert_same(model.lm_head.weight, plain.lm_head.weight)
     steps.assert_same(model.model.norm.weight, plain.model.norm.weight.bfloat16())
+
+
+@pytest.mark.parametrize("extra", ["parameter", "buffer"])
+def test_what_the_library_does_not_initialise_is_refused(offload, extra, tmp_path):
+    class Scaled(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            if extra == "parameter":
+                self.scale = nn.Parameter(torch.full((4,), 3.0))
+            else:
+                self.register_buffer("scale", torch.full((4,), 3.0), persistent=False)
+
+    config = saved.llama(tmp_path).config
+    with torch.device("meta"):
+        model = Scaled(config)
+    assert_refused(offload, model, tmp_path, ValueError, '"scale": on the meta device')
+
+
+def test_a_buffer_is_computed_for_the_module_that_the_user_put_there(offload, tmp_path):
+    config = copy.deepcopy(saved.llama(tmp_path).config)
+    config.rope_parameters["rope_theta"] = 1e6
+    model = on_meta(tmp_path)
+    rotary = type(model.model.rotary_emb)
+    model.model.rotary_emb = rotary(config).to("meta")
+    offload(model, BUDGET, checkpoint=tmp_path)
+    steps.assert_same(model.model.rotary_emb.inv_freq, rotary(config).inv_freq)
+
+
+def test_a_bias_that_the_model_has_lost_is_refused(offload, tmp_path):
+    saved.llama(tmp_path, attention_bias=True)
+    model = on_meta(tmp_path)
+    model.model.layers[1].self_attn.q_proj.bias = None
+    assert_refused(offload, model, tmp_path, ValueError, "1.self_attn.q_proj.bias.* no such")
+
+
+def test_a_subclass_with_arguments_of_its_own_gets_the_librarys_layout(offload, tmp_path):
+    class Tagged(transformers.MixtralForCausalLM):
+        def __init__(self, config, tag):
+            super().__init__(config)
+
+    saved.mixtral(tmp_path)
+    plain = CausalLM.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = Tagged(plain.config, "tag")
+    offload(model, BUDGET, checkpoint=tmp_path)
+    steps.assert_same(steps.weights(model), steps.weights(plain))
+
+
+def test_a_plain_attribute_on_the_meta_device_is_refused(offload, tmp_path):
+    save_file(zoo.Stack().state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = zoo.Stack()
+        model.layers[3].mix = torch.eye(4)
+    assert_refused(offload, model, tmp_path, ValueError, '"layers.3.mix" is on the meta device')

@@ -48,6 +48,7 @@ ON_THE_CPU = pytest.mark.cpu("the library's own kernels for a GPU are not emulat
 CASES = {
     "plain": (saved.llama, CausalLM, {}),
     "sharded": (saved.sharded, CausalLM, {}),
+    "unaligned": (saved.unaligned, CausalLM, {}),
     "cast": (saved.llama, CausalLM, {"dtype": torch.bfloat16}),
     "pickle": (saved.pickled, CausalLM, {}),
     "old pickle": (saved.old_pickle, CausalLM, {}),
@@ -101,7 +102,7 @@ def test_torchao_quantises_while_it_loads(load, tmp_path):
     assert tidegate.torch.handle_of(model).stats()["peak_device_bytes"] <= BUDGET
 
 
-@pytest.mark.parametrize("save", [saved.llama, saved.sharded, saved.pickled])
+@pytest.mark.parametrize("save", [saved.llama, saved.sharded, saved.pickled, saved.unaligned])
 def test_an_unchanged_tensor_keeps_its_file_as_its_home(load, save, tmp_path):
     save(tmp_path)
     model = load(CausalLM, tmp_path, budget=BUDGET, host_budget=0)
@@ -168,6 +169,30 @@ def test_a_trained_adapter_loads(load, how, tmp_path):
         model = load(cls, adapter, budget=BUDGET)
     steps.assert_same(record(model), record(tuned.to(DEVICE)))
     assert tidegate.torch.handle_of(model).stats()["peak_device_bytes"] <= BUDGET
+
+
+@pytest.mark.parametrize("budget", [BUDGET, "1GiB"])
+def test_a_file_that_is_overwritten_never_shows_in_the_model(load, budget, tmp_path):
+    expected = steps.evaluate(saved.llama(tmp_path).to(DEVICE))
+    model = load(CausalLM, tmp_path, budget=budget)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    if budget == BUDGET:
+        with pytest.raises(Exception, match="changed while in use"):
+            steps.evaluate(model)
+    else:
+        steps.assert_same(steps.evaluate(model), expected)
+
+
+def test_models_may_share_a_module_that_has_no_weights(load, tmp_path):
+    """Some of the library's models have one activation module for the whole process."""
+    models, shared = [zoo.llama(), zoo.llama()], torch.nn.SiLU()
+    for model in models:
+        model.model.layers[0].mlp.act_fn = shared
+        tidegate.torch.offload(model, BUDGET)
+    expected = steps.evaluate(zoo.llama().to(DEVICE))
+    steps.assert_same([steps.evaluate(model) for model in models], [expected] * 2)
+    assert len(set(map(tidegate.torch.handle_of, models))) == 2
 
 
 def test_the_librarys_report_comes_along(load, tmp_path):
@@ -270,6 +295,8 @@ def _real_inputs(name):
     ],
 )
 def test_real_model(name, task):
+    if "detr" in name:
+        pytest.importorskip("timm", reason="the model's backbone is timm's")
     cls = getattr(transformers, f"AutoModelFor{task}")
     inputs = {key: value.to(DEVICE) for key, value in _real_inputs(name).items()}
 

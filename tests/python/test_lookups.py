@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import steps
 import tidegate
+import tidegate.torch
 import torch
 import zoo
 from devices import DEVICE
@@ -183,3 +184,12 @@ def test_looking_up_every_page_of_a_checkpoint_leaves_none_in_memory(offload, tm
         for batch in torch.arange(0, rows, 16).view(-1, 512):
             steps.assert_same(model.table(batch.to(DEVICE)), plain.table(batch))
     assert resident_bytes() - before < rows * ROW / 4
+
+
+def test_our_adamw_trains_a_table_that_is_larger_than_the_budget(offload):
+    def train(model):
+        return steps.train(model, tidegate.torch.AdamW(model.parameters(), lr=0.1), steps=2)
+
+    model = Model()
+    offload(model, TABLE // 4)
+    steps.assert_same(train(model), train(Model().to(DEVICE)))

@@ -1,5 +1,6 @@
 """Pipelines, lists and dicts of models under one budget."""
 
+import accelerate
 import diffusers
 import gguf
 import pytest
@@ -124,6 +125,14 @@ def test_a_model_that_cannot_join_leaves_the_others_as_they_were(offload):
     steps.assert_same(steps.evaluate(first), expected)
     assert handle.stats()["budget_bytes"] == 3 * zoo.LAYER
     assert "_apply" not in vars(wide)
+
+
+def test_accelerates_offloading_on_top_is_refused(offload):
+    pipeline = saved.text_to_image()
+    offload(pipeline, size(pipeline) // 3)
+    accelerate.cpu_offload(pipeline.text_encoder, DEVICE)
+    with pytest.raises(ValueError, match='Accelerate has taken "text_encoder'):
+        draw(pipeline)
 
 
 def test_bad_collections_are_named(offload):

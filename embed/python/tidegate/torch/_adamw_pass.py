@@ -13,6 +13,7 @@ from torch import Tensor
 from tidegate import _c
 from tidegate._abi import tg_adamw_update
 from tidegate._c import Pointer, api
+from tidegate._errors import Error
 from tidegate._runtime import runtime_of
 from tidegate.torch import _native
 from tidegate.torch._exposures import Exposures
@@ -153,6 +154,21 @@ def _update_together(updates: Sequence[Update]) -> None:
     torch._foreach_add_([update.step for update in updates], 1)
 
 
+def _update_paged(update: Update) -> None:
+    weights, *others = update.tensors
+    with Exposures() as exposures:
+        try:
+            exposures.add([weights.untyped_storage()])
+        except Error:
+            # A table or fused experts may be larger than the budget. If the cause is another, the
+            # copy meets it again.
+            copy = weights.detach().clone()
+            _update_together([update._replace(tensors=(copy, *others))])
+            weights.detach().copy_(copy)
+        else:
+            _update_together([update])
+
+
 def _update_under(total: Total, updates: Sequence[Update], may_defer: bool) -> None:
     array = (_TensorUpdate * len(updates))()
     for native, update in zip(array, updates, strict=True):
@@ -168,7 +184,7 @@ def update(updates: Sequence[Update], may_defer: bool) -> None:
     by_device: dict[torch.device, list[Update]] = defaultdict(list)
     for one in updates:
         if any(map(is_paged, one.tensors)):
-            _update_together([one])
+            _update_paged(one)
         else:
             by_device[one.tensors[0].device].append(one)
     for device, own in by_device.items():

@@ -10,6 +10,7 @@ from tidegate.torch._budget import Division, Policy
 from tidegate.torch._fingerprint import Fingerprint
 from tidegate.torch._gradients import HomeboundGradients, watch_optimizers
 from tidegate.torch._host_memory import HostOptions, available_memory, release_freed_memory
+from tidegate.torch._mapped_files import extent_of
 from tidegate.torch._memory import CPU
 from tidegate.torch._pager import Kind, Pager, bring_back, divide_weight, is_paged, kind_of
 from tidegate.torch._placement import Sources, home_on_the_cpu, keeps_former_memory, move, repoint
@@ -192,7 +193,10 @@ class BudgetResidence(Residence):
             on_device = {
                 storage: sources.on_device(storage, self.device)
                 for storage in division.kept
-                if storage.memory.device != self.device or sources.replace(storage)
+                if storage.memory.device != self.device
+                or sources.replace(storage)
+                # Nothing would notice if the file changed under an ordinary tensor.
+                or extent_of(storage.memory) is not None
             }
             while at_home:
                 move(*at_home.popitem())

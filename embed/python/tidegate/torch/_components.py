@@ -50,7 +50,8 @@ def models_in(value: object, name: str = "") -> Iterator[tuple[str, nn.Module]]:
                 yield from models_in(item, f"{name}_{label}" if name else str(label))
     else:
         called = f'item "{name}"' if name else "the model"
+        hint = ". Give its .model" if isinstance(getattr(value, "model", None), nn.Module) else ""
         raise TypeError(
             f"{called} must be a torch.nn.Module, a diffusers pipeline, or a list or dict of "
-            f"those, not a {type(value).__name__}"
+            f"those, not a {type(value).__name__}{hint}"
         )

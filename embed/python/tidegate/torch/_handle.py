@@ -19,6 +19,11 @@ from tidegate.torch._patches import Patches, show_to_ddp
 from tidegate.torch._residence import Residence
 
 
+def _is_stateless(module: nn.Module) -> bool:
+    """Such a module, as an activation function is, may belong to other models too."""
+    return not (module._parameters or module._buffers or module._modules)
+
+
 class Handle(Traced, abc.ABC):
     """What `offload()` returns. The model stays offloaded without it.
 
@@ -34,7 +39,9 @@ class Handle(Traced, abc.ABC):
         self._calls = calls
         conversions = Conversions(residence, calls)
         residence.on_change = lambda: patches.wrap_only(
-            chain(calls.wanted_wrappers(), conversions.wanted_wrappers())
+            wrapper
+            for wrapper in chain(calls.wanted_wrappers(), conversions.wanted_wrappers())
+            if wrapper[0] is residence.model or not _is_stateless(wrapper[0])
         )
         self._last_stats: dict[str, Any] | None = None
         self._removed = False

@@ -28,22 +28,26 @@ def _check_adapter_is_new(weight: Weight, config: object) -> None:
     """Loading a trained adapter into a model on the meta device copies nothing.
 
     Two traces remain. PEFT marks a configuration that it has read from a file, and the copy counts
-    as a write. A new adapter's weight has had none since its move to the meta device, or two if it
-    was made there.
+    as a write. A new adapter's weight has had none since its move to the meta device, or if it was
+    made there, those that initialise it: one for an embedding's, and two for a layer's.
     """
-    if hasattr(config, "_peft_version_missing") or weight.tensor._version not in (0, 2):
+    writes = 1 if ".lora_embedding_" in weight.names[0] else 2
+    if hasattr(config, "_peft_version_missing") or weight.tensor._version not in (0, writes):
         raise ValueError(
-            f'"{weight.names[0]}" belongs to an adapter that was loaded onto the meta device, '
-            "which lost its values. Offload the base model first, and then load the adapter"
+            f'"{weight.names[0]}" belongs to an adapter that was read from a file onto the meta '
+            "device, which lost its values if it had any. Offload the base model first, and then "
+            "add the adapter"
         )
 
 
-def _initialisers(model: nn.Module, weight: Weight) -> Iterator[tuple[nn.Module, _Initialiser]]:
+def _initialisers(
+    model: nn.Module, weight: Weight, is_new_head: bool
+) -> Iterator[tuple[nn.Module, _Initialiser]]:
     """A module around the weight, and what gives a copy of that module its first values."""
     parts = weight.names[0].split(".")
     path = [model.get_submodule(".".join(parts[:length])) for length in range(len(parts))]
     owner = path[-1]
-    if weight.is_buffer and parts[-1] in owner._non_persistent_buffers_set:
+    if is_new_head or (weight.is_buffer and parts[-1] in owner._non_persistent_buffers_set):
         for module in reversed(path):
             if hasattr(type(module), "_init_weights"):
                 yield owner, module._init_weights  # type: ignore[misc]
@@ -93,14 +97,17 @@ def _run(
 
 
 def compute_values(
-    model: nn.Module, missing: Sequence[Weight], known: Mapping[Weight, Tensor]
+    model: nn.Module,
+    missing: Sequence[Weight],
+    known: Mapping[Weight, Tensor],
+    new_heads: set[Weight],
 ) -> dict[Weight, Tensor]:
     """For those that something can compute. `known` has the values of other weights."""
     wanted = {id(weight.tensor) for weight in missing}
     by_id = {id(weight.tensor): value for weight, value in known.items()}
     values: dict[int, Tensor] = {}
     for weight in missing:
-        for module, initialise in _initialisers(model, weight):
+        for module, initialise in _initialisers(model, weight, weight in new_heads):
             if id(weight.tensor) not in values:
                 values = _run(module, initialise, wanted, by_id) | values
     return {weight: values[id(weight.tensor)] for weight in missing if id(weight.tensor) in values}

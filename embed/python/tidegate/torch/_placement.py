@@ -61,14 +61,15 @@ class Sources:
         if storage.is_small_buffer:
             return None
         if not self.replace(storage):
+            # It may be unaligned, as in the first safetensors files. Its library has left it so.
             extent = extent_of(storage.memory, storage.start, storage.size)
-        elif len(storage.weights) == 1 and value is not None and weight.is_contiguous():
-            is_same = (value.dtype, value.nbytes) == (weight.dtype, storage.size)
-            extent = extent_of_tensor(value) if is_same else None
-        else:
+            return None if extent is None else extent.as_home()
+        if len(storage.weights) > 1 or value is None or not weight.is_contiguous():
             return None
-        alignment = max(geometry.dtype.itemsize for geometry in storage.weights.values())
-        return extent.as_home() if extent is not None and extent.start % alignment == 0 else None
+        is_same = (value.dtype, value.nbytes) == (weight.dtype, storage.size)
+        extent = extent_of_tensor(value) if is_same else None
+        is_aligned = extent is not None and extent.start % value.element_size() == 0
+        return extent.as_home() if extent is not None and is_aligned else None
 
     def at_home(self, storage: Storage, pager: Pager) -> UntypedStorage:
         if (home := self.in_file(storage)) is not None:

@@ -1,6 +1,7 @@
 """From a model's name to an offloaded model, through the model's own library."""
 
 import os
+import reprlib
 import traceback
 from pathlib import PurePath
 from typing import Any
@@ -65,10 +66,10 @@ def from_pretrained(
 
     The model is never whole in memory. A tensor that the library does not change stays in its file
     until it is used, and one that it converts goes to the spill file. `handle_of()` gives the
-    handle. The named arguments are those of `offload()`.
+    handle. The named arguments are as for `offload()`.
 
     Args:
-        cls: A model class of transformers, diffusers or PEFT, or a pipeline class of diffusers.
+        cls: A model class of transformers or diffusers, an Auto class of PEFT, or a pipeline class.
         name: A name on the Hugging Face Hub, or a folder. For a diffusers class, a file is loaded
             with `from_single_file()`.
 
@@ -78,13 +79,18 @@ def from_pretrained(
     options = parse_options(
         budget, total_budget, device, host_budget, spill_dir, trainable, split_above, trace
     )
+    if isinstance(cls, torch.nn.Module):
+        raise TypeError(f"this {type(cls).__name__} is already loaded. Give it to offload()")
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         raise TypeError(
-            f"the first argument must be a class with from_pretrained(), such as "
-            f"AutoModelForCausalLM, not {cls if isinstance(cls, type | str) else type(cls)!r}"
+            "the first argument must be a class with from_pretrained(), such as "
+            f"AutoModelForCausalLM, not {reprlib.repr(cls)}"
         )
     if not isinstance(name, str | os.PathLike):
-        raise TypeError(f"the name must be a string or a path, not {name!r}")
+        raise TypeError(
+            f"the name must be a string or a path, not a {type(name).__name__}. For an adapter, "
+            "give one of PEFT's Auto classes, or call PeftModel.from_pretrained() on the result"
+        )
     _check_loader_arguments(kwargs)
     load = cls.from_pretrained
     if hasattr(cls, "from_single_file") and (os.path.isfile(name) or str(name).endswith(".gguf")):

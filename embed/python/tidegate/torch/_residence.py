@@ -114,6 +114,12 @@ class Residence(abc.ABC):
         """The model's weights, once the quantised ones have come to the device."""
         with plain_tensors():
             weights = find_weights(self.model)
+        for weight in weights:
+            if weight.tensor.is_meta and hasattr(weight.owners[0], "_hf_hook"):
+                raise ValueError(
+                    f'Accelerate has taken "{weight.names[0]}" from a model that is already '
+                    "offloaded. Use one of the two"
+                )
         if not self._bring_quantised(weights, self.pages):
             return weights
         with plain_tensors():

@@ -16,7 +16,7 @@ from tidegate.torch._survey import Weight
 from tidegate.torch._transformers import Answer, ask_transformers
 
 _PLAIN_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_ADVICE = "Load it with tidegate.torch.from_pretrained()"
+_ADVICE = "If its library has a loader, use tidegate.torch.from_pretrained()"
 
 
 @dataclass
@@ -26,6 +26,8 @@ class Values:
     tensors: dict[Weight, Tensor] = field(default_factory=dict)
     #: Those whose values are random, and so differ between processes.
     drawn: set[Weight] = field(default_factory=set)
+    #: Those that the checkpoint lacks because it was saved for another task.
+    new_heads: set[Weight] = field(default_factory=set)
     settings: list[Callable[[], None]] = field(default_factory=list)
 
     def apply_settings(self) -> None:
@@ -57,7 +59,7 @@ def _check_cast(weight: Weight, entry: Entry) -> None:
     if not (is_mask and torch.equal(value.to(ours).to(value.dtype), value)):
         raise TypeError(
             f'"{weight.names[0]}" is {ours}, but is stored as {value.dtype} in {entry.path}. '
-            f"Quantised checkpoints need their library's loader. {_ADVICE}"
+            f"Quantised checkpoints need more than a cast. {_ADVICE}"
         )
 
 
@@ -93,6 +95,8 @@ class _Decision:
                 raise TypeError(f'"{entry.name}" in {entry.path} is quantised. {_ADVICE}')
         self._answer = ask_transformers(self._model, self._entries, self._match.added)
         self._values.settings = self._answer.settings
+        heads = self._answer.new_heads
+        self._values.new_heads = {w for w in self._weights if plain_name(w.names[0]) in heads}
         for weight in self._weights:
             if not self._is_trained_copy(weight):
                 self._choose(weight)
@@ -114,32 +118,23 @@ class _Decision:
     def _choose(self, weight: Weight) -> None:
         answer, names = self._answer, [plain_name(name) for name in weight.names]
         named = self._match.entries.get(weight, [])
-        known = [Entry(n, self._path, answer.tensors[n]) for n in names if n in answer.tensors]
-        loaded = [entry for entry in known if entry.name not in answer.initialised]
-        if not _is_saved(weight) and known and not weight.tensor.is_meta:
-            return
+        loaded = [Entry(n, self._path, answer.tensors[n]) for n in names if n in answer.tensors]
         # A second cast, from the library's type to the weight's, could round twice.
         is_recast = any(entry.tensor.dtype != weight.tensor.dtype for entry in loaded)
         is_copy = ".modules_to_save." in weight.names[0]
         chosen = named if named and (is_recast or is_copy or not loaded) else loaded
-        if not chosen and known and weight.tensor.is_meta:
-            if not weight.is_buffer and known[0].name not in answer.new_heads:
-                return
-            chosen = known[:1]
-            self._values.drawn.add(weight)
         for entry in chosen:
             _check_fits(weight, entry)
             if not _have_same_bits(chosen[0].tensor, entry.tensor):
                 raise ValueError(
                     f'the model ties "{entry.name}" to "{chosen[0].name}", but {self._path} has '
-                    f"different values for them. {_ADVICE}, or untie them"
+                    f"different values for them. Untie them. {_ADVICE}"
                 )
         if chosen:
             self._values.tensors[weight] = chosen[0].tensor.detach()
 
     def _check_any_is_found(self) -> None:
-        values = self._values
-        if self._weights and not any(map(_is_saved, values.tensors.keys() - values.drawn)):
+        if self._weights and not self._values.tensors:
             theirs = f'"{self._entries[0].name}"' if self._entries else "nothing"
             raise ValueError(
                 f"{self._path} has none of the model's weights: it begins with {theirs}, and the "
@@ -149,7 +144,13 @@ class _Decision:
     def _check_none_is_ignored(self) -> None:
         """The checkpoint of an outer model may have more, outside this one."""
         taken = {plain_name(name) for weight in self._values.tensors for name in weight.names}
-        ignored = [name for name in self._answer.refused if name not in taken] + [
+        names = {plain_name(name) for weight in self._weights for name in weight.names}
+        owners = {name.rpartition(".")[0] for name in names}
+        # A layer may have lost its bias since it was built. One that is gone is meant to be.
+        ignored = [
+            n for n in self._answer.tensors if n.rpartition(".")[0] in owners and n not in names
+        ]
+        ignored += [name for name in self._answer.refused if name not in taken] + [
             name
             for name in (entry.name for entry in self._entries)
             if name not in self._matched
@@ -159,8 +160,7 @@ class _Decision:
         if ignored:
             raise ValueError(
                 f"{_listed(ignored)}: in {self._path}, but the model has no such weight, so its "
-                f"results would differ. {_ADVICE}, or save the checkpoint with the model's own "
-                "names"
+                f"results would differ. Save the checkpoint with the model's own names. {_ADVICE}"
             )
 
     def _check_ties_are_kept(self) -> None:
@@ -179,7 +179,7 @@ class _Decision:
 
     def check_none_stays_random(self) -> None:
         """A weight that has values is taken to be meant so only if there is a sign of that."""
-        values, answer = self._values, self._answer
+        values = self._values
         if any(weight.tensor.is_meta for weight in values.tensors):
             return
         adapters = {
@@ -197,7 +197,7 @@ class _Decision:
             and weight.tensor.numel() > 0
             and _is_saved(weight)
             and id(weight.owners[0]) not in adapters
-            and plain_name(weight.names[0]) not in answer.new_heads
+            and weight not in values.new_heads
             and plain_name(weight.names[0]).startswith(self._match.dropped)
         ]
         if left:
@@ -211,12 +211,28 @@ def _originals(weight: Weight) -> list[str]:
     return [plain_name(name) for name in weight.names if ".original_module." in name]
 
 
+def _check_no_attribute_is_empty(model: nn.Module, weights: list[Weight]) -> None:
+    """Some operators take a tensor on the meta device, and return whatever was in memory."""
+    known = {id(weight.tensor) for weight in weights}
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            # weight_norm, spectral_norm and pruning compute theirs before each call.
+            is_computed = {f"{name}_g", f"{name}_orig"} & module._parameters.keys()
+            is_empty = isinstance(value, Tensor) and value.is_meta and value.numel() > 0
+            if is_empty and id(value) not in known and not is_computed:
+                path = f"{prefix}.{name}" if prefix else name
+                raise ValueError(
+                    f'"{path}" is on the meta device, and is neither a '
+                    "parameter nor a buffer, so no checkpoint has it. Compute it again first"
+                )
+
+
 def _compute_the_rest(
     model: nn.Module, weights: list[Weight], values: Values, path: str | None
 ) -> None:
     empty = [w for w in weights if w.tensor.is_meta and w.tensor.numel()]
     missing = [weight for weight in empty if weight not in values.tensors]
-    computed = compute_values(model, missing, values.tensors)
+    computed = compute_values(model, missing, values.tensors, values.new_heads)
     values.tensors |= computed
     values.drawn |= computed.keys()
     lost = _listed([weight.names[0] for weight in missing if weight not in computed])
@@ -224,8 +240,8 @@ def _compute_the_rest(
         raise ValueError(f"{lost}: on the meta device, with no values. Give a checkpoint")
     if lost:
         raise ValueError(
-            f"{lost}: on the meta device, and not in {path}. Tie or set such weights first, or "
-            "save the checkpoint with the model's own names"
+            f"{lost}: on the meta device, and not in {path}. Tie, compute or set such tensors "
+            "first, or save the checkpoint with the model's own names"
         )
 
 
@@ -240,6 +256,7 @@ def find_values(
         raise TypeError(
             f'"{part.names[0]}" is quantised, so it cannot come from a checkpoint. {_ADVICE}'
         )
+    _check_no_attribute_is_empty(model, weights)
     # The caller may still be inside torch.device("meta").
     with torch.device("cpu"), loading(options.loading_allowance, options.host):
         decision = _Decision(model, weights, os.fspath(checkpoint))
