@@ -4,15 +4,13 @@ mixture.py and chat_memory.py run it for Tidegate, Accelerate's disk offload and
 """
 
 import hashlib
-import multiprocessing
-import os
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+import cold
 
 MIB = 1 << 20
 # The least memory for a Llama with a tied head. Accelerate needs all of the table for each token.
@@ -54,19 +52,6 @@ class Outcome:
         return len(self.seconds) / sum(self.seconds)
 
 
-def _figure(file: str, name: str) -> int:
-    found = re.search(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.MULTILINE)
-    assert found is not None
-    return int(found[1])
-
-
-def _evict(*folders: Path) -> None:
-    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            os.fsync(file)  # Dirty pages would stay.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _load(task: Task, scratch: Path) -> Any:
     import tidegate.torch
     from transformers import AutoModelForCausalLM as Model
@@ -89,13 +74,11 @@ def _run(task: Task, scratch: Path) -> Outcome:
     import torch
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    cold.quieten()
     # The model's own code is imported lazily, and is no part of what is measured.
     getattr(transformers, transformers.AutoConfig.from_pretrained(task.folder).architectures[0])
-    _evict(task.folder)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present.
-    start = _figure("status", "VmHWM")
+    cold.evict(task.folder)
+    start = cold.reset_peak()
     model = _load(task, scratch)
     handle = tidegate.torch.handle_of(model) if task.library == "Tidegate" else None
     outcome = Outcome()
@@ -103,7 +86,7 @@ def _run(task: Task, scratch: Path) -> Outcome:
 
     def counters() -> list[Any]:
         loaded = handle.stats()["loaded_bytes"] if handle else 0
-        return [time.perf_counter(), _figure("io", "read_bytes"), loaded]
+        return [time.perf_counter(), cold.figure("io", "read_bytes"), loaded]
 
     def between_tokens(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         figures: list[list[Any]] = [outcome.seconds, outcome.read_bytes, outcome.loaded_bytes]
@@ -111,7 +94,7 @@ def _run(task: Task, scratch: Path) -> Outcome:
             samples.append(now - before)
         outcome.logits.append(hashlib.sha256(logits.numpy().tobytes()).hexdigest())
         # Otherwise the page cache would hold the model, in memory that no budget counts.
-        _evict(task.folder, scratch)
+        cold.evict(task.folder, scratch)
         last[:] = counters()
         return logits
 
@@ -127,14 +110,11 @@ def _run(task: Task, scratch: Path) -> Outcome:
         do_sample=bool(sampling),
         **sampling,
     )
-    outcome.growth = (_figure("status", "VmHWM") - start) * 1024
+    outcome.growth = cold.peak() - start
     outcome.plan = handle.plan() if handle else {}
     return outcome
 
 
 def run(task: Task) -> Outcome:
-    with (
-        tempfile.TemporaryDirectory(prefix="tidegate-bench.", dir=task.scratch) as scratch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-    ):
-        return process.submit(_run, task, Path(scratch)).result()
+    with tempfile.TemporaryDirectory(prefix="tidegate-bench.", dir=task.scratch) as scratch:
+        return cold.in_new_process(_run, task, Path(scratch))
