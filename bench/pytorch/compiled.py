@@ -7,8 +7,6 @@ a C++ compiler for Inductor, 4 GB of memory and 1.5 GB of disk.
 
 import argparse
 import hashlib
-import os
-import re
 import sys
 import tempfile
 import time
@@ -17,6 +15,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
+import cold
 import contest
 from contest import MIB, Allocator
 
@@ -77,24 +76,17 @@ def prepare(offloads: bool, folder: Path, options: argparse.Namespace) -> str:
     return hashlib.sha256(run().cpu().numpy()).hexdigest()
 
 
-def counter(file: str, name: str) -> int:
-    return int(re.findall(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.M)[0])
-
-
 def one_pass(folder: Path) -> dict[str, float]:
     from torch._dynamo.utils import counters
 
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file)  # Dirty pages would stay.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present.
-    fetched, start = counter("io", "read_bytes"), time.perf_counter()
+    cold.evict(folder)
+    cold.reset_peak()
+    fetched, start = cold.figure("io", "read_bytes"), time.perf_counter()
     _passes[0]()
     return {
         "milliseconds for a pass": 1000 * (time.perf_counter() - start),
-        "MiB read from the disk": (counter("io", "read_bytes") - fetched) / MIB,
-        "MiB of VmHWM": counter("status", "VmHWM") / 1024,
+        "MiB read from the disk": (cold.figure("io", "read_bytes") - fetched) / MIB,
+        "MiB of VmHWM": cold.peak() / MIB,
         "graphs": counters["stats"]["unique_graphs"],
     }
 
