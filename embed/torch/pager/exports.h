@@ -60,8 +60,8 @@ const char* tg_pytorch_pager_add_unit(c10::StorageImpl* handle, const char* name
                                       int32_t on_demand);
 // How many of its weights have died, or have been given other memory, so far.
 uint64_t tg_pytorch_pager_weights_lost(c10::StorageImpl* handle);
-// Says that the units of these weights are needed next, in this order. It passes over a storage that
-// is no longer one of the pager's weights.
+// Says that the units of these weights are needed next, in this order. It passes over a storage
+// that is no longer one of the pager's weights.
 const char* tg_pytorch_pager_prefetch(c10::StorageImpl* handle, c10::StorageImpl* const* storages,
                                       size_t count);
 // Gives all of its memory back, on the device and where homes were touched.
