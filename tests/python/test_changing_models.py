@@ -155,7 +155,7 @@ def test_a_dropped_model_frees_its_homes(offload, tmp_path):
 def test_a_new_weight_that_is_too_large_names_the_budget(offload):
     model = zoo.Stack()
     offload(model, budget=BUDGET)
-    model.extra = nn.Embedding(8 * zoo.WIDTH, zoo.WIDTH)
+    model.extra = nn.Linear(8 * zoo.WIDTH, zoo.WIDTH)
     with pytest.raises(tidegate.BudgetError, match='"extra"'):
         steps.evaluate(model)
     del model.extra
