@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--pretrained",
         action="store_true",
-        help="also test real models from Hugging Face, which downloads about 1.6 GB",
+        help="also test real models from Hugging Face, which downloads about 6 GB",
     )
 
 
