@@ -14,7 +14,7 @@ import torch
 from devices import DEVICE
 from isolation import isolated
 from safetensors.torch import save_file
-from tidegate.torch import _budget_residence, _offload
+from tidegate.torch import _budget_residence, _options
 from torch import nn
 
 MIB = 1 << 20
@@ -167,7 +167,7 @@ def test_host_budget_is_granted_once_to_homes_and_cache(offload, tmp_path):
 
 @pytest.mark.gpu
 def test_models_share_the_default_host_budget(offload, monkeypatch):
-    monkeypatch.setattr(_offload, "default_host_budget", lambda: 10 * MIB)
+    monkeypatch.setattr(_options, "default_host_budget", lambda: 10 * MIB)
     models = layers(), layers()
     first, second = (offload(model, "6MiB", trainable="home").stats() for model in models)
     assert 9 * MIB < first["host_bytes"] + second["host_bytes"] <= 10 * MIB
