@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tidegate.torch._patches import is_wrapped
+from tidegate.torch._conversion import residence_of
 from tidegate.torch._total import total_of
 
 _DEFAULT_BUCKET = 25 << 20
@@ -24,7 +24,7 @@ def _smallest_total(module: nn.Module, group: Any) -> int | None:
     """That of all ranks, which must agree on sizes. None if the module is under no total."""
     parameter = next(module.parameters(), None)
     total = None if parameter is None else total_of(parameter.device)
-    is_offloaded = any(is_wrapped(part, "_apply") for part in module.modules())
+    is_offloaded = any(residence_of(part) is not None for part in module.modules())
     if total is None or not is_offloaded or not dist.is_initialized():
         return None
     limit = torch.tensor([total.limit], device=total.device)

@@ -150,11 +150,6 @@ class _FrozenNames:
         return list, ()
 
 
-def is_wrapped(module: nn.Module, method: str) -> bool:
-    wrapper = wrapper_behind(vars(module).get(method))
-    return wrapper is not None and wrapper.around is not None
-
-
 def _has_been_compiled(module: nn.Module) -> bool:
     for value in filter(None, map(vars(module).get, ("forward", _CALL))):
         wrapper = wrapper_behind(value)

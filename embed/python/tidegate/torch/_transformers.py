@@ -89,12 +89,10 @@ def _new_heads(twin: Any, missing: set[str]) -> set[str]:
     return {name for name in missing if not name.startswith(tuple(old))}
 
 
-def _is_inside(twin: Any, name: str) -> bool:
+def _is_inside(twin: Any, layers: set[str], name: str) -> bool:
     """Whether it is in a part of the base model, or beside a weight. Another task's head is not."""
     part = name.removeprefix(f"{twin.base_model_prefix}.").partition(".")[0]
-    owner = dict(twin.named_modules()).get(name.rpartition(".")[0])
-    is_beside = owner is not None and bool(owner._parameters)
-    return is_beside or twin.base_model._modules.get(part) is not None
+    return name.rpartition(".")[0] in layers or twin.base_model._modules.get(part) is not None
 
 
 def _ask(answer: Answer, prefix: str, model: Any, cls: Any, entries: dict[str, Entry]) -> None:
@@ -115,7 +113,8 @@ def _ask(answer: Answer, prefix: str, model: Any, cls: Any, entries: dict[str, E
             answer.tensors[prefix + name] = tensor
     answer.new_heads |= {prefix + name for name in _new_heads(twin, missing)}
     answer.judged |= {entry.name for entry in entries.values()}
-    ignored = [name for name in report["unexpected_keys"] if _is_inside(twin, name)]
+    layers = {name for name, module in twin.named_modules() if module._parameters}
+    ignored = [name for name in report["unexpected_keys"] if _is_inside(twin, layers, name)]
     answer.refused += sorted(prefix + name for name in (*ignored, *mismatched))
 
     folder = os.path.dirname(next(iter(entries.values())).path)
