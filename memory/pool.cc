@@ -47,6 +47,17 @@ absl::StatusOr<Fence> Pool::UsesOf(const Allocation& allocation) {
 
 absl::StatusOr<Bytes> Pool::Trim() { return allocator_->placer().Trim(); }
 
+absl::Status Pool::Pause(const PauseOptions& options) {
+  return allocator_->placer().pauser().Pause(options);
+}
+
+absl::Status Pool::Resume(absl::Duration timeout) {
+  return allocator_->placer().pauser().Resume(timeout);
+}
+
+bool Pool::paused() const { return allocator_->placer().frozen(); }
+Bytes Pool::saved() const { return allocator_->placer().pauser().saved(); }
+
 MemoryStats Pool::stats() const { return allocator_->locked_heap().stats(); }
 absl::Status Pool::SetSmallBlockLimit(Bytes largest) {
   if (largest > granule() / 2)

@@ -21,6 +21,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/budget.h"
+#include "tidegate/memory/pause_options.h"
 #include "tidegate/memory/pool_options.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -67,6 +68,27 @@ class Pool {
 
   // Gives back every granule that is free and whose work is complete, and returns how many bytes.
   absl::StatusOr<Bytes> Trim();
+
+  // Gives all of the pool's physical memory back, and keeps its addresses, so that pointers and
+  // captured graphs are valid again after Resume(). To pause only some memory, give it a pool of
+  // its own with the same budget.
+  //
+  // It waits for the work that freeing every block would cover, and for the launches so far of the
+  // graphs that hold blocks. From the call until Resume(), submit no work on the memory and have no
+  // view of it open. Meanwhile, allocating and opening a view are kFailedPrecondition, and freeing
+  // works. Pausing a paused pool does not change what was kept.
+  //
+  // An error loses nothing that was to be kept, and leaves the pool running unless the driver
+  // failed. kUnimplemented if the backend cannot map.
+  absl::Status Pause(const PauseOptions& options = {});
+  // Maps the memory again, except for what has been freed, and restores the contents that were
+  // kept. It waits and evicts as an allocation does. On return any stream may use the memory. After
+  // an error the pool is still paused, and the call can be repeated. It does nothing to a pool that
+  // is running.
+  absl::Status Resume(absl::Duration timeout = kDefaultMemoryTimeout);
+  bool paused() const;
+  // The bytes that the host holds for a paused pool. Trim() drops those of blocks that were freed.
+  Bytes saved() const;
 
   // From now on the blocks of up to this size are the ones that are kept together, as
   // `separate_small_blocks` describes. It reserves the range, and does nothing if there is none.

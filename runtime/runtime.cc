@@ -77,6 +77,11 @@ absl::StatusOr<Pool> Runtime::pool(int device) {
   return other_pools_.emplace_back(std::move(pool));
 }
 
+absl::StatusOr<Pool> Runtime::NewPool(int device) {
+  TG_ASSIGN_OR_RETURN(const Pool own, pool(device));
+  return Pool::Create(sync_, own.budget(), device, pool_options_);
+}
+
 absl::StatusOr<Blob> Runtime::NewBlob(Bytes size, const Stream& stream, std::string label) {
   TG_RETURN_IF_ERROR(sync_->Check(stream));
   TG_ASSIGN_OR_RETURN(const Pool owner, pool(stream.device()));

@@ -83,6 +83,10 @@ class Runtime {
   Pool& pool() { return pool_; }
   // Another device's pool, which is created on first use.
   absl::StatusOr<Pool> pool(int device);
+  // Another pool with the options of the device's own, under the same budget. Use one for memory
+  // that is to be paused apart from the rest.
+  absl::StatusOr<Pool> NewPool(int device);
+  absl::StatusOr<Pool> NewPool() { return NewPool(device()); }
   PinnedArena& arena() { return arena_; }
 
   absl::StatusOr<Stream> NewStream(std::string_view name) {

@@ -88,6 +88,10 @@ absl::StatusOr<OpenUse> BufferState::Open(const Buffer& buffer, const Use& use) 
     return absl::FailedPreconditionError(absl::StrCat("the processor cannot ", Verb(use.access),
                                                       " ", state.Name(), ". Copy it instead."));
   }
+  if (state.allocator_ != nullptr && state.allocator_->placer().frozen()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "cannot ", Verb(use.access), " ", state.Name(), ": its pool is paused. Resume it first."));
+  }
   TG_RETURN_IF_ERROR(state.AllocateOnce(use));
 
   TG_ASSIGN_OR_RETURN(const Fence earlier, state.Begin(use));
@@ -99,8 +103,10 @@ absl::StatusOr<OpenUse> BufferState::Open(const Buffer& buffer, const Use& use) 
   }
   if (use.stream && sync.IsCapturing(*use.stream)) {
     // The use is marked now as well, because the view may close after the capture has ended.
+    const Point captured = sync.Mark(*use.stream);
+    state.TellPool(use, captured);
     const MutexLock lock(state.mu_);
-    (use.access == Access::kWrite ? state.last_write_ : state.reads_).Add(sync.Mark(*use.stream));
+    (use.access == Access::kWrite ? state.last_write_ : state.reads_).Add(captured);
   }
   state.Annotate(use);
   return OpenUse(Of(buffer), use, {state.address(), state.size().count()});
@@ -123,6 +129,7 @@ absl::StatusOr<Fence> BufferState::Begin(const Use& use) {
 
 void BufferState::End(const Use& use, const Fence& done) {
   if (!process_.valid()) return;
+  TellPool(use, done);
   const MutexLock lock(mu_);
   RemoveOpenUse(use);
   // A write waited for all earlier work on other streams, so its own point covers that.
@@ -134,6 +141,13 @@ void BufferState::End(const Use& use, const Fence& done) {
   reads_.RemoveIf(superseded);
   last_write_.RemoveIf(superseded);
   (use.access == Access::kWrite ? last_write_ : reads_).Add(done);
+}
+
+void BufferState::TellPool(const Use& use, const Fence& work) const {
+  if (allocator_ == nullptr || !device_) return;
+  const auto is_own = [this](Point point) { return point.stream() == allocated_on_.id(); };
+  if (use.stream == allocated_on_ && std::ranges::all_of(work, is_own)) return;
+  allocator_->placer().pauser().NoteWork(work);
 }
 
 void BufferState::RemoveOpenUse(const Use& use) {
@@ -162,6 +176,7 @@ absl::Status BufferState::AllocateOnce(const Use& use) {
       use.stream && use.stream->device() == device_ ? *use.stream : default_stream_;
   TG_ASSIGN_OR_RETURN(const Allocation allocation,
                       allocator_->Allocate(size_, stream, {.label = label_, .where = use.where}));
+  allocated_on_ = stream;
   SetAllocation(allocation);
   return absl::OkStatus();
 }

@@ -76,6 +76,8 @@ class BufferState {
   // Notes that the use is open, and returns what it must wait for.
   absl::StatusOr<Fence> Begin(const Use& use);
   void RemoveOpenUse(const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Makes a pause of the pool wait for the work, unless it follows from the allocation's stream.
+  void TellPool(const Use& use, const Fence& work) const;
   std::string Name() const;
 
   const ProcessStamp process_;
@@ -94,7 +96,9 @@ class BufferState {
   // Set while one thread allocates. It is not a mutex, because allocating can wait and can run
   // evictors, which may call back in.
   std::atomic_flag allocating_;
-  Allocation allocation_;  // Written once, before address_.
+  // These two are written once, before address_.
+  Allocation allocation_;
+  Stream allocated_on_;
   std::atomic<std::byte*> address_ = nullptr;
 
   mutable Mutex mu_;

@@ -95,6 +95,7 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   if (size == Bytes() || size > kLargestRequest ||
       reinterpret_cast<uintptr_t>(address) % backing().traits().alignment.count() != 0)
     return NotFreedThere(address, size);
+  TG_RETURN_IF_ERROR(placer_.CheckNotFrozen());
   const LaneId lane = {.graph = owner};
   std::byte* const end = address + locked_.Aligned(size).count();
   Allocation allocation;

@@ -38,8 +38,7 @@ void LockedHeap::AddUser(const Allocation& allocation, const Stream& stream, Poi
   block.NoteSharing();
 }
 
-absl::InlinedVector<Stream, 3> LockedHeap::UsersOf(const Allocation& allocation) const {
-  const Block& block = *allocation.block_;
+absl::InlinedVector<Stream, 3> LockedHeap::UsersOf(const Block& block) {
   absl::InlinedVector<Stream, 3> users(block.users.begin(), block.users.end());
   // The lane's stream is left out if an earlier stream in its slot allocated the block, since that
   // one's work is complete. A private lane's stream is already among the users.
@@ -147,6 +146,24 @@ std::vector<BlockInfo> LockedHeap::Blocks() {
 
   std::ranges::sort(blocks, {}, &BlockInfo::address);
   return blocks;
+}
+
+std::vector<BlockUse> LockedHeap::Uses() {
+  std::vector<BlockUse> uses;
+  SpinLockHolder lock(*this);
+  heap_.ForEachBlock([&](const Block& block) {
+    if (block.state == Block::State::kHole) return;
+    const bool live = block.state == Block::State::kLive;
+    BlockUse& use = uses.emplace_back(
+        BlockUse{block.address, block.size, live, live ? block.others : block.fence()});
+    if (!live) return;
+    use.users = UsersOf(block);
+    if (block.serial >= block.lane->first_serial) use.fence.Add(block.lane->graph);
+    if (annotating_) use.label = block.label;
+  });
+  lock.Unlock();
+  std::ranges::sort(uses, {}, &BlockUse::address);
+  return uses;
 }
 
 }  // namespace tidegate::internal

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +26,18 @@
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
+
+// What a pause must know of one block.
+struct BlockUse {
+  std::byte* address = nullptr;
+  Bytes size;
+  bool live = false;
+  // The work that may use the block is `fence`, and all that has been submitted to `users`.
+  Fence fence;
+  absl::InlinedVector<Stream, 3> users;
+  // Set only for a live block, and only if annotating().
+  std::string label;
+};
 
 class ABSL_LOCKABLE LockedHeap : public SpinLock {
  public:
@@ -54,7 +67,7 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   // --- The general forms
 
   // Returns a free block of the lane for `size`. Returns null if there is none, if a poll is due,
-  // or if taking one would overtake a request that waits for the budget.
+  // if the pool is paused, or if taking one would overtake a request that waits for the budget.
   Block* FindReady(Bytes size, const Lane* lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
   // Makes the first `size` bytes of a free block live, and fills in `allocation`, whose size must
   // already be set. Its birth covers the block's whole fence.
@@ -72,7 +85,9 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
   // Returns the streams whose work a free must cover, the allocation's own included.
   absl::InlinedVector<Stream, 3> UsersOf(const Allocation& allocation) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
+    return UsersOf(*allocation.block_);
+  }
   // Takes the block back with its fence. Returns false if it is pending, and true if its lane can
   // reuse it at once.
   bool Free(const Allocation& allocation, const Fence& fence) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
@@ -101,6 +116,9 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
     return lane;
   }
 
+  // While this is set, FindReady() finds nothing, so every request goes to the Placer.
+  void SetPaused(bool paused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { paused_ = paused; }
+
   // --- Reports
 
   MemoryStats stats() ABSL_LOCKS_EXCLUDED(this);
@@ -109,8 +127,11 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   void AddUsage(Usage& usage) ABSL_LOCKS_EXCLUDED(this);
   // REQUIRES: no block is claimed.
   std::vector<BlockInfo> Blocks() ABSL_LOCKS_EXCLUDED(this);
+  // Lists the same blocks as Blocks(), with the work on them.
+  std::vector<BlockUse> Uses() ABSL_LOCKS_EXCLUDED(this);
 
  private:
+  static absl::InlinedVector<Stream, 3> UsersOf(const Block& block);
   // HandOut() with a birth that covers only the block's `own` point.
   [[gnu::always_inline]] void MakeLive(Block* free, Bytes size, std::string_view label,
                                        Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
@@ -124,6 +145,7 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
     allocation.serial_ = block->serial;
   }
 
+  bool paused_ ABSL_GUARDED_BY(this) = false;
   const bool annotating_;
   const SyncManager& sync_;
   const BudgetState& budget_;
@@ -139,7 +161,7 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
 // The fast paths are defined here so that Pool's and PointerTable's methods inline them.
 
 [[gnu::always_inline]] inline Block* LockedHeap::FindReady(Bytes size, const Lane* lane) const {
-  if (lane == nullptr || budget_.has_waiters() || heap_.pacer().due()) [[unlikely]]
+  if (lane == nullptr || paused_ || budget_.has_waiters() || heap_.pacer().due()) [[unlikely]]
     return nullptr;
   return heap_.Find(*lane, size);
 }

@@ -19,7 +19,8 @@ Placer::Placer(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> b
       budget_(std::move(budget)),
       locked_(locked),
       const_backing_(*backing),
-      backing_(std::move(backing)) {}
+      backing_(std::move(backing)),
+      pauser_(*sync_, *budget_, locked, *this) {}
 
 Placer::~Placer() {
   if (!locked_.process().valid()) {
@@ -32,8 +33,12 @@ Placer::~Placer() {
     Leak(std::move(backing_));
     return;
   }
+  Fence fence = pauser_.copies();
+  if (std::optional<Ranges> left = pauser_.still_mapped()) {
+    DeferredUnmap::Schedule(sync_, budget_, std::move(backing_), *std::move(left), fence);
+    return;
+  }
   // Each run of neighbouring freed blocks goes back as one piece.
-  Fence fence;
   DeferredUnmap::Pieces pieces;
   const auto has_memory = [](const Block* block) {
     return block->state == Block::State::kFree || block->state == Block::State::kPending;
@@ -49,6 +54,7 @@ Placer::~Placer() {
 }
 
 absl::Status Placer::Serve(Request request) {
+  TG_RETURN_IF_ERROR(CheckNotFrozen());
   request.ceiling = traits().capacity;
   const auto attempt = [&] {
     const MutexLock lock(mu_);
@@ -97,6 +103,7 @@ absl::StatusOr<std::span<std::byte>> Placer::Range() {
 }
 
 absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {
+  TG_RETURN_IF_ERROR(CheckNotFrozen());
   TG_RETURN_IF_ERROR(ReserveOnce());
   {
     const SpinLockHolder lock(locked_);
@@ -346,6 +353,10 @@ Shortfall Placer::Measure(const Request& request, Bytes to_map) {
 
 absl::StatusOr<Bytes> Placer::Trim() {
   TG_RETURN_IF_ERROR(locked_.process().Check());
+  if (frozen()) {
+    pauser_.Trim();
+    return Bytes();
+  }
   // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
   constexpr absl::Duration kGrace = absl::Milliseconds(1);
   Fence queued = FreedFence();
@@ -358,13 +369,87 @@ absl::StatusOr<Bytes> Placer::Trim() {
 absl::StatusOr<Bytes> Placer::Shrink(Bytes wanted) {
   TG_RETURN_IF_ERROR(locked_.process().Check());
   const MutexLock lock(mu_);
+  if (frozen()) return Bytes();
   TG_RETURN_IF_ERROR(PollEverything());
   return Release(wanted, BlockRange());
 }
 
 Bytes Placer::Releasable() {
   const MutexLock placer_lock(mu_);
+  if (frozen()) return pauser_.pausing() ? reserved_ : Bytes();
   const SpinLockHolder lock(locked_);
+  return search().EstimateReclaim(Bytes(), LaneId()).releasable;
+}
+
+void Placer::AddUsage(Usage& usage) {
+  if (frozen()) {
+    usage.pending += locked_.stats().reserved;
+  } else {
+    locked_.AddUsage(usage);
+  }
+}
+
+absl::Status Placer::Freeze() {
+  const MutexLock placer_lock(mu_);
+  TG_RETURN_IF_ERROR(ReserveOnce());
+  if (in_segments()) {
+    return absl::UnimplementedError(absl::StrCat(
+        "cannot pause a pool in ", traits().name,
+        ": it cannot map memory into reserved addresses, so the addresses could not be kept"));
+  }
+  frozen_ = true;
+  const SpinLockHolder lock(locked_);
+  locked_.SetPaused(true);
+  return absl::OkStatus();
+}
+
+void Placer::Thaw() {
+  const MutexLock placer_lock(mu_);
+  frozen_ = false;
+  const SpinLockHolder lock(locked_);
+  locked_.SetPaused(false);
+}
+
+absl::Status Placer::CheckNotFrozen() const {
+  if (!frozen()) return absl::OkStatus();
+  return absl::FailedPreconditionError("the memory is paused. Resume it first.");
+}
+
+absl::Status Placer::UnmapFrozen(std::span<std::byte> run) {
+  const Bytes size(run.size());
+  const MutexLock placer_lock(mu_);
+  TG_RETURN_IF_ERROR(backing_->GiveBack(run.data(), size));
+  reserved_ -= size;
+  absent_ += size;
+  budget_->Credit(size);
+  const SpinLockHolder lock(locked_);
+  locked_.counters().Shrink(size);
+  return absl::OkStatus();
+}
+
+absl::Status Placer::MapFrozen(std::span<std::byte> run) {
+  const Bytes size(run.size());
+  const MutexLock placer_lock(mu_);
+  TG_RETURN_IF_ERROR(backing_->Obtain(run.data(), size).status());
+  reserved_ += size;
+  absent_ -= size;
+  const SpinLockHolder lock(locked_);
+  locked_.counters().Grow(size);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Bytes> Placer::ShedFrozen() {
+  const MutexLock placer_lock(mu_);
+  TG_RETURN_IF_ERROR(PollEverything());
+  const SpinLockHolder lock(locked_);
+  // All ranges are claimed first, because discarding one may delete the first block of another.
+  std::vector<Claim> claims;
+  for (const BlockRange& range : search().FindReleasable(Bytes::Unlimited(), BlockRange())) {
+    claims.push_back(locked_.heap().ClaimRange(range.first, range.begin, range.end));
+    absent_ -= range.size();
+    reserved_at_failed_search_ = {};
+  }
+  for (const Claim& claim : claims) locked_.heap().Discard(claim);
   return search().EstimateReclaim(Bytes(), LaneId()).releasable;
 }
 
@@ -382,7 +467,7 @@ absl::Status Placer::CheckInvariants() {
   if (locked_.counters().reserved() != reserved_) {
     return absl::InternalError("broken: the statistics count what is mapped");
   }
-  return locked_.heap().CheckInvariants(reserved_);
+  return locked_.heap().CheckInvariants(reserved_ + absent_);
 }
 
 }  // namespace tidegate::internal

@@ -11,6 +11,7 @@
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_PLACER_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_PLACER_H_
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -24,6 +25,7 @@
 #include "tidegate/memory/internal/pool/backing.h"
 #include "tidegate/memory/internal/pool/budget_state.h"
 #include "tidegate/memory/internal/pool/locked_heap.h"
+#include "tidegate/memory/internal/pool/pauser.h"
 #include "tidegate/memory/internal/pool/placement_search.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -64,9 +66,27 @@ class Placer final : public BudgetClient {
 
   absl::StatusOr<Bytes> Shrink(Bytes wanted) override ABSL_LOCKS_EXCLUDED(mu_);
   Bytes Releasable() override ABSL_LOCKS_EXCLUDED(mu_);
-  void AddUsage(Usage& usage) override { locked_.AddUsage(usage); }
+  void AddUsage(Usage& usage) override;
 
   const Backing& backing() const { return const_backing_; }
+  Pauser& pauser() { return pauser_; }
+
+  // --- For the Pauser. A frozen placer refuses requests and leaves the layout alone, and the
+  // heap's blocks need not be mapped.
+
+  // kUnimplemented if the memory comes in segments.
+  absl::Status Freeze() ABSL_LOCKS_EXCLUDED(mu_);
+  // REQUIRES: all of the heap's blocks are mapped.
+  void Thaw() ABSL_LOCKS_EXCLUDED(mu_);
+  bool frozen() const { return frozen_.load(std::memory_order_relaxed); }
+  absl::Status CheckNotFrozen() const;
+  // These take a whole run of neighbouring blocks. The first credits the budget, and the second
+  // REQUIRES that the caller has charged it.
+  absl::Status UnmapFrozen(std::span<std::byte> run) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status MapFrozen(std::span<std::byte> run) ABSL_LOCKS_EXCLUDED(mu_);
+  // Turns into holes what Trim() would unmap, and returns how much more it could once all pending
+  // work is complete. REQUIRES: nothing is mapped.
+  absl::StatusOr<Bytes> ShedFrozen() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   // Reserves the address range, if that has not been done yet.
@@ -133,6 +153,12 @@ class Placer final : public BudgetClient {
   // The pool's size when a search across lanes last failed. That search visits every free block,
   // so the pool grows by 1/16 before it searches again.
   Bytes reserved_at_failed_search_ ABSL_GUARDED_BY(mu_);
+  // It is read without the lock, but changes only under it.
+  std::atomic<bool> frozen_ = false;
+  // The bytes of the heap's blocks that a pause has unmapped.
+  Bytes absent_ ABSL_GUARDED_BY(mu_);
+
+  Pauser pauser_;
 };
 
 }  // namespace tidegate::internal
