@@ -46,6 +46,9 @@ class IdleBackend final : public ForwardingBackend {
   absl::StatusOr<bool> QueryEvent(EventHandle event) override {
     return *static_cast<uint64_t*>(event.native) <= finished_;
   }
+  bool WakeOnCompletion(EventHandle /*event*/, absl::AnyInvocable<void() &&> /*wake*/) override {
+    return false;
+  }
 
  protected:
   absl::Status Around(Call call, absl::FunctionRef<absl::Status()> forward) override {

@@ -43,6 +43,8 @@ struct DeviceInfo {
   bool can_map = false;
   // Whether the CPU can read and write the device's memory.
   bool host_accessible = false;
+  // Whether each physical allocation is costly, so that MapExtent() is worth using.
+  bool has_extents = false;
 };
 
 struct StreamInfo {
@@ -100,6 +102,16 @@ class Backend {
     const absl::Status recorded = RecordEvent(via, from);
     return recorded.ok() ? WaitEvent(to, via) : recorded;
   }
+  // Asks for `wake` to be called when the event's current record completes, and returns false if
+  // the backend cannot do that. It neither blocks nor holds up any stream. A wake-up is a hint: it
+  // may come early, late or never, and only QueryEvent() says what is complete.
+  //
+  // `wake` may run on any thread, inside this call or after the backend is gone. It must be brief,
+  // and must not call the backend. The event may be recorded again or destroyed in the meantime,
+  // but must never be given to Link().
+  virtual bool WakeOnCompletion(EventHandle /*event*/, absl::AnyInvocable<void() &&> /*wake*/) {
+    return false;
+  }
 
   // Creates an event that also notes the time at which its stream reaches it. It costs more than a
   // plain event, and is used and destroyed in the same way. A backend without timed events returns
@@ -121,12 +133,18 @@ class Backend {
   virtual absl::StatusOr<std::byte*> Allocate(int device, Bytes size) = 0;
   virtual absl::Status Free(int device, std::byte* address, Bytes size) = 0;
 
-  // Reserves an address range with no memory behind it. In these four calls, addresses and sizes
+  // Reserves an address range with no memory behind it. In these five calls, addresses and sizes
   // are whole granules, and each granule of a range can be mapped or unmapped on its own.
   virtual absl::StatusOr<std::byte*> Reserve(int device, Bytes size) = 0;
   // REQUIRES: nothing in the range is mapped.
   virtual absl::Status Unreserve(int device, std::byte* address, Bytes size) = 0;
   virtual absl::Status Map(int device, std::byte* address, Bytes size) = 0;
+  // Maps the range as one physical allocation, an extent. Unmap() must later cover each extent
+  // whole, and may cover several extents and granules at once. On a device that has extents, an
+  // Unmap() that would cut one is kInvalidArgument.
+  virtual absl::Status MapExtent(int device, std::byte* address, Bytes size) {
+    return Map(device, address, size);
+  }
   virtual absl::Status Unmap(int device, std::byte* address, Bytes size) = 0;
 
   // Lets kernels on `device` use all present and future memory of the device `owner`. Copies work

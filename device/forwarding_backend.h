@@ -35,7 +35,7 @@ class ForwardingBackend : public Backend {
     kFree,
     kReserve,
     kUnreserve,
-    kMap,
+    kMap,  // Map() or MapExtent().
     kUnmap,
     kEnablePeerAccess,
     kPin,
@@ -90,6 +90,9 @@ class ForwardingBackend : public Backend {
   absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) override {
     return Forward(Call::kLink, [&] { return inner_->Link(from, via, to); });
   }
+  bool WakeOnCompletion(EventHandle event, absl::AnyInvocable<void() &&> wake) override {
+    return inner_->WakeOnCompletion(event, std::move(wake));
+  }
   absl::StatusOr<std::byte*> Allocate(int device, Bytes size) override {
     return Forward(Call::kAllocate, [&] { return inner_->Allocate(device, size); });
   }
@@ -104,6 +107,9 @@ class ForwardingBackend : public Backend {
   }
   absl::Status Map(int device, std::byte* address, Bytes size) override {
     return Forward(Call::kMap, [&] { return inner_->Map(device, address, size); });
+  }
+  absl::Status MapExtent(int device, std::byte* address, Bytes size) override {
+    return Forward(Call::kMap, [&] { return inner_->MapExtent(device, address, size); });
   }
   absl::Status Unmap(int device, std::byte* address, Bytes size) override {
     return Forward(Call::kUnmap, [&] { return inner_->Unmap(device, address, size); });

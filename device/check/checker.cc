@@ -127,6 +127,14 @@ class CheckerImpl final : public Checker {
     return absl::OkStatus();
   }
 
+  absl::Status MapExtent(int device, std::byte* address, Bytes size) override {
+    TG_RETURN_IF_ERROR(Checker::MapExtent(device, address, size));
+    Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+      shadow_.Forget({What::kAllocate, address, size});
+    });
+    return absl::OkStatus();
+  }
+
   absl::Status Unmap(int device, std::byte* address, Bytes size) override {
     CheckComplete(address, size);
     TG_RETURN_IF_ERROR(Checker::Unmap(device, address, size));

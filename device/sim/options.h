@@ -44,6 +44,8 @@ struct SimOptions {
   // The value of DeviceInfo::host_accessible. The memory is RAM either way, so host functions may
   // touch it.
   bool host_accessible = false;
+  // If true and the devices can map, they have extents, and Unmap() refuses to cut one.
+  bool has_extents = false;
 };
 
 }  // namespace tidegate

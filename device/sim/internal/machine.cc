@@ -79,7 +79,8 @@ absl::StatusOr<DeviceInfo> SimMachine::DescribeDevice(int device) {
                     .memory = options_.memory,
                     .granule = options_.granule,
                     .can_map = options_.can_map,
-                    .host_accessible = options_.host_accessible};
+                    .host_accessible = options_.host_accessible,
+                    .has_extents = options_.can_map && options_.has_extents};
 }
 
 absl::StatusOr<StreamHandle> SimMachine::CreateStream(int device, std::string_view /*name*/) {
@@ -180,6 +181,12 @@ absl::Status SimMachine::Unreserve(int device, std::byte* address, Bytes size) {
 absl::Status SimMachine::Map(int device, std::byte* address, Bytes size) {
   TG_RETURN_IF_ERROR(CheckCanMap(device));
   return memories_[device].Map(address, size);
+}
+
+absl::Status SimMachine::MapExtent(int device, std::byte* address, Bytes size) {
+  if (!options_.has_extents) return Map(device, address, size);
+  TG_RETURN_IF_ERROR(CheckCanMap(device));
+  return memories_[device].MapExtent(address, size);
 }
 
 absl::Status SimMachine::Unmap(int device, std::byte* address, Bytes size) {

@@ -53,6 +53,7 @@ class SimMachine final : public Backend {
   absl::StatusOr<std::byte*> Reserve(int device, Bytes size) override;
   absl::Status Unreserve(int device, std::byte* address, Bytes size) override;
   absl::Status Map(int device, std::byte* address, Bytes size) override;
+  absl::Status MapExtent(int device, std::byte* address, Bytes size) override;
   absl::Status Unmap(int device, std::byte* address, Bytes size) override;
   absl::Status EnablePeerAccess(int device, int owner) override;
   absl::Status Pin(std::byte* address, Bytes size) override;

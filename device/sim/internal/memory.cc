@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -60,6 +61,29 @@ absl::StatusOr<std::byte*> SimMemory::Reserve(Bytes size) {
 absl::Status SimMemory::Unreserve(std::byte* address, Bytes size) {
   TG_RETURN_IF_ERROR(Remove(reservations_, address, size));
   reserved_ -= size;
+  return absl::OkStatus();
+}
+
+absl::Status SimMemory::MapExtent(std::byte* address, Bytes size) {
+  TG_RETURN_IF_ERROR(Map(address, size));
+  extents_[OffsetOf(address).count()] = size;
+  return absl::OkStatus();
+}
+
+absl::Status SimMemory::Unmap(std::byte* address, Bytes size) {
+  const uintptr_t begin = OffsetOf(address).count();
+  const uintptr_t end = begin + size.count();
+  for (const uintptr_t edge : {begin, end}) {
+    const auto after = extents_.lower_bound(edge);
+    if (after == extents_.begin()) continue;
+    if (const auto& [start, length] = *std::prev(after); start + length.count() > edge) {
+      return BadRange(
+          address, size,
+          absl::StrFormat("cuts the extent of %v at %#x. Unmap it whole", length, start));
+    }
+  }
+  TG_RETURN_IF_ERROR(SetMapped(address, size, false));
+  extents_.erase(extents_.lower_bound(begin), extents_.lower_bound(end));
   return absl::OkStatus();
 }
 

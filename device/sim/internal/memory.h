@@ -8,6 +8,7 @@
 #define TIDEGATE_DEVICE_SIM_INTERNAL_MEMORY_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <map>
@@ -34,7 +35,8 @@ class SimMemory {
   absl::StatusOr<std::byte*> Reserve(Bytes size);
   absl::Status Unreserve(std::byte* address, Bytes size);
   absl::Status Map(std::byte* address, Bytes size) { return SetMapped(address, size, true); }
-  absl::Status Unmap(std::byte* address, Bytes size) { return SetMapped(address, size, false); }
+  absl::Status MapExtent(std::byte* address, Bytes size);
+  absl::Status Unmap(std::byte* address, Bytes size);
 
   // Returns freed regions to the heap. REQUIRES: no work is queued, since it might still touch
   // them.
@@ -67,6 +69,8 @@ class SimMemory {
   Bytes reserved_;
   Regions allocations_;
   Regions reservations_;
+  // The size of each mapped extent, by its address.
+  std::map<uintptr_t, Bytes> extents_;
   std::vector<Region> quarantine_;
 };
 

@@ -78,6 +78,12 @@ class TracingBackend final : public ForwardingBackend {
     return absl::OkStatus();
   }
 
+  absl::Status MapExtent(int device, std::byte* address, Bytes size) override {
+    TG_RETURN_IF_ERROR(ForwardingBackend::MapExtent(device, address, size));
+    NoteMemory(What::kMapped, device, address, size);
+    return absl::OkStatus();
+  }
+
   absl::Status Unmap(int device, std::byte* address, Bytes size) override {
     TG_RETURN_IF_ERROR(ForwardingBackend::Unmap(device, address, size));
     NoteMemory(What::kUnmapped, device, address, size);
