@@ -12,7 +12,7 @@ namespace tidegate {
 
 absl::StatusOr<std::shared_ptr<Backend>> OpenCudaBackend(const CudaOptions& options) {
   TG_ASSIGN_OR_RETURN(const internal::CudaDriver driver, internal::LoadCudaDriver(options.library));
-  auto backend = std::make_shared<internal::CudaBackend>(driver);
+  auto backend = std::make_shared<internal::CudaBackend>(driver, options.blocking_events);
   TG_RETURN_IF_ERROR(backend->FindDevices(options.granule));
   return backend;
 }

@@ -27,6 +27,9 @@ struct CudaOptions {
   std::optional<Bytes> granule;
   // The driver, as dlopen() takes it.
   std::string library = "libcuda.so.1";
+  // Whether events are created with CU_EVENT_BLOCKING_SYNC, so that their completion can wake the
+  // poller. If false, the poller predicts completion instead.
+  bool blocking_events = true;
 };
 
 // kUnavailable, with the reason, if there is no driver for CUDA 12.0 or later, or no device.

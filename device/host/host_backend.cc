@@ -86,6 +86,9 @@ class HostBackend final : public Backend {
   absl::Status WaitEvent(StreamHandle stream, EventHandle event) override {
     return streams_.WaitEvent(stream, event);
   }
+  bool WakeOnCompletion(EventHandle event, absl::AnyInvocable<void() &&> wake) override {
+    return internal::HostStreams::WakeOnCompletion(event, std::move(wake));
+  }
 
   absl::StatusOr<std::byte*> Allocate(int device, Bytes size) override {
     TG_RETURN_IF_ERROR(CheckDevice(device));

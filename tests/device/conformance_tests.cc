@@ -6,6 +6,7 @@
 #include <memory>
 #include <numeric>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -216,6 +217,34 @@ TEST_P(BackendTest, RefusesRangesThatBreakTheMappingRules) {
   EXPECT_ERROR(backend_->Unmap(0, range, granule * 2), kInvalidArgument, "mapped");
   EXPECT_ERROR(backend_->Unreserve(0, range, granule * 2), kInvalidArgument, "mapped");
   EXPECT_OK(backend_->Unmap(0, range, granule));
+}
+
+TEST_P(BackendTest, OneUnmapCoversExtentsAndGranulesButCutsNoExtent) {
+  if (!Info().can_map) GTEST_SKIP() << "the device cannot map";
+  const Bytes granule = Info().granule;
+  const StreamHandle stream = NewStream();
+  std::byte* range = NewRange(granule * 7);
+  const auto at = [&](int index) { return range + (granule * index).count(); };
+  EXPECT_ERROR(backend_->MapExtent(0, range, granule + 1_B), kInvalidArgument, "whole");
+  ASSERT_OK(backend_->MapExtent(0, at(0), granule * 3));
+  ASSERT_OK(backend_->Map(0, at(3), granule));
+  ASSERT_OK(backend_->MapExtent(0, at(4), granule * 2));
+  EXPECT_ERROR(backend_->Map(0, at(1), granule), kInvalidArgument, "already mapped");
+  EXPECT_ERROR(backend_->MapExtent(0, at(5), granule * 2), kInvalidArgument, "already mapped");
+  EXPECT_ERROR(backend_->Unmap(0, at(4), granule * 3), kInvalidArgument, "mapped");
+  if (Info().has_extents) {
+    for (const auto& [first, count] : {std::pair{0, 2}, {1, 1}, {2, 2}, {0, 5}}) {
+      EXPECT_ERROR(backend_->Unmap(0, at(first), granule * count), kInvalidArgument, "extent");
+    }
+  }
+  ASSERT_OK(backend_->Fill(stream, range, std::byte{1}, granule * 6));
+  EXPECT_EQ(Read(stream, at(6) - kSize.count()), All(0x01010101));
+  ASSERT_OK(backend_->Unmap(0, range, granule * 6));
+
+  // The extents are forgotten.
+  ASSERT_OK(backend_->Map(0, range, granule * 2));
+  EXPECT_OK(backend_->Unmap(0, at(1), granule));
+  EXPECT_OK(backend_->Unmap(0, at(0), granule));
 }
 
 TEST_P(BackendTest, PinsOnlyWholePagesAndCanPinThemAgain) {

@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -15,6 +16,7 @@
 #include "tidegate/tests/cuda/host_program.h"
 #include "tidegate/tests/device/conformance.h"
 #include "tidegate/tests/fake_cuda/fake_cuda.h"
+#include "tidegate/tests/support/gate.h"
 #include "tidegate/tests/support/status_matchers.h"
 
 namespace tidegate::test {
@@ -175,11 +177,120 @@ TEST_F(CudaTest, AMapThatFailsAtAnyStepLeavesNothingBehind) {
   EXPECT_OK(backend_->Unmap(0, range + (2_MiB).count(), 6_MiB));
 }
 
+TEST_F(CudaTest, AnExtentIsOneAllocationThatPeersCanUse) {
+  Open();
+  EXPECT_TRUE(Info(1).has_extents);
+  std::byte* range = NewRange(32_MiB, 1);
+  std::byte* second = range + (16_MiB).count();
+  FakeCuda().FailCall("cuMemSetAccess", CUDA_ERROR_OUT_OF_MEMORY, 0);
+  EXPECT_ERROR(backend_->MapExtent(1, range, 16_MiB), kResourceExhausted, "cannot map 16 MiB");
+  EXPECT_EQ(FakeCuda().CurrentUsage().device_bytes, 0);
+
+  ASSERT_OK(backend_->MapExtent(1, range, 16_MiB));
+  ASSERT_OK(backend_->EnablePeerAccess(0, 1));
+  ASSERT_OK(backend_->MapExtent(1, second, 16_MiB));
+  EXPECT_EQ(FakeCuda().Calls("cuMemCreate"), 3);
+  EXPECT_EQ(FakeCuda().Calls("cuMemMap"), 3);
+  const StreamHandle peer = NewStream(0);
+  for (std::byte* place : {second - kSize.count(), second}) {
+    ASSERT_OK(LaunchAffine(peer, place, 0, 42));
+    EXPECT_EQ(Read(peer, place), All(42));
+  }
+  EXPECT_OK(backend_->Unmap(1, range, 32_MiB));
+}
+
+TEST_F(CudaTest, MemoryGetsEveryFlagThatTheDriverOffersAndAccepts) {
+  // Each flag is absent, offered but refused, or working.
+  for (int setting = 0; setting < 9; ++setting) {
+    SCOPED_TRACE(setting);
+    const int rdma = setting / 3;
+    const int exports = setting % 3;
+    Open({.has_rdma = rdma > 0,
+          .has_export = exports > 0,
+          .refuses_rdma = rdma == 1,
+          .refuses_export = exports == 1});
+    std::byte* range = Must(backend_->Reserve(0, 8_MiB));
+    ASSERT_OK(backend_->Map(0, range, 4_MiB));
+    const int64_t created = FakeCuda().Calls("cuMemCreate");
+    ASSERT_OK(backend_->MapExtent(0, range + (4_MiB).count(), 4_MiB));
+    EXPECT_EQ(FakeCuda().Calls("cuMemCreate"), created + 1) << "a refusal is remembered";
+    const fake_cuda::Usage usage = FakeCuda().CurrentUsage();
+    EXPECT_EQ(Bytes(usage.device_bytes), 8_MiB);
+    EXPECT_EQ(Bytes(usage.rdma_bytes), rdma == 2 ? 8_MiB : 0_B);
+    EXPECT_EQ(Bytes(usage.exportable_bytes), exports == 2 ? 8_MiB : 0_B);
+    ASSERT_OK(backend_->Unmap(0, range, 8_MiB));
+    ASSERT_OK(backend_->Unreserve(0, range, 8_MiB));
+  }
+}
+
+TEST_F(CudaTest, TheGranuleSuitsTheFlags) {
+  Open({.rdma_granularity = (4_MiB).count()});
+  EXPECT_EQ(Info().granule, 4_MiB);
+  NewMapped();
+  EXPECT_EQ(Bytes(FakeCuda().CurrentUsage().rdma_bytes), 4_MiB);
+}
+
+TEST_F(CudaTest, WakeUpsSleepOnAFewThreadsQueueNothingAndBreakNoCapture) {
+  Open();
+  const StreamHandle stream = NewStream();
+  const StreamHandle capturing = NewStream();
+  const EventHandle event = Must(backend_->CreateEvent(0));
+  Gate gate(*backend_, stream);
+  ASSERT_OK(backend_->RecordEvent(event, stream));
+  const HostProgram cu(FakeCudaPath());
+  cu.BeginCapture(capturing.native);
+  std::atomic<int> woken = 0;
+  for (int i = 0; i < 8; ++i) ASSERT_TRUE(backend_->WakeOnCompletion(event, [&] { ++woken; }));
+  EXPECT_FALSE(backend_->WakeOnCompletion(event, [] {}));
+  while (FakeCuda().Calls("cuEventSynchronize") < 8) std::this_thread::yield();
+  EXPECT_EQ(FakeCuda().CurrentUsage().sleeping_threads, 8);
+  cu.GraphExecDestroy(cu.EndCapture(capturing.native));
+
+  ASSERT_OK(backend_->DestroyEvent(event));
+  EXPECT_EQ(FakeCuda().CurrentUsage().events, 1);
+  gate.Open();
+  while (woken < 8) std::this_thread::yield();
+  EXPECT_EQ(FakeCuda().CurrentUsage().events, 0);
+  EXPECT_EQ(FakeCuda().Calls("cuLaunchHostFunc"), 1) << "the gate's";
+  EXPECT_EQ(FakeCuda().Calls("cuStreamWaitEvent"), 0);
+}
+
+TEST_F(CudaTest, AFailedDeviceWakesItsWaiter) {
+  Open();
+  const EventHandle event = Must(backend_->CreateEvent(0));
+  FakeCuda().FailDevice(0, CUDA_ERROR_ILLEGAL_ADDRESS);
+  std::atomic<bool> woken = false;
+  ASSERT_TRUE(backend_->WakeOnCompletion(event, [&] { woken = true; }));
+  while (!woken) std::this_thread::yield();
+  EXPECT_ERROR(backend_->QueryEvent(event), kAborted, "cuda:0 has failed");
+}
+
+TEST_F(CudaTest, AWakeUpOnAStuckStreamOutlivesTheBackend) {
+  Open();
+  const StreamHandle stream = Must(backend_->CreateStream(0, "stuck"));
+  const EventHandle event = Must(backend_->CreateEvent(0));
+  Gate gate(*backend_, stream);
+  ASSERT_OK(backend_->RecordEvent(event, stream));
+  std::atomic<bool> woken = false;
+  ASSERT_TRUE(backend_->WakeOnCompletion(event, [&] { woken = true; }));
+  backend_.reset();
+  EXPECT_FALSE(woken);
+  gate.Open();
+  while (FakeCuda().CurrentUsage().contexts > 0) std::this_thread::yield();
+  EXPECT_TRUE(woken);
+}
+
+TEST_F(CudaTest, WithoutBlockingEventsThereAreNoWakeUps) {
+  backend_ = Must(OpenFakeCuda({}, {.blocking_events = false}));
+  EXPECT_FALSE(backend_->WakeOnCompletion(NewEvent(), [] {}));
+}
+
 TEST_F(CudaTest, MappingNeedsBothTheAttributeAndTheFunctions) {
   for (const auto& driver :
        {fake_cuda::Options{.can_map = false}, {.missing_function = "cuMemMap"}}) {
     Open(driver);
     EXPECT_FALSE(Info().can_map);
+    EXPECT_FALSE(Info().has_extents);
     EXPECT_ERROR(backend_->Reserve(0, 2_MiB), kFailedPrecondition, "Allocate()");
   }
 }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <thread>
 #include <vector>
@@ -137,6 +138,29 @@ TEST_P(GatedBackendTest, DestroyingAStreamReturnsAtOnceAndItsWorkStillRuns) {
   gate.Open();
   Await(done);
   EXPECT_NE(ran_on.load(), std::this_thread::get_id());
+}
+
+TEST_P(GatedBackendTest, AWakeUpFollowsItsOwnRecordAndHoldsUpNothing) {
+  const StreamHandle held = NewStream();
+  const StreamHandle other = NewStream();
+  const EventHandle passed = NewEvent();
+  const EventHandle stuck = Must(backend_->CreateEvent(0));
+  const auto woken = std::make_shared<std::atomic<int>>(0);
+  const auto add = [woken](int amount) { return [woken, amount] { *woken += amount; }; };
+  Gate gate(*backend_, held);
+  ASSERT_OK(backend_->RecordEvent(stuck, held));
+  const bool accepted = backend_->WakeOnCompletion(stuck, add(10));
+  ASSERT_OK(backend_->DestroyEvent(stuck));
+  if (!accepted) GTEST_SKIP() << "the backend has no wake-ups";
+
+  ASSERT_OK(backend_->RecordEvent(passed, other));
+  ASSERT_TRUE(backend_->WakeOnCompletion(passed, add(1)));
+  while (*woken == 0) std::this_thread::yield();
+  Finish(other);
+  EXPECT_EQ(*woken, 1);
+  gate.Open();
+  while (*woken == 1) std::this_thread::yield();
+  EXPECT_EQ(*woken, 11);
 }
 
 TEST_P(GatedBackendTest, ManyThreadsShareAStream) {

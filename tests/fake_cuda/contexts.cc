@@ -61,7 +61,11 @@ FAKE_CUDA_EXPORT(DeviceTotalMem, 3020, kInit);
 CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   RequireDevice(device);
   if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) {
-    *value = 0;
+    *value = options().has_rdma ? 1 : 0;
+    return CUDA_SUCCESS;
+  }
+  if (attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) {
+    *value = options().has_export ? 1 : 0;
     return CUDA_SUCCESS;
   }
   Require(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,

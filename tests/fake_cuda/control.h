@@ -25,6 +25,15 @@ struct Options {
   bool stub = false;
   // A function that the driver lacks, such as "cuMemMap". It must have static lifetime.
   std::string_view missing_function;
+  // The attributes for GPUDirect RDMA, and for export as a POSIX file descriptor.
+  bool has_rdma = true;
+  bool has_export = true;
+  // Whether memory with that flag is refused although the attribute offers it. The first is refused
+  // only by cuMemSetAccess, and the second by cuMemCreate.
+  bool refuses_rdma = false;
+  bool refuses_export = false;
+  // The granularity of memory for GPUDirect RDMA, where that is the larger.
+  uint64_t rdma_granularity = 0;
 };
 
 struct Usage {
@@ -35,6 +44,12 @@ struct Usage {
   int graphs = 0;
   uint64_t device_bytes = 0;
   uint64_t pinned_bytes = 0;
+  // The parts of device_bytes that were created for GPUDirect RDMA, and for export.
+  uint64_t rdma_bytes = 0;
+  uint64_t exportable_bytes = 0;
+  // The threads that are inside cuEventSynchronize, by whether a real driver would sleep or spin.
+  int sleeping_threads = 0;
+  int spinning_threads = 0;
 
   friend bool operator==(const Usage&, const Usage&) = default;
 };

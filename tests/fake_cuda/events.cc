@@ -18,6 +18,9 @@ using Clock = std::chrono::steady_clock;
 struct Event {
   int device = 0;
   bool timed = false;
+  bool blocking = false;
+  // The threads that are inside cuEventSynchronize for it.
+  int waiters = 0;
   Position position;
   // Stands for `position` if the last record was captured.
   std::optional<CapturedPosition> captured;
@@ -43,17 +46,18 @@ Event& FindOwn(CUevent handle) {
 }
 
 CUresult EventCreate(CUevent* handle, unsigned int flags) {
-  Require(flags == CU_EVENT_DISABLE_TIMING || flags == CU_EVENT_DEFAULT,
-          "the stand-in has no blocking or interprocess events");
+  Require((flags & ~(CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC)) == 0,
+          "the stand-in has no interprocess events");
   *handle = ToHandle<CUevent>(Shared<Events>().next_handle++);
   Shared<Events>().events[*handle] = {.device = CurrentDevice(),
-                                      .timed = flags == CU_EVENT_DEFAULT};
+                                      .timed = (flags & CU_EVENT_DISABLE_TIMING) == 0,
+                                      .blocking = (flags & CU_EVENT_BLOCKING_SYNC) != 0};
   return CUDA_SUCCESS;
 }
 FAKE_CUDA_EXPORT(EventCreate, 2000, kRelaxed);
 
 CUresult EventDestroy(CUevent handle) {
-  FindOwn(handle);
+  Require(FindOwn(handle).waiters == 0, "another thread is waiting for the event");
   Shared<Events>().events.erase(handle);
   return CUDA_SUCCESS;
 }
@@ -83,6 +87,17 @@ CUresult EventQuery(CUevent handle) {
   return Query(event.position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 FAKE_CUDA_EXPORT(EventQuery, 2000, kRelaxed);
+
+CUresult EventSynchronize(CUevent handle) {
+  Event& event = FindOwn(handle);
+  Require(!event.captured, "an event recorded during a capture may not be waited for");
+  const Position position = event.position;  // The event may be recorded again during the wait.
+  ++event.waiters;
+  Synchronize(position);
+  --Find(handle).waiters;
+  return Shared<Driver>().contexts[CurrentDevice()].failure;
+}
+FAKE_CUDA_EXPORT(EventSynchronize, 2000, kRelaxed);
 
 CUresult EventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   const Event& first = Find(start);
@@ -128,6 +143,11 @@ void ResetEvents(int device) {
                 [&](const auto& entry) { return entry.second.device == device; });
 }
 
-void CountEvents(Usage& usage) { usage.events = static_cast<int>(Shared<Events>().events.size()); }
+void CountEvents(Usage& usage) {
+  for (const auto& [handle, event] : Shared<Events>().events) {
+    ++usage.events;
+    (event.blocking ? usage.sleeping_threads : usage.spinning_threads) += event.waiters;
+  }
+}
 
 }  // namespace tidegate::fake_cuda

@@ -25,6 +25,8 @@ struct Physical {
   int device = 0;
   size_t size = 0;
   bool was_mapped = false;
+  bool rdma = false;
+  bool exportable = false;
 };
 
 }  // namespace
@@ -165,6 +167,11 @@ int DeviceAt(const CUmemLocation& location) {
   return location.id;
 }
 
+size_t GranularityOf(const CUmemAllocationProp& properties) {
+  const bool rdma = properties.allocFlags.gpuDirectRDMACapable != 0;
+  return std::max(options().granularity, rdma ? options().rdma_granularity : 0);
+}
+
 CUresult MemAlloc(CUdeviceptr* address, size_t size) {
   Require(size > 0, "the size is 0");
   const std::shared_ptr<Physical> physical = Charge(CurrentDevice(), size);
@@ -181,7 +188,7 @@ FAKE_CUDA_EXPORT(MemFree, 3020, kRelaxed);
 CUresult MemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* properties,
                                      CUmemAllocationGranularity_flags /*option*/) {
   DeviceAt(properties->location);
-  *granularity = options().granularity;
+  *granularity = GranularityOf(*properties);
   return options().can_map ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
 }
 FAKE_CUDA_EXPORT(MemGetAllocationGranularity, 10020, kInit);
@@ -200,8 +207,18 @@ CUresult MemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                    const CUmemAllocationProp* properties, unsigned long long flags) {
   RequireGranules(0, size);
   Require(flags == 0 && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED, "bad flags or type");
+  Require(size % GranularityOf(*properties) == 0,
+          "the size is not a multiple of the granularity for these properties");
+  const bool rdma = properties->allocFlags.gpuDirectRDMACapable != 0;
+  const bool exportable =
+      (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
+  Require(!rdma || options().has_rdma, "the device has no GPUDirect RDMA");
+  Require(!exportable || options().has_export, "the device cannot export a file descriptor");
+  if (exportable && options().refuses_export) return CUDA_ERROR_NOT_SUPPORTED;
   const std::shared_ptr<Physical> physical = Charge(DeviceAt(properties->location), size);
   if (physical == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  physical->rdma = rdma;
+  physical->exportable = exportable;
   *handle = memory().next_handle++;
   memory().handles[*handle] = physical;
   return CUDA_SUCCESS;
@@ -258,6 +275,7 @@ CUresult MemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* g
                 address + found->second->size <= end,
             "the range is not made of whole mappings");
     Block& block = *found->second;
+    if (block.physical->rdma && options().refuses_rdma) return CUDA_ERROR_UNKNOWN;
     for (const CUmemAccessDesc& grant : std::span(grants, count)) {
       Require(grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
               "the stand-in has only read-write");
@@ -349,6 +367,11 @@ void ResetMemory(int device) {
 void CountMemory(Usage& usage) {
   for (const uint64_t bytes : memory().device_bytes) usage.device_bytes += bytes;
   usage.pinned_bytes = memory().pinned_bytes;
+  for (const auto& [address, block] : memory().blocks) {
+    if (block->kind != Kind::kMapped) continue;
+    if (block->physical->rdma) usage.rdma_bytes += block->size;
+    if (block->physical->exportable) usage.exportable_bytes += block->size;
+  }
 }
 
 }  // namespace tidegate::fake_cuda

@@ -23,6 +23,12 @@ CUresult Answer(Out* out, Value value, Call call = Call::kOther) {
   return Counted(call);
 }
 
+bool HasAttribute(CUdevice_attribute which) {
+  return which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+         which == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED ||
+         which == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+}
+
 constexpr auto kCountUnmap = [](auto...) { return Counted(Call::kUnmap); };
 constexpr auto kCountOther = [](auto...) { return Counted(Call::kOther); };
 
@@ -44,8 +50,7 @@ const std::map<std::string_view, void*>& Functions() {
       TG_FUNCTION(DeviceTotalMem, 3020, [](size_t* out, CUdevice) { return Answer(out, kMemory); }),
       TG_FUNCTION(DeviceGetAttribute, 2000,
                   [](int* out, CUdevice_attribute which, CUdevice) {
-                    return Answer(out,
-                                  which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+                    return Answer(out, HasAttribute(which));
                   }),
       TG_FUNCTION(DevicePrimaryCtxRetain, 7000,
                   [](CUcontext* out, CUdevice) { return Answer(out, PrimaryContext()); }),
@@ -109,6 +114,12 @@ const std::map<std::string_view, void*>& Functions() {
       TG_FUNCTION(
           EventQuery, 2000,
           [](CUevent event) { return IsComplete(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }),
+      // Time stands still unless the benchmark moves it, so a wait could last for ever.
+      TG_FUNCTION(EventSynchronize, 2000,
+                  [](CUevent) {
+                    Count(Call::kEvent);
+                    return CUDA_ERROR_NOT_SUPPORTED;
+                  }),
       TG_FUNCTION(MemGetInfo, 3020,
                   [](size_t* free, size_t* total) {
                     *free = kMemory;

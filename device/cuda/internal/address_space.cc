@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <iterator>
-#include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -12,39 +13,23 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/internal/context.h"
 #include "tidegate/device/cuda/internal/driver.h"
-#include "tidegate/device/cuda/internal/errors.h"
 
 namespace tidegate::internal {
 namespace {
 
-CUmemAllocationProp MemoryOn(CUdevice device) {
-  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-          .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
-}
-
 CUmemAccessDesc AccessFor(CUdevice device) {
-  return {.location = MemoryOn(device).location, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+          .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
 }
 
 }  // namespace
 
-absl::StatusOr<std::optional<Bytes>> QueryCudaGranularity(const CudaDriver& driver,
-                                                          CUdevice device) {
-  int supported = 0;
-  TG_RETURN_IF_ERROR(CallCuda(driver, driver.DeviceGetAttribute, &supported,
-                              CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device));
-  if (supported == 0 || !driver.has_mapping_functions) return std::nullopt;
-  size_t granularity = 0;
-  const CUmemAllocationProp memory = MemoryOn(device);
-  TG_RETURN_IF_ERROR(CallCuda(driver, driver.MemGetAllocationGranularity, &granularity, &memory,
-                              CU_MEM_ALLOC_GRANULARITY_MINIMUM));
-  return Bytes(granularity);
-}
-
-CudaAddressSpace::CudaAddressSpace(CudaContext& context, Bytes granule)
+CudaAddressSpace::CudaAddressSpace(CudaContext& context, Bytes granule,
+                                   std::vector<CUmemAllocationProp> choices)
     : context_(context),
       driver_(context.driver()),
       granule_(granule),
+      choices_(std::move(choices)),
       access_{AccessFor(context.device())} {}
 
 template <typename Work>
@@ -71,7 +56,7 @@ absl::StatusOr<std::byte*> CudaAddressSpace::Reserve(Bytes size) {
 absl::Status CudaAddressSpace::Unreserve(std::byte* address, Bytes size) {
   return WithRange(address, size, [&] {
     mutex_.AssertHeld();
-    if (MappedWithin(address, size) != 0_B) {
+    if (AnyMapped(ToDevicePointer(address), size)) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s: part of the range at %p is still mapped. Unmap it first", context_.name(), address));
     }
@@ -79,28 +64,23 @@ absl::Status CudaAddressSpace::Unreserve(std::byte* address, Bytes size) {
   });
 }
 
-absl::Status CudaAddressSpace::Map(std::byte* address, Bytes size) {
+absl::Status CudaAddressSpace::MapPieces(std::byte* address, Bytes size, Bytes piece) {
   return WithRange(address, size, [&] {
     mutex_.AssertHeld();
-    if (MappedWithin(address, size) != 0_B) {
+    const CUdeviceptr begin = ToDevicePointer(address);
+    if (AnyMapped(begin, size)) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s: part of the %v at %p is already mapped", context_.name(), size, address));
     }
-    const CUdeviceptr begin = ToDevicePointer(address);
-    const CUdeviceptr end = begin + size.count();
+    // A driver may refuse a flag at any step: under WSL, some do so only when access is set.
     absl::Status status;
-    for (CUdeviceptr at = begin; at < end && status.ok(); at += granule_.count()) {
-      status = MapGranule(at);
-    }
-    if (status.ok()) {
-      status =
-          context_.Call(driver_.MemSetAccess, begin, size.count(), access_.data(), access_.size());
-    }
-    if (status.ok()) return status;
-    for (CUdeviceptr at = begin; at < end && mapped_.contains(at); at += granule_.count()) {
-      if (const absl::Status undone = UnmapGranule(at); !undone.ok()) {
-        return context_.Fail(undone.message());
+    for (auto choice = choices_.begin(); choice != choices_.end(); ++choice) {
+      status = TryMap(begin, size, piece, *choice);
+      if (status.ok()) {
+        choices_.erase(choices_.begin(), choice);
+        return status;
       }
+      if (absl::IsResourceExhausted(status) || absl::IsAborted(status)) break;
     }
     return WithContext(status, absl::StrFormat("cannot map %v", size));
   });
@@ -109,17 +89,29 @@ absl::Status CudaAddressSpace::Map(std::byte* address, Bytes size) {
 absl::Status CudaAddressSpace::Unmap(std::byte* address, Bytes size) {
   return WithRange(address, size, [&] {
     mutex_.AssertHeld();
-    if (MappedWithin(address, size) != size) {
-      return absl::InvalidArgumentError(absl::StrFormat("%s: part of the %v at %p is not mapped",
-                                                        context_.name(), size, address));
+    const CUdeviceptr begin = ToDevicePointer(address);
+    const CUdeviceptr end = begin + size.count();
+    for (const CUdeviceptr edge : {begin, end}) {
+      if (const CUdeviceptr cut = MappingAcross(edge); cut != 0) {
+        return absl::InvalidArgumentError(
+            absl::StrFormat("%s: the %v at %p cuts the extent of %v at %#x. Unmap it whole",
+                            context_.name(), size, address, mapped_.at(cut), cut));
+      }
     }
-    for (Bytes done; done < size; done += granule_) {
-      if (absl::Status status = UnmapGranule(ToDevicePointer(address) + done.count());
-          !status.ok()) {
+    for (CUdeviceptr at = begin; at != end; at += mapped_.at(at).count()) {
+      if (!mapped_.contains(at)) {
+        return absl::InvalidArgumentError(absl::StrFormat("%s: part of the %v at %p is not mapped",
+                                                          context_.name(), size, address));
+      }
+    }
+    for (CUdeviceptr at = begin; at != end;) {
+      const Bytes piece = mapped_.at(at);
+      if (absl::Status status = UnmapPiece(at); !status.ok()) {
         // A partial unmap cannot be undone. Any error but kAborted promises that the call had no
         // effect, so the device is marked as failed.
-        return done == 0_B ? status : context_.Fail(status.message());
+        return at == begin ? status : context_.Fail(status.message());
       }
+      at += piece.count();
     }
     return absl::OkStatus();
   });
@@ -132,33 +124,59 @@ absl::Status CudaAddressSpace::ShareWith(CUdevice peer) {
       return absl::OkStatus();
     }
     const CUmemAccessDesc access = AccessFor(peer);
-    for (const CUdeviceptr at : mapped_) {
-      TG_RETURN_IF_ERROR(context_.Call(driver_.MemSetAccess, at, granule_.count(), &access, 1));
+    for (const auto& [at, size] : mapped_) {
+      TG_RETURN_IF_ERROR(context_.Call(driver_.MemSetAccess, at, size.count(), &access, 1));
     }
     access_.push_back(access);
     return absl::OkStatus();
   });
 }
 
-Bytes CudaAddressSpace::MappedWithin(const std::byte* address, Bytes size) const {
-  const CUdeviceptr begin = ToDevicePointer(address);
-  return granule_ *
-         std::distance(mapped_.lower_bound(begin), mapped_.lower_bound(begin + size.count()));
+CUdeviceptr CudaAddressSpace::MappingAcross(CUdeviceptr edge) const {
+  const auto after = mapped_.lower_bound(edge);
+  if (after == mapped_.begin()) return 0;
+  const auto& [start, size] = *std::prev(after);
+  return start + size.count() > edge ? start : 0;
 }
 
-absl::Status CudaAddressSpace::MapGranule(CUdeviceptr address) {
-  const CUmemAllocationProp memory = MemoryOn(context_.device());
+bool CudaAddressSpace::AnyMapped(CUdeviceptr begin, Bytes size) const {
+  return MappingAcross(begin) != 0 ||
+         mapped_.lower_bound(begin) != mapped_.lower_bound(begin + size.count());
+}
+
+absl::Status CudaAddressSpace::TryMap(CUdeviceptr begin, Bytes size, Bytes piece,
+                                      const CUmemAllocationProp& memory) {
+  const CUdeviceptr end = begin + size.count();
+  absl::Status status;
+  for (CUdeviceptr at = begin; at < end && status.ok(); at += piece.count()) {
+    status = MapPiece(at, piece, memory);
+  }
+  if (status.ok()) {
+    status =
+        context_.Call(driver_.MemSetAccess, begin, size.count(), access_.data(), access_.size());
+  }
+  if (status.ok()) return status;
+  for (CUdeviceptr at = begin; at < end && mapped_.contains(at); at += piece.count()) {
+    if (const absl::Status undone = UnmapPiece(at); !undone.ok()) {
+      return context_.Fail(undone.message());
+    }
+  }
+  return status;
+}
+
+absl::Status CudaAddressSpace::MapPiece(CUdeviceptr address, Bytes size,
+                                        const CUmemAllocationProp& memory) {
   CUmemGenericAllocationHandle handle = 0;
-  TG_RETURN_IF_ERROR(context_.Call(driver_.MemCreate, &handle, granule_.count(), &memory, 0));
-  absl::Status status = context_.Call(driver_.MemMap, address, granule_.count(), 0, handle, 0);
-  if (status.ok()) mapped_.insert(address);
+  TG_RETURN_IF_ERROR(context_.Call(driver_.MemCreate, &handle, size.count(), &memory, 0));
+  absl::Status status = context_.Call(driver_.MemMap, address, size.count(), 0, handle, 0);
+  if (status.ok()) mapped_[address] = size;
   // Once the handle is released only the mapping keeps the memory alive, so unmapping frees it.
   status.Update(context_.Call(driver_.MemRelease, handle));
   return status;
 }
 
-absl::Status CudaAddressSpace::UnmapGranule(CUdeviceptr address) {
-  TG_RETURN_IF_ERROR(context_.Call(driver_.MemUnmap, address, granule_.count()));
+absl::Status CudaAddressSpace::UnmapPiece(CUdeviceptr address) {
+  TG_RETURN_IF_ERROR(context_.Call(driver_.MemUnmap, address, mapped_.at(address).count()));
   mapped_.erase(address);
   return absl::OkStatus();
 }

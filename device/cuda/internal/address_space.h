@@ -1,15 +1,15 @@
 // One device's reserved ranges and the memory mapped into them. Thread-safe.
 //
-// The driver unmaps only what it mapped in one piece, so each granule has a handle of its own.
+// The driver unmaps only what it mapped in one piece, so Map() gives each granule a handle of its
+// own, and MapExtent() gives one to the whole range.
 
 #ifndef TIDEGATE_DEVICE_CUDA_INTERNAL_ADDRESS_SPACE_H_
 #define TIDEGATE_DEVICE_CUDA_INTERNAL_ADDRESS_SPACE_H_
 
 #include <cstddef>
-#include <optional>
 #include <vector>
 
-#include "absl/container/btree_set.h"
+#include "absl/container/btree_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tidegate/base/bytes.h"
@@ -19,19 +19,17 @@
 
 namespace tidegate::internal {
 
-// The driver's unit of mapping, or nothing if the device cannot map. It starts no context.
-absl::StatusOr<std::optional<Bytes>> QueryCudaGranularity(const CudaDriver& driver,
-                                                          CUdevice device);
-
 class CudaAddressSpace {
  public:
-  // `context` must outlive this object. REQUIRES: the device can map in units of `granule`.
-  CudaAddressSpace(CudaContext& context, Bytes granule);
+  // `context` must outlive this object. REQUIRES: the device can map in units of `granule` with
+  // each of `choices`, which are in order of preference.
+  CudaAddressSpace(CudaContext& context, Bytes granule, std::vector<CUmemAllocationProp> choices);
 
   // These behave as Backend's methods do.
   absl::StatusOr<std::byte*> Reserve(Bytes size);
   absl::Status Unreserve(std::byte* address, Bytes size);
-  absl::Status Map(std::byte* address, Bytes size);
+  absl::Status Map(std::byte* address, Bytes size) { return MapPieces(address, size, granule_); }
+  absl::Status MapExtent(std::byte* address, Bytes size) { return MapPieces(address, size, size); }
   absl::Status Unmap(std::byte* address, Bytes size);
 
   // Gives the device `peer` access to present and future mappings. cuCtxEnablePeerAccess() does not
@@ -43,11 +41,19 @@ class CudaAddressSpace {
   template <typename Work>
   absl::Status WithRange(const std::byte* address, Bytes size, Work work);
 
-  // These three also require that the context is current.
-  Bytes MappedWithin(const std::byte* address, Bytes size) const
+  // Maps the range with one physical allocation for each `piece` of it.
+  absl::Status MapPieces(std::byte* address, Bytes size, Bytes piece);
+
+  // Returns the start of the mapping that has bytes on both sides of `edge`, or 0.
+  CUdeviceptr MappingAcross(CUdeviceptr edge) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool AnyMapped(CUdeviceptr begin, Bytes size) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // These three also require that the context is current. TryMap() undoes its work if it fails.
+  absl::Status TryMap(CUdeviceptr begin, Bytes size, Bytes piece, const CUmemAllocationProp& memory)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status MapGranule(CUdeviceptr address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status UnmapGranule(CUdeviceptr address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status MapPiece(CUdeviceptr address, Bytes size, const CUmemAllocationProp& memory)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status UnmapPiece(CUdeviceptr address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   CudaContext& context_;
   const CudaDriver& driver_;
@@ -55,7 +61,10 @@ class CudaAddressSpace {
 
   // This is held across slow driver calls, so no submission, record or query takes it.
   Mutex mutex_;
-  absl::btree_set<CUdeviceptr> mapped_ ABSL_GUARDED_BY(mutex_);
+  // The size of each of the driver's mappings, by its address.
+  absl::btree_map<CUdeviceptr, Bytes> mapped_ ABSL_GUARDED_BY(mutex_);
+  // The ways to create memory. One is dropped when it has failed where a later one worked.
+  std::vector<CUmemAllocationProp> choices_ ABSL_GUARDED_BY(mutex_);
   // The devices that may read and write each new mapping.
   std::vector<CUmemAccessDesc> access_ ABSL_GUARDED_BY(mutex_);
 };

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/status.h"
+#include "tidegate/device/cuda/internal/allocation_properties.h"
 #include "tidegate/device/cuda/internal/errors.h"
 
 namespace tidegate::internal {
@@ -23,18 +24,19 @@ constexpr Bytes kPlainGranule = 2_MiB;
 constexpr Bytes kSmallestGranule = 256_B;
 
 absl::StatusOr<DeviceInfo> Describe(const CudaDriver& driver, int ordinal, CUdevice device,
-                                    std::optional<Bytes> granule) {
+                                    std::optional<Bytes> granule,
+                                    std::optional<Bytes> granularity) {
   std::array<char, 256> description{};
   size_t memory = 0;
   TG_RETURN_IF_ERROR(CallCuda(driver, driver.DeviceGetName, description.data(),
                               static_cast<int>(description.size() - 1), device));
   TG_RETURN_IF_ERROR(CallCuda(driver, driver.DeviceTotalMem, &memory, device));
-  TG_ASSIGN_OR_RETURN(const std::optional<Bytes> granularity, QueryCudaGranularity(driver, device));
   DeviceInfo info{.name = absl::StrCat("cuda:", ordinal),
                   .description = description.data(),
                   .memory = Bytes(memory),
                   .granule = granule.value_or(granularity.value_or(kPlainGranule)),
-                  .can_map = granularity.has_value()};
+                  .can_map = granularity.has_value(),
+                  .has_extents = granularity.has_value()};
   const Bytes unit = granularity.value_or(kSmallestGranule);
   if (!std::has_single_bit(info.granule.count()) || info.granule % unit != 0_B) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -47,16 +49,22 @@ absl::StatusOr<DeviceInfo> Describe(const CudaDriver& driver, int ordinal, CUdev
 }  // namespace
 
 CudaBackend::Device::Device(const CudaDriver& driver, CUdevice device, DeviceInfo description)
-    : info(std::move(description)), context(driver, device, info.name), kernels(context) {
-  if (info.can_map) address_space.emplace(context, info.granule);
-}
+    : info(std::move(description)),
+      context(driver, device, info.name),
+      kernels(context),
+      waker(context) {}
 
 absl::Status CudaBackend::FindDevices(std::optional<Bytes> granule) {
   for (int ordinal = 0; ordinal < device_count(); ++ordinal) {
     CUdevice device = 0;
     TG_RETURN_IF_ERROR(CallCuda(driver_, driver_.DeviceGet, &device, ordinal));
-    TG_ASSIGN_OR_RETURN(DeviceInfo info, Describe(driver_, ordinal, device, granule));
-    devices_.emplace_back(driver_, device, std::move(info));
+    TG_ASSIGN_OR_RETURN(const auto properties, QueryCudaAllocationProperties(driver_, device));
+    std::optional<Bytes> granularity;
+    if (properties) granularity = properties->granularity;
+    TG_ASSIGN_OR_RETURN(DeviceInfo info, Describe(driver_, ordinal, device, granule, granularity));
+    Device& added = devices_.emplace_back(driver_, device, std::move(info));
+    if (properties)
+      added.address_space.emplace(added.context, added.info.granule, properties->choices);
   }
   return absl::OkStatus();
 }

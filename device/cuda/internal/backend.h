@@ -24,6 +24,7 @@
 #include "tidegate/device/cuda/internal/context.h"
 #include "tidegate/device/cuda/internal/driver.h"
 #include "tidegate/device/cuda/internal/kernel_cache.h"
+#include "tidegate/device/cuda/internal/waker.h"
 #include "tidegate/device/handles.h"
 #include "tidegate/device/kernel.h"
 
@@ -31,7 +32,8 @@ namespace tidegate::internal {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const CudaDriver& driver) : driver_(driver) {}
+  CudaBackend(const CudaDriver& driver, bool blocking_events)
+      : driver_(driver), blocking_events_(blocking_events) {}
 
   // Must be called once, before any other method. It starts no context.
   absl::Status FindDevices(std::optional<Bytes> granule);
@@ -52,12 +54,14 @@ class CudaBackend final : public Backend {
   absl::StatusOr<bool> QueryEvent(EventHandle event) override;
   absl::Status WaitEvent(StreamHandle stream, EventHandle event) override;
   absl::Status Link(StreamHandle from, EventHandle via, StreamHandle to) override;
+  bool WakeOnCompletion(EventHandle event, absl::AnyInvocable<void() &&> wake) override;
 
   absl::StatusOr<std::byte*> Allocate(int device, Bytes size) override;
   absl::Status Free(int device, std::byte* address, Bytes size) override;
   absl::StatusOr<std::byte*> Reserve(int device, Bytes size) override;
   absl::Status Unreserve(int device, std::byte* address, Bytes size) override;
   absl::Status Map(int device, std::byte* address, Bytes size) override;
+  absl::Status MapExtent(int device, std::byte* address, Bytes size) override;
   absl::Status Unmap(int device, std::byte* address, Bytes size) override;
   absl::Status EnablePeerAccess(int device, int owner) override;
   absl::Status Pin(std::byte* address, Bytes size) override;
@@ -77,6 +81,7 @@ class CudaBackend final : public Backend {
     const DeviceInfo info;
     CudaContext context;
     CudaKernelCache kernels;
+    CudaWaker waker;
     // Unset if the device has no virtual memory management.
     std::optional<CudaAddressSpace> address_space;
     // The id of the legacy stream, or 0 until the driver has been asked.
@@ -102,6 +107,7 @@ class CudaBackend final : public Backend {
   }
 
   const CudaDriver driver_;
+  const bool blocking_events_;
   std::deque<Device> devices_;  // Fixed by FindDevices().
   std::atomic<int> pinning_device_ = -1;
 };

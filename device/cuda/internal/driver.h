@@ -33,6 +33,7 @@
   X(EventElapsedTime, 2000)           \
   X(EventQuery, 2000)                 \
   X(EventRecord, 2000)                \
+  X(EventSynchronize, 2000)           \
   X(GetErrorName, 6000)               \
   X(GetErrorString, 6000)             \
   X(Init, 2000)                       \

@@ -48,6 +48,11 @@ absl::Status CudaBackend::Map(int device, std::byte* address, Bytes size) {
   return space->Map(address, size);
 }
 
+absl::Status CudaBackend::MapExtent(int device, std::byte* address, Bytes size) {
+  TG_ASSIGN_OR_RETURN(CudaAddressSpace* const space, FindAddressSpace(device));
+  return space->MapExtent(address, size);
+}
+
 absl::Status CudaBackend::Unmap(int device, std::byte* address, Bytes size) {
   TG_ASSIGN_OR_RETURN(CudaAddressSpace* const space, FindAddressSpace(device));
   return space->Unmap(address, size);

@@ -1,6 +1,7 @@
 // CudaBackend's streams and events.
 
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -64,7 +65,9 @@ absl::StatusOr<StreamInfo> CudaBackend::DescribeStream(StreamHandle stream) {
 
 absl::StatusOr<EventHandle> CudaBackend::CreateEvent(int device) {
   CUevent event = nullptr;
-  TG_RETURN_IF_ERROR(CallRelaxed(device, driver_.EventCreate, &event, CU_EVENT_DISABLE_TIMING));
+  const unsigned int flags =
+      CU_EVENT_DISABLE_TIMING | (blocking_events_ ? CU_EVENT_BLOCKING_SYNC : CU_EVENT_DEFAULT);
+  TG_RETURN_IF_ERROR(CallRelaxed(device, driver_.EventCreate, &event, flags));
   return EventHandle{.native = event, .device = device};
 }
 
@@ -84,6 +87,8 @@ absl::StatusOr<absl::Duration> CudaBackend::ElapsedTime(EventHandle from, EventH
 }
 
 absl::Status CudaBackend::DestroyEvent(EventHandle event) {
+  TG_ASSIGN_OR_RETURN(Device* const device, FindDevice(event.device));
+  if (device->waker.DeferDestruction(Native(event))) return absl::OkStatus();
   return CallRelaxed(event.device, driver_.EventDestroy, Native(event));
 }
 
@@ -141,6 +146,11 @@ absl::Status CudaBackend::Link(StreamHandle from, EventHandle via, StreamHandle 
   }
   TG_RETURN_IF_ERROR(Call(from.device, driver_.EventRecord, Native(via), Native(from)));
   return Call(to.device, driver_.StreamWaitEvent, Native(to), Native(via), CU_EVENT_WAIT_DEFAULT);
+}
+
+bool CudaBackend::WakeOnCompletion(EventHandle event, absl::AnyInvocable<void() &&> wake) {
+  const absl::StatusOr<Device*> device = FindDevice(event.device);
+  return blocking_events_ && device.ok() && (*device)->waker.Add(Native(event), std::move(wake));
 }
 
 }  // namespace tidegate::internal

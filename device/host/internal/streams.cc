@@ -135,6 +135,21 @@ absl::Status HostStreams::WaitEvent(StreamHandle stream, EventHandle event) {
                 [awaited = std::move(awaited)] { awaited.queue->AwaitFinished(awaited.count); });
 }
 
+bool HostStreams::WakeOnCompletion(EventHandle event, WorkQueue::Task wake) {
+  const absl::StatusOr<Event*> found = Find(event);
+  if (!found.ok()) return false;
+  Event& state = **found;
+  MutexLock lock(state.mutex);
+  const Position awaited = state.recorded;
+  lock.Unlock();
+  if (awaited.reached()) {
+    std::move(wake)();
+  } else {
+    awaited.queue->WakeWhenFinished(awaited.count, std::move(wake));
+  }
+  return true;
+}
+
 absl::StatusOr<std::shared_ptr<WorkQueue>> HostStreams::Find(StreamHandle stream) {
   const MutexLock lock(mutex_);
   const auto found = streams_.find(stream.native);

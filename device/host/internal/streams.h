@@ -39,6 +39,7 @@ class HostStreams {
   static absl::StatusOr<bool> QueryEvent(EventHandle event);
   static absl::StatusOr<absl::Duration> ElapsedTime(EventHandle from, EventHandle to);
   absl::Status WaitEvent(StreamHandle stream, EventHandle event);
+  static bool WakeOnCompletion(EventHandle event, WorkQueue::Task wake);
 
  private:
   struct Stream {

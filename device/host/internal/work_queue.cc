@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/thread.h"
@@ -46,6 +47,17 @@ void WorkQueue::AwaitFinished(uint64_t count) {
   }
 }
 
+void WorkQueue::WakeWhenFinished(uint64_t count, Task wake) {
+  MutexLock lock(mutex_);
+  wake_at_.store(std::min(wake_at_.load(), count));
+  if (!HasFinished(count)) {
+    wakes_.emplace(count, std::move(wake));
+    return;
+  }
+  lock.Unlock();
+  std::move(wake)();
+}
+
 void WorkQueue::Run() {
   std::deque<Task> batch;
   while (TakeBatch(batch)) {
@@ -66,12 +78,17 @@ bool WorkQueue::TakeBatch(std::deque<Task>& batch) {
 
 void WorkQueue::FinishOne() {
   if (++finished_ < wake_at_.load()) return;
+  std::vector<Task> due;
   {
-    // Every waiter wakes, and those that need a later task set wake_at_ again.
     const MutexLock lock(mutex_);
-    wake_at_.store(kNobodyWaits);
+    while (!wakes_.empty() && HasFinished(wakes_.begin()->first)) {
+      due.push_back(std::move(wakes_.extract(wakes_.begin()).mapped()));
+    }
+    // Every waiting thread wakes, and those that need a later task set wake_at_ again.
+    wake_at_.store(wakes_.empty() ? kNobodyWaits : wakes_.begin()->first);
   }
   has_progress_.notify_all();
+  for (Task& wake : due) std::move(wake)();
 }
 
 }  // namespace tidegate::internal

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <map>
 #include <memory>
 #include <string_view>
 
@@ -37,6 +38,8 @@ class WorkQueue {
   bool HasFinished(uint64_t count) const { return finished_.load() >= count; }
   // Sleeps until HasFinished(count).
   void AwaitFinished(uint64_t count);
+  // Calls `wake` as soon as HasFinished(count): here, or on the queue's thread between two tasks.
+  void WakeWhenFinished(uint64_t count, Task wake);
 
  private:
   static constexpr uint64_t kNobodyWaits = std::numeric_limits<uint64_t>::max();
@@ -51,6 +54,8 @@ class WorkQueue {
   std::condition_variable has_work_;
   std::condition_variable has_progress_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  // By the count that each waits for.
+  std::multimap<uint64_t, Task> wakes_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<uint64_t> submitted_ = 0;  // Written under mutex_.
 
@@ -58,7 +63,7 @@ class WorkQueue {
   // and then loads finished_, while the queue's thread stores finished_ and then loads wake_at_.
   // Sequential consistency makes one of them see the other's store, so no wake-up is lost.
   alignas(64) std::atomic<uint64_t> finished_ = 0;
-  // The lowest count that any thread is waiting for. It is written under mutex_.
+  // The lowest count that any thread or wake-up is waiting for. It is written under mutex_.
   std::atomic<uint64_t> wake_at_ = kNobodyWaits;
 };
 

@@ -28,7 +28,8 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(Sim("Prompt", {.schedule = kPrompt, .devices = 2}),
                     Sim("Uneven", {.schedule = kUneven, .devices = 2, .granule = 2_MiB}),
                     Sim("Starving", {.schedule = kStarving, .devices = 2, .can_map = false}),
-                    Sim("LastMoment", {.schedule = kLastMoment, .devices = 2})),
+                    Sim("LastMoment", {.schedule = kLastMoment, .devices = 2}),
+                    Sim("Extents", {.devices = 2, .has_extents = true})),
     testing::PrintToStringParamName());
 
 // The order in which "ab" on one stream and "xy" on another run.
