@@ -114,7 +114,7 @@ absl::Status Graph::Wait(const Stream& stream, Point point) {
   // orders.
   if (source == stream || !member.capturing) return absl::OkStatus();
   // The event only becomes an edge of the graph. It is never published, and no frontier moves.
-  TG_ASSIGN_OR_RETURN(const auto event, service_.table().events().Acquire(source.device()));
+  TG_ASSIGN_OR_RETURN(const auto event, service_.table().link_events().Acquire(source.device()));
   return service_.backend().Link(source.handle(), event->handle, stream.handle());
 }
 

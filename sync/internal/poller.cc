@@ -1,51 +1,46 @@
 #include "tidegate/sync/internal/poller.h"
 
 #include <algorithm>
-#include <chrono>
-#include <limits>
 #include <utility>
 
+#include "tidegate/base/clock.h"
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/internal/spin_lock.h"
 #include "tidegate/base/internal/thread.h"
+#include "tidegate/sync/internal/pacer.h"
 
 namespace tidegate::internal {
 namespace {
 
-using std::chrono::steady_clock;
-
-constexpr Epoch kEveryEpoch{std::numeric_limits<uint64_t>::max()};
-
 // Callbacks may queue further callbacks. This limits how many such rounds are run.
 constexpr int kMostRounds = 100;
-
-// Returns how long to sleep between rounds. The minimum lets many releases share one event, and the
-// maximum bounds their latency.
-steady_clock::duration PauseAfter(steady_clock::duration without_progress) {
-  return std::clamp<steady_clock::duration>(without_progress / 4, std::chrono::microseconds(100),
-                                            std::chrono::microseconds(1600));
-}
 
 }  // namespace
 
 Poller::Poller(TimelineTable& table, Polling polling) : table_(table), polling_(polling) {
   if (polling == Polling::kManual) return;
   const MutexLock lock(mu_);
-  absl::StatusOr<std::thread> thread = StartThread("tidegate-poller", [this] { Loop(); });
+  absl::StatusOr<std::thread> thread = StartThread("tidegate-poller", [this] {
+    Loop();
+    const MutexLock ending(mu_);
+    running_ = false;
+    stopped_.notify_all();
+  });
   start_status_ = thread.status();
   running_ = thread.ok();
   if (running_) thread_ = *std::move(thread);
 }
 
-void Poller::Watch(std::span<Timeline* const> timelines) {
-  const MutexLock lock(mu_);
-  watched_.insert(watched_.end(), timelines.begin(), timelines.end());
-  // The thread checks for work and parks under this lock, so it cannot miss these timelines.
-  if (parked_) wake_.notify_one();
+void Poller::Announce(Timeline& timeline, WaiterQueue::Attention was) {
+  if (was == WaiterQueue::Attention::kUnwatched) {
+    const MutexLock lock(mu_);
+    watched_.push_back(&timeline);
+  }
+  table_.alarm()->Nudge();
 }
 
-bool Poller::Round() {
+bool Poller::Round(bool on_thread) {
   if (CallbackScope::active()) return false;
   ++table_.counters().poll_rounds;
   std::vector<Timeline*> timelines;
@@ -54,7 +49,10 @@ bool Poller::Round() {
     timelines.swap(watched_);
   }
   // All are refreshed before any is drained, because one event can complete other streams' points.
-  for (Timeline* timeline : timelines) timeline->TryRefresh(timeline->waiters().newest());
+  for (Timeline* timeline : timelines) {
+    if (on_thread && polling_ == Polling::kDefault) timeline->waiters().MarkSeen();
+    timeline->TryRefresh(timeline->waiters().newest());
+  }
 
   Waiters ready;
   std::vector<Timeline*> failed;
@@ -64,7 +62,13 @@ bool Poller::Round() {
     failed.push_back(timeline);
     return true;
   });
-  if (!timelines.empty()) Watch(timelines);
+  if (!timelines.empty()) {
+    MutexLock lock(mu_);
+    watched_.insert(watched_.end(), timelines.begin(), timelines.end());
+    lock.Unlock();
+    // The thread may have planned its sleep while these were out of the list.
+    if (!on_thread) table_.alarm()->Nudge();
+  }
 
   const bool ran = !ready.batches.empty() || !ready.callbacks.empty() || !failed.empty();
   Run(std::move(ready), absl::OkStatus());
@@ -105,44 +109,51 @@ void Poller::Run(Waiters waiters, const absl::Status& status) {
 }
 
 void Poller::Loop() {
-  MutexLock lock(mu_);
-  steady_clock::time_point last_progress = steady_clock::now();
-  while (!stopping_) {
-    if (watched_.empty()) {
-      parked_ = true;
-      while (!stopping_ && watched_.empty()) mu_.Wait(wake_);
-      parked_ = false;
-      last_progress = steady_clock::now();
+  Alarm& alarm = *table_.alarm();
+  Pacer pacer(table_);
+  std::vector<Timeline*> watched;
+  bool nudged = false;
+  while (true) {
+    const bool nudged_before = std::exchange(nudged, alarm.Reset());
+    MutexLock lock(mu_);
+    if (stopping_) return;
+    const bool idle = watched_.empty();
+    lock.Unlock();
+    if (idle) {
+      pacer.NoteRound(Clock::Monotonic().Now());  // Another thread's round may have ended a wait.
+      alarm.Doze(absl::InfiniteDuration());
       continue;
     }
-    lock.Unlock();
-    const bool progressed = Round();
+    Round(/*on_thread=*/true);
     if (polling_ == Polling::kLowLatency) {
       CpuRelax();
-      lock.Lock();
       continue;
     }
-    const steady_clock::time_point now = steady_clock::now();
-    if (progressed) last_progress = now;
+    const absl::Duration now = Clock::Monotonic().Now();
+    pacer.NoteRound(now);
     lock.Lock();
-    // The thread sleeps even if nothing is left to poll. If it parked at once, a steady flow of
-    // releases would pay for waking it each time.
-    mu_.AwaitFor(wake_, absl::FromChrono(PauseAfter(now - last_progress)),
-                 [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return stopping_; });
+    watched = watched_;
+    lock.Unlock();
+    // While releases flow in, the thread polls at a fixed pace and ignores nudges. It does so once
+    // more when nothing is left to poll. Otherwise each release would pay for waking it.
+    if (watched.empty() || (nudged && nudged_before)) {
+      alarm.Sleep(kBatchingPause);
+    } else {
+      alarm.Doze(pacer.Plan(watched, now));
+    }
   }
-  running_ = false;
-  wake_.notify_all();
 }
 
 bool Poller::StopThread(absl::Duration timeout) {
   const MutexLock lock(mu_);
   stopping_ = true;
-  wake_.notify_all();
+  table_.alarm()->Ring();
   if (thread_.get_id() == std::this_thread::get_id()) return false;
   // Wait a little even for a zero timeout, so that a thread which is only finishing its round is
   // not taken for stuck.
   const absl::Duration wait = std::clamp(timeout, absl::Milliseconds(250), absl::Hours(24 * 365));
-  if (!mu_.AwaitFor(wake_, wait, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return !running_; }))
+  if (!mu_.AwaitFor(stopped_, wait,
+                    [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return !running_; }))
     return false;
   if (thread_.joinable()) thread_.join();
   return true;

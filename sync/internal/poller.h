@@ -8,7 +8,6 @@
 #define TIDEGATE_SYNC_INTERNAL_POLLER_H_
 
 #include <condition_variable>
-#include <span>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -35,14 +34,14 @@ class Poller {
   // Queues a Release or a Callback, given as an rvalue, to run once `epoch` is complete.
   template <typename Waiter>
   void Add(Timeline& timeline, Epoch epoch, Waiter&& waiter) {
-    if (timeline.waiters().Add(epoch, std::forward<Waiter>(waiter))) [[unlikely]] {
-      Timeline* const watched = &timeline;
-      Watch({&watched, 1});
+    const WaiterQueue::Attention was = timeline.waiters().Add(epoch, std::forward<Waiter>(waiter));
+    if (was != WaiterQueue::Attention::kDue) [[unlikely]] {
+      Announce(timeline, was);
     }
   }
 
   // Polls once, and returns whether any callback ran. Inside a callback it does nothing.
-  bool Round();
+  bool Round() { return Round(/*on_thread=*/false); }
 
   // Runs rounds while they find work. Callbacks may queue each other without end, so it stops after
   // many rounds, and then returns false.
@@ -57,7 +56,10 @@ class Poller {
   void Abandon(const absl::Status& why);
 
  private:
-  void Watch(std::span<Timeline* const> timelines);
+  void Announce(Timeline& timeline, WaiterQueue::Attention was);
+  // Round(), which says whether it is the polling thread's own.
+  bool Round(bool on_thread);
+  // The polling thread runs this until StopThread().
   void Loop();
   void Run(Waiters waiters, const absl::Status& status);
 
@@ -66,10 +68,9 @@ class Poller {
   absl::Status start_status_;  // Set only by the constructor.
 
   Mutex mu_;
-  std::condition_variable wake_;
+  std::condition_variable stopped_;
   // The timelines that have waiters. A round takes them out of this list while it polls them.
   std::vector<Timeline*> watched_ ABSL_GUARDED_BY(mu_);
-  bool parked_ ABSL_GUARDED_BY(mu_) = false;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
   bool running_ ABSL_GUARDED_BY(mu_) = false;
   std::thread thread_ ABSL_GUARDED_BY(mu_);

@@ -182,6 +182,7 @@ absl::Status Timeline::Finish(Epoch epoch) {
         "Complete() takes a point from Issue(), and takes it only once");
   }
   while (finished_early_.erase(Next(completed())) > 0) CompleteThrough(Next(completed()));
+  if (waiters_.oldest() <= completed()) table_.alarm()->Nudge();
   return absl::OkStatus();
 }
 
@@ -191,6 +192,10 @@ absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoc
   if (failed()) return failure();
   if (epoch > sealed_) TG_RETURN_IF_ERROR(Seal().status());
   if (epoch <= completed()) return nullptr;
+  return CoveringEvent(epoch);
+}
+
+const std::shared_ptr<const SealedEvent>& Timeline::CoveringEvent(Epoch epoch) const {
   return *std::ranges::lower_bound(events_, epoch, {},
                                    [](const auto& event) { return event->point.epoch(); });
 }
@@ -232,6 +237,17 @@ void Timeline::TryRefresh(Epoch wanted) {
   if (!mu_.TryLock()) return;
   const MutexLock lock(mu_, std::adopt_lock);
   RefreshLocked(wanted).IgnoreError();
+}
+
+std::shared_ptr<const SealedEvent> Timeline::TryFindAwaitedEvent() {
+  if (!mu_.TryLock()) return nullptr;
+  const MutexLock lock(mu_, std::adopt_lock);
+  const Epoch oldest = waiters_.oldest();
+  if (tenant_.kind == Tenant::Kind::kHost || oldest <= completed() ||
+      std::max(oldest, waiters_.newest()) > sealed_) {
+    return nullptr;
+  }
+  return CoveringEvent(oldest);
 }
 
 void Timeline::Fail(const absl::Status& cause) {

@@ -140,6 +140,9 @@ class Timeline : public InlineState {
   // Calls Refresh() unless another thread has the lock. Errors are dropped: each is either kept as
   // the timeline's failure, or goes away on a later try.
   void TryRefresh(Epoch wanted);
+  // Returns the unfinished event that the oldest waiter needs. Returns null if there is none, if
+  // some waiter's epoch is still open, or if another thread has the lock.
+  std::shared_ptr<const SealedEvent> TryFindAwaitedEvent();
 
   // Marks the timeline as failed. Only the first cause is kept. It takes no stream's lock.
   void Fail(const absl::Status& cause);
@@ -172,6 +175,10 @@ class Timeline : public InlineState {
   // Asks the driver which events have finished, and completes their points.
   absl::Status PollEvents() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::StatusOr<size_t> CountFinishedEvents() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Returns the oldest event that covers `epoch`. REQUIRES: it is sealed, and was not complete when
+  // the lock was taken.
+  const std::shared_ptr<const SealedEvent>& CoveringEvent(Epoch epoch) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void DropFinishedEvents() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Opens the next epoch, and returns the point of the one that it closed.
   Point Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

@@ -6,7 +6,10 @@
 
 namespace tidegate::internal {
 
-TimelineTable::TimelineTable(Backend& backend) : backend_(backend), events_(backend) { AddSlot(); }
+TimelineTable::TimelineTable(Backend& backend)
+    : backend_(backend), events_(backend), link_events_(backend) {
+  AddSlot();
+}
 
 void TimelineTable::ForEach(absl::FunctionRef<void(Timeline&)> visit) const {
   for (size_t slot = 0; slot < size_; ++slot) visit(*Find(static_cast<StreamId>(slot)));
@@ -53,6 +56,7 @@ void TimelineTable::NoteFailure(Timeline& failed) {
   ++failures_;
   FailFollowers(failed);
   notifier_.Notify();
+  alarm_->Nudge();
 }
 
 void TimelineTable::SpreadFailures() {

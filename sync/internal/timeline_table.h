@@ -17,6 +17,7 @@
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/mutex.h"
 #include "tidegate/device/backend.h"
+#include "tidegate/sync/internal/alarm.h"
 #include "tidegate/sync/internal/event_pool.h"
 #include "tidegate/sync/internal/timeline.h"
 #include "tidegate/sync/point.h"
@@ -78,9 +79,14 @@ class TimelineTable {
 
   Backend& backend() const { return backend_; }
   EventPool& events() { return events_; }
+  // The events for Backend::Link(), which may not be ones that a wake-up has watched.
+  EventPool& link_events() { return link_events_; }
   Counters& counters() { return counters_; }
   // Is notified when host work finishes or a stream fails. Polling the driver would show neither.
   Notifier& notifier() { return notifier_; }
+  // Wakes the polling thread. It is shared with the backend's wake-ups, which may outlive the
+  // table.
+  const std::shared_ptr<Alarm>& alarm() const { return alarm_; }
 
  private:
   static constexpr size_t kPageSize = 256;
@@ -93,8 +99,10 @@ class TimelineTable {
   std::array<std::atomic<Page*>, kPageSize> directory_{};
   std::atomic<size_t> size_ = 0;
   EventPool events_;
+  EventPool link_events_;
   Counters counters_;
   Notifier notifier_;
+  const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
 
   Mutex mu_;
   std::vector<std::unique_ptr<Page>> pages_ ABSL_GUARDED_BY(mu_);

@@ -12,11 +12,16 @@ void MoveThrough(Epoch through, absl::btree_multimap<Epoch, T>& from, std::vecto
 
 }  // namespace
 
-bool WaiterQueue::Add(Epoch epoch, Callback&& callback) {
+WaiterQueue::Attention WaiterQueue::Add(Epoch epoch, Callback&& callback) {
   const SpinLockHolder lock(lock_);
   callbacks_.emplace(epoch, std::move(callback));
   newest_ = std::max(newest_, epoch);
-  return !std::exchange(watched_, true);
+  return std::exchange(attention_, Attention::kDue);
+}
+
+void WaiterQueue::MarkSeen() {
+  const SpinLockHolder lock(lock_);
+  if (attention_ == Attention::kDue) attention_ = Attention::kSeen;
 }
 
 void WaiterQueue::StartBatch(Epoch epoch) {
@@ -34,8 +39,17 @@ bool WaiterQueue::Take(Epoch through, Waiters& out) {
     out.batches.push_back(std::exchange(open_batch_, {}));
   }
   MoveThrough(through, callbacks_, out.callbacks);
-  watched_ = !open_batch_.empty() || !batches_.empty() || !callbacks_.empty();
-  return watched_;
+  const bool any_left = !open_batch_.empty() || !batches_.empty() || !callbacks_.empty();
+  if (!any_left) attention_ = Attention::kUnwatched;
+  return any_left;
+}
+
+Epoch WaiterQueue::oldest() const {
+  const SpinLockHolder lock(lock_);
+  Epoch oldest = open_batch_.empty() ? kEveryEpoch : open_epoch_;
+  if (!batches_.empty()) oldest = std::min(oldest, batches_.begin()->first);
+  if (!callbacks_.empty()) oldest = std::min(oldest, callbacks_.begin()->first);
+  return oldest;
 }
 
 Epoch WaiterQueue::newest() const {

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -24,6 +25,8 @@ namespace tidegate::internal {
 using Release = absl::AnyInvocable<void() &&>;
 using Callback = absl::AnyInvocable<void(const absl::Status&) &&>;
 
+inline constexpr Epoch kEveryEpoch{std::numeric_limits<uint64_t>::max()};
+
 // Releases and callbacks that have been taken out of a queue.
 struct Waiters {
   std::vector<std::vector<Release>> batches;
@@ -32,22 +35,37 @@ struct Waiters {
 
 class WaiterQueue {
  public:
-  // Both return true if the poller was not watching this queue. The caller must then tell it to.
-  [[nodiscard]] bool Add(Epoch epoch, Release&& release) {
+  // What the poller knows of the queue.
+  enum class Attention : uint8_t {
+    // The poller must be told to watch it.
+    kUnwatched,
+    // The poller has seen every waiter, and must be nudged for another.
+    kSeen,
+    // The poller will look at it again in any case.
+    kDue,
+  };
+
+  // Both return the state before the call, on which the caller must act.
+  [[nodiscard]] Attention Add(Epoch epoch, Release&& release) {
     const SpinLockHolder lock(lock_);
     if (epoch != open_epoch_ || open_batch_.size() == kBatchSize) [[unlikely]] {
       StartBatch(epoch);
     }
     open_batch_.push_back(std::move(release));
     ++releases_added_;
-    return !std::exchange(watched_, true);
+    return std::exchange(attention_, Attention::kDue);
   }
-  [[nodiscard]] bool Add(Epoch epoch, Callback&& callback);
+  [[nodiscard]] Attention Add(Epoch epoch, Callback&& callback);
+
+  // Call it before polling a watched queue, if the next waiter should cause a nudge.
+  void MarkSeen();
 
   // Moves whatever waits for epochs up to `through` into `out`. Returns false if that empties the
   // queue, which the poller must then stop watching.
   bool Take(Epoch through, Waiters& out);
 
+  // The lowest epoch that anything waits for, or kEveryEpoch.
+  Epoch oldest() const;
   // The highest epoch that anything has waited for.
   Epoch newest() const;
   uint64_t releases_added() const;
@@ -60,7 +78,7 @@ class WaiterQueue {
   void StartBatch(Epoch epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
   mutable SpinLock lock_;
-  bool watched_ ABSL_GUARDED_BY(lock_) = false;
+  Attention attention_ ABSL_GUARDED_BY(lock_) = Attention::kUnwatched;
   Epoch open_epoch_ ABSL_GUARDED_BY(lock_){};
   std::vector<Release> open_batch_ ABSL_GUARDED_BY(lock_);
   uint64_t releases_added_ ABSL_GUARDED_BY(lock_) = 0;
