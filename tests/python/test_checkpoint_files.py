@@ -1,11 +1,14 @@
 """Checkpoints whose files are replaced, deleted or overwritten while a model streams from them."""
 
 import ctypes
+import errno
 import gc
 import io
 import multiprocessing
 import os
 import resource
+import shutil
+import subprocess
 
 import pytest
 import safetensors.torch
@@ -75,6 +78,112 @@ def test_a_model_is_saved_over_its_own_checkpoint(tmp_path, limit, shard_size):
         handle.remove()
         for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
             assert torch.equal(each.to(DEVICE)(tokens).logits.cpu(), expected)
+
+
+def save_to_an_open_file(state, path):
+    with open(path, "wb") as file:
+        torch.save(state, file)
+
+
+PICKLERS = {
+    "by name": torch.save,
+    "to an open file": save_to_an_open_file,
+    "in the old format": lambda s, path: torch.save(s, path, _use_new_zipfile_serialization=False),
+}
+
+
+@under_each_limit
+@pytest.mark.parametrize("pickler", PICKLERS)
+@isolated
+def test_a_model_is_saved_over_its_own_pickle(tmp_path, limit, pickler):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=3, **sizes)
+    cls, path = transformers.AutoModelForCausalLM, tmp_path / "pytorch_model.bin"
+    plain, tokens = cls.from_config(config).eval(), torch.arange(8)[None].to(DEVICE)
+    config.save_pretrained(tmp_path)
+    torch.save(plain.state_dict(), path)
+    with torch.no_grad():
+        plain.lm_head.weight.mul_(2)
+        expected = plain.to(DEVICE)(tokens).logits.cpu()
+        del plain
+        model = tidegate.torch.from_pretrained(cls, tmp_path, **limit, device=DEVICE, host_budget=0)
+        model.lm_head.weight.mul_(2)
+        for _ in range(2):
+            PICKLERS[pickler](model.state_dict(), path)
+            assert torch.equal(model(tokens).logits.cpu(), expected)
+        tidegate.torch.handle_of(model).remove()
+        for each in (model, cls.from_pretrained(tmp_path)):
+            assert torch.equal(each.to(DEVICE)(tokens).logits.cpu(), expected)
+
+
+def write_at_the_start(path, mode):
+    with open(path, mode) as file:
+        file.write(b"new")
+
+
+def write_through_a_link(path):
+    (link := path.with_name("link")).symlink_to(path.name)
+    link.write_bytes(b"new")
+    assert link.is_symlink()
+
+
+def copy_over(path):
+    path.with_name("source").write_bytes(b"new")
+    shutil.copyfile(path.with_name("source"), path)
+
+
+#: Each with what it makes of the file's contents.
+WRITES = [
+    (lambda path: write_at_the_start(path, "wb"), lambda old: b"new"),
+    (lambda path: write_at_the_start(path, "r+b"), lambda old: b"new" + old[3:]),
+    (lambda path: write_at_the_start(path, "ab"), lambda old: old + b"new"),
+    (lambda path: os.close(os.open(path, os.O_WRONLY | os.O_TRUNC)), lambda old: b""),
+    (lambda path: os.truncate(path, 100), lambda old: old[:100]),
+    (write_through_a_link, lambda old: b"new"),
+    (copy_over, lambda old: b"new"),
+]
+
+
+@under_each_limit
+@isolated
+def test_what_this_process_writes_reaches_the_file_and_not_the_model(tmp_path, limit):
+    expected = output_of(layers().to(DEVICE))
+    for write, result in WRITES:
+        path = save(layers(), tmp_path)
+        path.chmod(0o640)
+        old = path.read_bytes()
+        model, handle = streamed(path, limit)
+        write(path)
+        assert torch.equal(output_of(model), expected)
+        assert (path.read_bytes() == result(old)) is True
+        assert path.stat().st_mode & 0o777 == 0o640
+        handle.remove()
+    assert sorted(os.listdir(tmp_path)) == ["link", "model.safetensors", "source"]
+
+
+@isolated
+def test_a_save_with_no_room_beside_the_checkpoint_loses_nothing(tmp_path):
+    path, expected = save(layers(), tmp_path), output_of(layers().to(DEVICE))
+    old = path.read_bytes()
+    model, _ = streamed(path, {"budget": "3MiB"})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    with pytest.raises(OSError, match="model.safetensors.*under another name") as caught:
+        torch.save(model.state_dict(), path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert (path.read_bytes() == old) is True and os.listdir(tmp_path) == [path.name]
+    assert torch.equal(output_of(model), expected)
+
+
+@isolated
+def test_a_checkpoint_that_is_no_longer_in_use_is_written_in_place(tmp_path):
+    path = save(layers(), tmp_path)
+    os.link(path, tmp_path / "second name")
+    streamed(path, {"budget": "3MiB"})[1].remove()
+    gc.collect()
+    path.write_bytes(b"new")
+    assert (tmp_path / "second name").stat().st_size == 3
 
 
 @under_each_limit
@@ -178,14 +287,15 @@ if DEVICE.type == "cpu":
 @under_each_limit
 @pytest.mark.parametrize("truncated", [False, True])
 @isolated
-def test_a_change_in_place_is_an_error_on_every_route(tmp_path, limit, truncated):
+def test_a_change_by_another_process_is_an_error_on_every_route(tmp_path, limit, truncated):
     plain = layers()
     path = save(plain, tmp_path)
     model, handle = streamed(path, limit)
     output_of(model)
     handle.park()
-    with open(path, "wb" if truncated else "r+b") as file:
-        file.write(b"" if truncated else safetensors.torch.save(layers(seed=1).state_dict()))
+    contents = b"" if truncated else safetensors.torch.save(layers(seed=1).state_dict())
+    another_process = ["dd", f"of={path}", *([] if truncated else ["conv=notrunc"])]
+    subprocess.run(another_process, input=contents, check=True)
 
     outcomes = {}
     for layer, (name, route) in zip(model, ROUTES.items(), strict=False):

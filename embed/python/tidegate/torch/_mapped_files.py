@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from tidegate._abi import tg_home_info
 from tidegate._c import Pointer
+from tidegate.torch._overwriting import protect
 
 # Without it, a file that is larger than the machine's memory cannot be mapped copy-on-write.
 _MAP_NORESERVE = 0x4000
@@ -60,6 +61,7 @@ class MappedFile:
         # Tensors may use it for as long as the interpreter runs.
         weakref.finalize(self, _libc.munmap, self.address, self.size).atexit = False  # type: ignore[misc]
         _files[self.address] = self
+        protect(*self.version[:2])
 
     def storage(self, start: int, size: int) -> UntypedStorage:
         # ctypes keeps a class for each length, so all of a file's storages use one.
