@@ -127,6 +127,35 @@ def test_a_model_that_cannot_join_leaves_the_others_as_they_were(offload):
     assert "_apply" not in vars(wide)
 
 
+@pytest.mark.parametrize("before, after", [(8, 3), (3, 8)])
+def test_a_second_call_changes_the_budget(offload, before, after):
+    models, expected = [zoo.Stack(12)], steps.evaluate(zoo.Stack(12).to(DEVICE))
+    handle = offload(models, before * zoo.LAYER)
+    assert offload(models, after * zoo.LAYER) is handle
+    for _ in range(3):
+        steps.assert_same(steps.evaluate(models[0]), expected)
+    assert (after - 2) * zoo.LAYER < handle.stats()["device_bytes"] <= after * zoo.LAYER
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"total_budget": "1GiB"},
+        {"host_budget": "1MiB"},
+        {"trainable": "home"},
+        {"split_above": "1MiB"},
+        {"trace": True},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_second_call_refuses_what_it_cannot_change(offload, change):
+    models = [zoo.Stack()]
+    handle = offload(models, 3 * zoo.LAYER)
+    with pytest.raises(ValueError, match=rf"{next(iter(change))}.*remove\(\)"):
+        offload(models, 4 * zoo.LAYER, **change)
+    assert handle.stats()["budget_bytes"] == 3 * zoo.LAYER
+
+
 def test_accelerates_offloading_on_top_is_refused(offload):
     pipeline = saved.text_to_image()
     offload(pipeline, size(pipeline) // 3)

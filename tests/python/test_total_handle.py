@@ -94,6 +94,38 @@ def test_the_latest_total_counts():
 
 
 @isolated
+def test_a_second_call_on_the_same_models_applies_its_numbers():
+    expected = sgd(Net().to(DEVICE))
+    models = [Net()]
+    handle = offload(models, 64 * MIB)
+    with pytest.raises(tidegate.BudgetError, match="total of 2 MiB"):
+        offload(models, 2 * MIB)
+    assert handle.stats()["total_budget_bytes"] == 64 * MIB
+
+    assert offload(models, TOTAL) is handle
+    assert sgd(models[0]) == expected
+    assert handle.stats()["total_bytes"] <= handle.stats()["total_budget_bytes"] == TOTAL
+
+    assert offload(models, 64 * MIB, budget=3 * MIB) is handle
+    models.append(Net())
+    assert offload(models, None) is handle is tidegate.torch.handle_of(models)
+    assert sgd(models[1]) == expected
+    stats = handle.stats()
+    assert stats["total_budget_bytes"] == 64 * MIB
+    assert stats["kinds"]["weights"]["device_bytes"] <= stats["budget_bytes"] == 3 * MIB
+
+
+@isolated
+def test_models_that_were_offloaded_apart_take_a_new_total_but_no_common_budget():
+    models = [Net(depth=1), Net(depth=1)]
+    handles = [offload(model, 64 * MIB) for model in models]
+    offload(models, TOTAL)
+    with pytest.raises(ValueError, match="offloaded apart"):
+        offload(models, 32 * MIB, budget=3 * MIB)
+    assert [handle.stats()["total_budget_bytes"] for handle in handles] == [TOTAL] * 2
+
+
+@isolated
 def test_a_lower_total_holds_though_little_is_scattered_over_much():
     offload(Net(depth=1), "1GiB").remove()
     scattered = [ones(MIB // 4) for _ in range(256)][::8]
@@ -301,6 +333,34 @@ def test_it_uses_an_allocator_that_is_installed_already():
     handle.remove()
     assert older.sum() == MIB
     assert next(iter(pools.values())).budget() == 96 * MIB
+
+
+@isolated
+def test_a_total_never_raises_the_allocators_budget():
+    (pool,) = tidegate.torch.install_allocator(40 * MIB, devices=[DEVICE]).values()
+    older = ones(24 * MIB)
+    with pytest.raises(ValueError, match="total_budget is 64 MiB.*40 MiB"):
+        offload(Net(depth=1), 64 * MIB)
+    assert pool.budget() == 40 * MIB
+    # The older tensor would come on top of this total.
+    models = [Net(depth=1)]
+    offload(models, 30 * MIB + 1)
+    assert pool.budget() == 40 * MIB
+    del older
+    offload(models, 20 * MIB + 1)
+    handle = offload(models, 40 * MIB)
+    assert handle.stats()["total_budget_bytes"] == 40 * MIB
+
+
+@pytest.mark.gpu
+@isolated
+def test_a_memory_fraction_outlasts_the_total():
+    handle = offload(Net(depth=1), "1GiB")
+    torch.cuda.set_per_process_memory_fraction(1 / 256)
+    handle.remove()
+    assert torch.cuda.get_per_process_memory_fraction() == 1 / 256
+    with pytest.raises(torch.OutOfMemoryError):
+        ones(128 * MIB)
 
 
 @pytest.mark.gpu

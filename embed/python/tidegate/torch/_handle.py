@@ -15,6 +15,7 @@ from tidegate.torch._components import models_in, roots_of
 from tidegate.torch._conversion import Conversions, residence_of
 from tidegate.torch._dynamo import watch_dynamo
 from tidegate.torch._inductor import watch_inductor
+from tidegate.torch._options import Options
 from tidegate.torch._patches import Patches, show_to_ddp
 from tidegate.torch._residence import Residence
 
@@ -29,6 +30,9 @@ class Handle(Traced, abc.ABC):
 
     As a context manager it calls `remove()` at the end.
     """
+
+    #: Those of the call that made it.
+    _options: Options
 
     def __init__(self, residence: Residence, calls: Calls, tracer: _c.Handle | None) -> None:
         super().__init__(tracer)

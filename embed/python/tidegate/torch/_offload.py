@@ -1,5 +1,6 @@
 """The one call."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -78,7 +79,8 @@ def offload(
     Raises:
         tidegate.BudgetError: A number is too small. Its `smallest_budget` would do.
         TypeError: A weight is of a kind that is not supported, such as a sparse one.
-        ValueError: The model is offloaded already, or does not match the checkpoint.
+        ValueError: The model is offloaded already, or does not match the checkpoint, or the total
+            is above the allocator's budget.
     """
     check_path("checkpoint", checkpoint)
     options = parse_options(
@@ -108,34 +110,78 @@ def offload_with(options: Options, given: object, checkpoint: Path | None = None
 
 
 def _join(options: Options, models: list[tuple[str, nn.Module]], handles: list[Handle]) -> Handle:
-    """Models that share a component share its budget, and the latest number counts."""
-    residence = handles[0]._residence
-    if residence.device != options.device:
-        raise ValueError(
-            f"some of the models are offloaded to {residence.device}, so the others cannot go to "
-            f"{options.device}. Give the same device"
-        )
-    if options.total_budget is not None or not isinstance(residence, BudgetResidence):
-        # A total is shared as it is.
-        new = [(name, model) for name, model in models if not handles_in(model)]
-        return _offload_module(options, Components(new), None) if new else handles[0]
-    if len(handles) > 1:
+    """Models that share a component share its budget, and the latest numbers count."""
+    for residence in (handle._residence for handle in handles):
+        if residence.device != options.device:
+            raise ValueError(
+                f"some of the models are offloaded to {residence.device}, so the others cannot go "
+                f"to {options.device}. Give the same device"
+            )
+    totals = [handle for handle in handles if isinstance(handle, TotalHandle)]
+    if len(handles) == 1 and (totals or options.total_budget is None):
+        _extend(handles[0], options, models)
+        return handles[0]
+    if options.total_budget is None and not totals:
         raise ValueError(
             f"the models already have {len(handles)} budgets of their own, which cannot become "
             "one. Give each a total_budget instead, which they share, or offload them together"
         )
-    before, policy = residence.model, residence.policy
+    if len(handles) > 1 and options.budget is not None:
+        raise ValueError(
+            "the models were offloaded apart, so they cannot share one budget. Give only a "
+            "total_budget, or call remove() on their handles first"
+        )
+    new = [(name, model) for name, model in models if not handles_in(model)]
+    if new and options.budget is None:
+        return _offload_module(options, Components(new), None)
+    if not totals:
+        raise ValueError(
+            "models that were offloaded with only a budget cannot take a total_budget. Call "
+            "remove() on their handle first"
+        )
+    for handle in handles:
+        _check_same_settings(options, handle._options)
+    totals[0]._residence.set_limit(Components(models), options.total_budget, None)
+    return totals[0]
+
+
+def _check_same_settings(options: Options, first: Options) -> None:
+    """A later call may repeat these, or leave them out."""
+    differs = {
+        "host_budget or spill_dir": options.chooses_host and options.host != first.host,
+        "trainable": options.trainable not in ("auto", first.trainable),
+        "split_above": options.split_above not in (0, first.split_above),
+        "trace": options.trace and not first.trace,
+    }
+    if names := [name for name, is_different in differs.items() if is_different]:
+        raise ValueError(
+            f"the models are already offloaded, so {' and '.join(names)} cannot change. Give what "
+            "the first call gave, or call remove() on their handle first"
+        )
+
+
+def _extend(handle: Handle, options: Options, models: list[tuple[str, nn.Module]]) -> None:
+    """Puts the models under the handle, with the numbers that are given."""
+    _check_same_settings(options, handle._options)
+    residence = handle._residence
+    before = residence.model
     known = before.named_children() if isinstance(before, Components) else []
     components = Components([*known, *models, *(("model", root) for root in roots_of(before))])
     check_supported(components)
-    if options.budget is not None:
-        residence.policy = replace(policy, budget=options.budget)
-    try:
-        residence.extend(components)
-    except BaseException:
-        residence.policy = policy
-        raise
-    return handles[0]
+    with ExitStack() as undo:
+        if isinstance(residence, TotalResidence):
+            total = residence.total
+            limit = total.limit, total.is_explicit
+            residence.set_limit(components, options.total_budget, options.budget)
+            undo.callback(total.count_older_tensors)
+            undo.callback(total.set_limit, *limit)
+            residence.extend_within(components, options.budget)
+        elif isinstance(residence, BudgetResidence):
+            undo.callback(setattr, residence, "policy", residence.policy)
+            if options.budget is not None:
+                residence.policy = replace(residence.policy, budget=options.budget)
+            residence.extend(components)
+        undo.pop_all()
 
 
 def _offload_module(options: Options, model: nn.Module, checkpoint: Path | None) -> Handle:
@@ -171,8 +217,9 @@ def _offload_module(options: Options, model: nn.Module, checkpoint: Path | None)
             check_room(storages, room, total.granule, budget, keeps)
             member = total.join(room, is_explicit, budget, options.host, options.chooses_host)
         shared = TotalResidence(model, weights, total, member, keeps)
-        handle, streamed = TotalHandle(shared, budget), storages
+        handle, streamed = TotalHandle(shared), storages
         take_in = partial(shared.take_in, weights, values.tensors)
+    handle._options = options
     try:
         take_in()
         # Each rank has read the same checkpoint, and a broadcast would copy it to the spill file.

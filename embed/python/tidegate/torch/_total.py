@@ -73,6 +73,13 @@ class Total:
 
     def limit_for(self, wanted: int | None, weights_here: int) -> int:
         """What join() would make the limit. `weights_here` are outside the pool so far."""
+        allowed = self._allocators_budget()
+        if wanted is not None and 0 < allowed < wanted:
+            raise ValueError(
+                f"total_budget is {in_words(wanted)}, but install_allocator() or the memory "
+                f"fraction limits {self.device} to {in_words(allowed)} ({allowed} bytes). Raise "
+                "that limit, or give no more than it"
+            )
         if wanted is not None or (self.has_members and self.is_explicit):
             return self.limit if wanted is None else wanted
         # The rest is for what is no tensor: the program, and libraries' workspaces.
@@ -82,7 +89,7 @@ class Total:
         else:
             free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
             free -= min(1 << 30, free // 16)
-        return min(free, self._allocators_budget() or free)
+        return min(free, allowed or free)
 
     def join(
         self, limit: int, is_explicit: bool, budget: int | None, host: HostOptions, new_host: bool
@@ -90,21 +97,38 @@ class Total:
         """`new_host` says that the options were given, and are not just the defaults."""
         self.settle()
         is_first = not self.has_members
-        self._budget_before = self._allocators_budget()
         if is_first or new_host:
             self._use_space(host)
-        member = Member(self, budget, self._budget_before)
-        before = self.limit, self.is_explicit
+        member = self.new_member(budget)
         try:
-            self.limit, self.is_explicit = limit, is_explicit or (before[1] and not is_first)
-            self._set_pool_limit(limit)
+            self.set_limit(limit, is_explicit or (self.is_explicit and not is_first))
         except BaseException:
-            self.limit, self.is_explicit = before
-            member.leave()
+            self.leave(member)
             raise
         if is_first:
             self.end_step()
         return member
+
+    def new_member(self, budget: int | None) -> "Member":
+        return Member(self, budget, self._allocators_budget())
+
+    def leave(self, member: "Member") -> None:
+        """After the last member, the pool has the allocator's own budget again."""
+        allowed = self._allocators_budget()
+        member.leave()
+        # The memory fraction may have been set since the first member joined.
+        if not self.has_members and self.pool.budget() != allowed:
+            self.pool.runtime.set_budget(allowed)
+
+    def set_limit(self, limit: int, is_explicit: bool) -> None:
+        """Takes a result of limit_for()."""
+        before = self.limit, self.is_explicit
+        try:
+            self.limit, self.is_explicit = limit, is_explicit
+            self._set_pool_limit(limit)
+        except BaseException:
+            self.limit, self.is_explicit = before
+            raise
 
     def _allocators_budget(self) -> int:
         """What install_allocator() or the memory fraction has set, or 0."""
@@ -143,6 +167,9 @@ class Total:
             )
 
     def _set_pool_limit(self, limit: int) -> None:
+        """It never exceeds the allocator's own budget."""
+        self._budget_before = allowed = self._allocators_budget()
+        limit = min(limit, allowed or limit)
         # Planning costs a little for each operator, and is of no use to a program that fits.
         plan_above = c_uint64(limit // 4 if self.is_explicit else limit // 4 * 3)
         outside = c_uint64(max(self.limit - limit, 0))
@@ -152,6 +179,7 @@ class Total:
             # What is left in the pool cannot move.
             self.pool.trim()
             limit += self.pool.stats()["reserved_bytes"]
+            limit = min(limit, allowed or limit)
             call("total_set_limit", self, c_uint64(limit), plan_above, outside)
         self._pool_limit = limit
 
@@ -223,6 +251,8 @@ class Member:
     """One model's place in a total, until it leaves or dies."""
 
     def __init__(self, total: Total, budget: int | None, budget_after: int) -> None:
+        #: The most of its weights that is on the device.
+        self.budget = budget
         self._handle: UntypedStorage | None = empty_storage()
         self._as_parameter_ = address_of(self._handle)
         call("total_join", total, self, c_uint64(budget or 0), c_uint64(budget_after))

@@ -12,18 +12,17 @@ from tidegate.torch._total_residence import TotalResidence
 class TotalHandle(Handle):
     _residence: TotalResidence
 
-    def __init__(self, residence: TotalResidence, budget: int | None) -> None:
+    def __init__(self, residence: TotalResidence) -> None:
         super().__init__(residence, TotalCalls(residence), residence.total.pool.tracer)
-        self._budget = budget
 
     def _stats(self) -> dict[str, Any]:
         """The first three are about the budget if the model has one, and else about the total."""
-        figures = report(self._residence.total)
-        if self._budget is None:
+        figures, member = report(self._residence.total), self._residence.member
+        if member.budget is None:
             budget, now = figures["total_budget_bytes"], figures["total_bytes"]
             peak = figures["peak_total_bytes"]
         else:
-            budget, (now, peak) = self._budget, self._residence.member.weight_bytes()
+            budget, (now, peak) = member.budget, member.weight_bytes()
         return {"budget_bytes": budget, "device_bytes": now, "peak_device_bytes": peak, **figures}
 
     def _plan(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 from tidegate._errors import BudgetError
 from tidegate.torch._budget import in_words
 from tidegate.torch._buffers import SMALLEST_MOVABLE, Kind
+from tidegate.torch._components import Components
 from tidegate.torch._exposures import Exposures
 from tidegate.torch._fingerprint import Fingerprint
 from tidegate.torch._host_memory import page_out_if_mapped, release_freed_memory
@@ -16,7 +17,7 @@ from tidegate.torch._placement import Sources, keeps_former_memory, move, repoin
 from tidegate.torch._residence import Residence, plain_tensors
 from tidegate.torch._steps import GradientWatch, adopt, adopt_optimizers_of
 from tidegate.torch._survey import Storage, Weight, find_storages, find_weights
-from tidegate.torch._total import Member, Total
+from tidegate.torch._total import Member, Total, changing
 
 
 def check_room(
@@ -79,6 +80,43 @@ class TotalResidence(Residence):
             self.update()
         else:
             self._place(weights, Sources(values))
+        self._finish_taking_in(weights)
+
+    def extend_within(self, components: Components, budget: int | None) -> None:
+        """As extend(), with a new budget for their weights if one is given."""
+        with self._lock:
+            before = self.member.budget
+            try:
+                self._set_budget(before if budget is None else budget)
+                self.extend(components)
+            except BaseException:
+                self._set_budget(before)
+                raise
+            with plain_tensors():
+                weights = find_weights(components)
+            self._finish_taking_in(weights)
+
+    def _set_budget(self, budget: int | None) -> None:
+        """A member's budget is fixed, so the next survey gives the weights to a new member."""
+        if budget != self.member.budget:
+            former, self.member = self.member, self.total.new_member(budget)
+            self._fingerprint = None
+            self.total.leave(former)
+
+    def set_limit(self, model: nn.Module, total_budget: int | None, budget: int | None) -> None:
+        """Changes the total, unless the model's weights alone rule either number out."""
+        with plain_tensors():
+            storages = find_storages(find_weights(model))
+        with changing:
+            total, limit = self.total, self.total.limit_for(total_budget, 0)
+            budget = self.member.budget if budget is None else budget
+            check_room(storages, limit, total.granule, budget, self._keeps_trainable)
+            total.settle()
+            total.set_limit(limit, total.is_explicit or total_budget is not None)
+            total.count_older_tensors()
+            total.pool.reset_peaks()
+
+    def _finish_taking_in(self, weights: list[Weight]) -> None:
         adopt_optimizers_of(weight.tensor for weight in weights)
         release_freed_memory()
         if self.device != CPU:
@@ -115,7 +153,7 @@ class TotalResidence(Residence):
                         repoint(storage, Sources({}).on_device(storage, origin))
                 for weight in weights:
                     self._move_if_empty(weight.tensor, self._origin_of(weight))
-            self.member.leave()
+            self.total.leave(self.member)
             self.total.dissolve()
 
     def _place(self, weights: list[Weight], sources: Sources) -> None:
