@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import subprocess
 
 import peft
 import pytest
@@ -172,11 +173,11 @@ def test_a_trained_adapter_loads(load, how, tmp_path):
 
 
 @pytest.mark.parametrize("budget", [BUDGET, "1GiB"])
-def test_a_file_that_is_overwritten_never_shows_in_the_model(load, budget, tmp_path):
+def test_a_file_that_another_process_overwrites_never_shows_in_the_model(load, budget, tmp_path):
     expected = steps.evaluate(saved.llama(tmp_path).to(DEVICE))
     model = load(CausalLM, tmp_path, budget=budget)
     path = tmp_path / "model.safetensors"
-    path.write_bytes(bytes(path.stat().st_size))
+    subprocess.run(["dd", f"of={path}"], input=bytes(path.stat().st_size), check=True)
     if budget == BUDGET:
         with pytest.raises(Exception, match="changed while in use"):
             steps.evaluate(model)

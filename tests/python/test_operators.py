@@ -1,6 +1,6 @@
 """What operators write reaches the weights, and operators over many weights keep to the budget."""
 
-import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -211,7 +211,7 @@ def test_a_failed_load_stops_its_operator(offload, tmp_path):
     with torch.device("meta"):
         model = zoo.Stack()
     offload(model, budget=zoo.LAYER, checkpoint=path, host_budget=0)
-    os.truncate(path, path.stat().st_size // 2)
+    subprocess.run(["truncate", f"--size={path.stat().st_size // 2}", path], check=True)
     with pytest.raises(RuntimeError, match="model.safetensors"):
         model(**zoo.batch(model))
 
