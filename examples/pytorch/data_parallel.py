@@ -23,7 +23,6 @@ arguments = parser.parse_args()
 if torch.cuda.is_available():
     device = f"cuda:{os.environ['LOCAL_RANK']}"
     torch.cuda.set_device(device)
-    # Weights that live at home have their gradients on the CPU, where NCCL does not reach.
     dist.init_process_group("cpu:gloo,cuda:nccl")
 else:
     device = "cpu"
@@ -37,7 +36,7 @@ model = torch.nn.Sequential(
     )
 )
 
-# Offload first, so that DDP finds the parameters where they will stay. Give it no device_ids.
+# Offload first, so that DDP finds the parameters where they will stay.
 handle = tidegate.torch.offload(model, budget=arguments.budget, device=device)
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(parallel.parameters(), lr=1e-4)
