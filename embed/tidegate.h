@@ -390,6 +390,59 @@ tg_status tg_private_pool_blocks(tg_private_pool* pool, tg_block_callback visit,
 tg_status tg_private_pool_release(tg_private_pool* pool);
 tg_status tg_private_pool_close(tg_private_pool* pool);
 
+// --- Tags: named memory that can be paused. It then gives its physical pages back, and returns at
+// the same addresses, so pointers and captured graphs stay valid. A tag is a pool of its own on one
+// device, under that device's budget, and lasts as long as the runtime. Its allocations go to
+// tg_pool_use(), tg_pool_record_stream(), tg_pool_find() and the two free calls as any others do.
+// The pool's other functions leave them out. A tag that was not created is TG_NOT_FOUND.
+
+// Creating a tag again does nothing.
+tg_status tg_tag_create(tg_runtime* runtime, int32_t device, const char* tag);
+// These are tg_pool_allocate(), tg_pool_allocate_sync() and tg_private_pool_open() for a tag.
+// Allocating is TG_FAILED_PRECONDITION while the tag is paused. Freeing works.
+tg_status tg_tag_allocate(tg_runtime* runtime, const char* tag, uint64_t size, tg_stream stream,
+                          void** address);
+tg_status tg_tag_allocate_sync(tg_runtime* runtime, const char* tag, uint64_t size, void** address);
+tg_status tg_tag_private_pool_open(tg_runtime* runtime, const char* tag, tg_stream stream,
+                                   tg_private_pool** pool);
+
+enum {
+  // The contents are saved in pageable host memory.
+  TG_CONTENTS_KEEP = 0,
+  // The memory holds arbitrary bytes when it is resumed.
+  TG_CONTENTS_DROP = 1
+};
+
+// Waits up to `timeout` for the work that freeing the tag's memory would cover, for the launches of
+// the graphs that hold it, and for the points, which must cover any other work on it. Then it
+// unmaps the memory, which nothing may touch until tg_tag_resume(). `contents` is a TG_CONTENTS_*
+// value. It does nothing to a paused tag. TG_UNSUPPORTED if the device cannot map virtual memory.
+tg_status tg_tag_pause(tg_runtime* runtime, int32_t device, const char* tag, int32_t contents,
+                       const tg_point* points, size_t count, double timeout);
+// Waits up to `timeout` for room, as an allocation does. On return any stream may use the memory.
+// After an error the tag is still paused, and has lost nothing.
+tg_status tg_tag_resume(tg_runtime* runtime, int32_t device, const char* tag, double timeout);
+
+typedef struct tg_tag_info {
+  size_t struct_size;
+  int64_t paused;
+  // The bytes of its contents that the host holds.
+  uint64_t saved;
+  // Its address range, as tg_pool_range() gives the pool's.
+  void* start;
+  uint64_t size;
+} tg_tag_info;
+
+// Like the first allocation, this call initialises the device.
+tg_status tg_tag_describe(tg_runtime* runtime, int32_t device, const char* tag, tg_tag_info* info);
+// These are as for the pool. A paused tag has no `reserved` bytes, and trimming it drops the saved
+// contents of what has been freed.
+tg_status tg_tag_trim(tg_runtime* runtime, int32_t device, const char* tag, uint64_t* released);
+tg_status tg_tag_stats(tg_runtime* runtime, int32_t device, const char* tag,
+                       tg_memory_stats* stats);
+tg_status tg_tag_blocks(tg_runtime* runtime, int32_t device, const char* tag,
+                        tg_block_callback visit, void* user);
+
 // --- The pinned arena
 
 // `alignment` is a power of two; 0 means 64.

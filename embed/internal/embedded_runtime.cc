@@ -85,7 +85,39 @@ absl::InlinedVector<RawPool*, 8> EmbeddedRuntime::RawPools() {
   absl::InlinedVector<RawPool*, 8> pools = {&raw_pool_};
   const SpinLockHolder lock(lock_);
   for (const auto& [device, pool] : other_pools_) pools.push_back(pool.get());
+  for (const std::unique_ptr<Tag>& tag : tags_) pools.push_back(&tag->raw);
   return pools;
+}
+
+Tag* EmbeddedRuntime::TagOrNull(int device, std::string_view name) {
+  for (const std::unique_ptr<Tag>& tag : tags_) {
+    if (tag->name == name && tag->raw.pool().device() == device) return tag.get();
+  }
+  return nullptr;
+}
+
+absl::StatusOr<Tag*> EmbeddedRuntime::FindTag(int32_t device, const char* name) {
+  TG_RETURN_IF_ERROR(process_.Check());
+  TG_RETURN_IF_ERROR(NotNull(name, "the tag"));
+  TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
+  {
+    const SpinLockHolder lock(lock_);
+    if (Tag* const tag = TagOrNull(index, name)) return tag;
+  }
+  return absl::NotFoundError(absl::StrCat("device ", index, " has no tag \"", name,
+                                          "\". Create it with tg_tag_create()."));
+}
+
+absl::Status EmbeddedRuntime::AddTag(int32_t device, const char* name) {
+  if (const absl::Status found = FindTag(device, name).status(); !absl::IsNotFound(found))
+    return found;
+  if (*name == '\0') return absl::InvalidArgumentError("the tag is empty");
+  TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
+  TG_ASSIGN_OR_RETURN(Pool pool, runtime_->NewPool(index));
+  auto tag = std::make_unique<Tag>(name, std::move(pool));
+  const SpinLockHolder lock(lock_);
+  if (TagOrNull(index, name) == nullptr) tags_.push_back(std::move(tag));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<EmbeddedRuntime::StreamRecord> EmbeddedRuntime::LookUp(tg_stream native) {

@@ -24,6 +24,7 @@
 #include "tidegate/embed/internal/dependents.h"
 #include "tidegate/embed/internal/handle_table.h"
 #include "tidegate/embed/internal/raw_pool.h"
+#include "tidegate/embed/internal/tag.h"
 #include "tidegate/runtime/runtime.h"
 
 namespace tidegate::internal {
@@ -55,6 +56,10 @@ class EmbeddedRuntime {
   absl::StatusOr<Allocation> AllocationAt(const void* address);
   // The pool of the runtime's own device.
   RawPool& raw_pool() { return raw_pool_; }
+
+  // Does nothing if the device has the tag already.
+  absl::Status AddTag(int32_t device, const char* name);
+  absl::StatusOr<Tag*> FindTag(int32_t device, const char* name);
 
   absl::StatusOr<void*> AllocateOnHost(Bytes size, Bytes alignment);
   absl::Status UseOnHost(const void* address, tg_stream native);
@@ -90,9 +95,10 @@ class EmbeddedRuntime {
   absl::StatusOr<StreamRecord> ImportAndRecord(StreamHandle handle, Import mode);
   absl::StatusOr<StreamRecord> LookUp(tg_stream native);
   absl::StatusOr<StreamRecord> AddRecord(tg_stream native, StreamRecord record);
-  // Lists the pools of all devices in use, starting with the runtime's own.
+  // Lists the pools of all devices in use and of all tags, starting with the runtime's own.
   absl::InlinedVector<RawPool*, 8> RawPools();
   absl::StatusOr<AllocationRecord> Find(const void* address);
+  Tag* TagOrNull(int device, std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   absl::Status FreeSlowly(const void* address, std::optional<Stream> stream);
 
   const ProcessStamp process_;
@@ -116,6 +122,8 @@ class EmbeddedRuntime {
   absl::flat_hash_map<tg_stream, StreamRecord> streams_ ABSL_GUARDED_BY(lock_);
   // The pools of the other devices, by index. Their addresses never change.
   absl::flat_hash_map<int, std::unique_ptr<RawPool>> other_pools_ ABSL_GUARDED_BY(lock_);
+  // Tags are never removed, so their addresses never change either.
+  std::vector<std::unique_ptr<Tag>> tags_ ABSL_GUARDED_BY(lock_);
   // The streams that use the arena's allocations.
   absl::flat_hash_map<const void*, std::vector<Stream>> host_users_ ABSL_GUARDED_BY(lock_);
 };

@@ -49,6 +49,9 @@ TG_BLOCK_LIVE = 0
 TG_BLOCK_PENDING = 1
 TG_BLOCK_FREE = 2
 
+TG_CONTENTS_KEEP = 0
+TG_CONTENTS_DROP = 1
+
 TG_READ = 0
 TG_WRITE = 1
 
@@ -262,6 +265,17 @@ class tg_block(SizedStruct):
         ("size", ctypes.c_uint64),
         ("stream", ctypes.c_void_p),
         ("state", ctypes.c_int64),
+    ]
+
+
+class tg_tag_info(SizedStruct):
+    __slots__ = ()
+    _fields_ = [
+        ("struct_size", ctypes.c_size_t),
+        ("paused", ctypes.c_int64),
+        ("saved", ctypes.c_uint64),
+        ("start", ctypes.c_void_p),
+        ("size", ctypes.c_uint64),
     ]
 
 
@@ -724,6 +738,76 @@ class Functions:
         )
         self.tg_private_pool_release = bind("tg_private_pool_release", check, ctypes.c_void_p)
         self.tg_private_pool_close = bind("tg_private_pool_close", check, ctypes.c_void_p)
+        self.tg_tag_create = bind(
+            "tg_tag_create", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_char_p
+        )
+        self.tg_tag_allocate = bind(
+            "tg_tag_allocate",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_tag_allocate_sync = bind(
+            "tg_tag_allocate_sync",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_uint64,
+            ctypes.c_void_p,
+        )
+        self.tg_tag_private_pool_open = bind(
+            "tg_tag_private_pool_open",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_tag_pause = bind(
+            "tg_tag_pause",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_char_p,
+            ctypes.c_int32,
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_double,
+        )
+        self.tg_tag_resume = bind(
+            "tg_tag_resume",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_char_p,
+            ctypes.c_double,
+        )
+        self.tg_tag_describe = bind(
+            "tg_tag_describe",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
+        )
+        self.tg_tag_trim = bind(
+            "tg_tag_trim", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p
+        )
+        self.tg_tag_stats = bind(
+            "tg_tag_stats", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p
+        )
+        self.tg_tag_blocks = bind(
+            "tg_tag_blocks",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_char_p,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
         self.tg_arena_allocate = bind(
             "tg_arena_allocate",
             check,
