@@ -30,6 +30,26 @@ const char* tg_pytorch_install_cuda(tg_runtime* const* runtimes, int32_t count);
 void* tg_pytorch_cpu_supply();
 void* tg_pytorch_cuda_supply(int32_t device);
 
+// The rest of the allocators' functions come in pairs too, and REQUIRE that theirs is installed.
+
+// Sets the tag of the calling thread's allocations. An empty one is none.
+const char* tg_pytorch_cpu_set_tag(const char* tag);
+const char* tg_pytorch_cuda_set_tag(const char* tag);
+// tg_tag_pause() and tg_tag_resume() on each device that has the tag. A pause waits for all GPUs.
+const char* tg_pytorch_cpu_pause(const char* tag, int32_t keep);
+const char* tg_pytorch_cuda_pause(const char* tag, int32_t keep);
+const char* tg_pytorch_cpu_resume(const char* tag);
+const char* tg_pytorch_cuda_resume(const char* tag);
+
+// The pool's functions of these names, over a device's pool and its tags together. The CPU's take
+// no notice of `device`.
+const char* tg_pytorch_cpu_stats(int32_t device, tg_memory_stats* stats);
+const char* tg_pytorch_cuda_stats(int32_t device, tg_memory_stats* stats);
+const char* tg_pytorch_cpu_reset_peaks(int32_t device);
+const char* tg_pytorch_cuda_reset_peaks(int32_t device);
+const char* tg_pytorch_cpu_trim(int32_t device);
+const char* tg_pytorch_cuda_trim(int32_t device);
+
 // Call it before sharing a c10::StorageImpl with another process. CUDA's IPC cannot export the
 // pool's memory, so this moves the contents to a block of PyTorch's own allocator.
 const char* tg_pytorch_make_shareable(void* storage);

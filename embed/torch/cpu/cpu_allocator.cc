@@ -6,10 +6,12 @@
 #include <atomic>
 #include <cstddef>
 #include <string>
+#include <utility>
 
 #include "tidegate/torch/address_range.h"
 #include "tidegate/torch/errors.h"
 #include "tidegate/torch/extension.h"
+#include "tidegate/torch/pools.h"
 #include "tidegate/torch/supply.h"
 
 namespace tidegate::pytorch {
@@ -27,7 +29,8 @@ class CpuAllocator final : public c10::Allocator, public Supply {
   static CpuAllocator* newest() { return newest_.load(std::memory_order_acquire); }
 
   c10::DataPtr allocate(size_t size) override {
-    void* const data = expired_.load(std::memory_order_relaxed) ? nullptr : FromPool(size);
+    void* const data =
+        detours_.load(std::memory_order_relaxed) == 0 ? FromPool(size) : Detour(size);
     return Wrap(data != nullptr || size == 0 ? data : earlier_.raw_allocate(size));
   }
 
@@ -35,6 +38,22 @@ class CpuAllocator final : public c10::Allocator, public Supply {
 
   void copy_data(void* to, const void* from, size_t size) const override {
     default_copy_data(to, from, size);
+  }
+
+  Pools& pools() { return pools_; }
+
+  void SetTag(std::string tag) {
+    if (!tag.empty()) AddTag(tag);
+    const int change = static_cast<int>(!tag.empty()) - static_cast<int>(!current_tag.empty());
+    current_tag = std::move(tag);
+    detours_ += change;
+  }
+
+  void Pause(const std::string& name, bool keep) { pools_.Pause(pools_.FindOrAdd(name), keep); }
+
+  void Resume(const std::string& name) {
+    TORCH_CHECK_WITH(OutOfMemoryError, pools_.Resume(pools_.FindOrAdd(name)),
+                     "CPU out of memory. Tidegate: ", tg_last_error());
   }
 
   void SetOverseer(Overseer* overseer) override { overseer_ = overseer; }
@@ -45,7 +64,7 @@ class CpuAllocator final : public c10::Allocator, public Supply {
     if (status == TG_OK) {
       c10::profiledCPUMemoryReporter().New(data, size);
     } else if (status == TG_FAILED_PRECONDITION || status == TG_DEVICE_FAILED) {
-      expired_ = true;
+      if (!expired_.exchange(true)) ++detours_;
     } else if (status != TG_OUT_OF_MEMORY) {
       Check(status);
     }
@@ -80,7 +99,10 @@ class CpuAllocator final : public c10::Allocator, public Supply {
       : runtime_(runtime),
         range_(AddressRange::Of(runtime)),
         inherited_(inherited),
-        earlier_(inherited != nullptr ? inherited->earlier_ : *c10::GetCPUAllocator()) {
+        earlier_(inherited != nullptr ? inherited->earlier_ : *c10::GetCPUAllocator()),
+        // A forked child has only the thread that forked.
+        detours_(current_tag.empty() ? 0 : 1),
+        pools_(runtime) {
     TORCH_CHECK(range_.size > 0,
                 "the CPU's pool could not reserve its addresses. Raise the limit (ulimit -v)");
     TORCH_CHECK(earlier_.raw_deleter() != nullptr,
@@ -99,10 +121,44 @@ class CpuAllocator final : public c10::Allocator, public Supply {
     return data;
   }
 
+  const Tag& AddTag(const std::string& name) {
+    TORCH_CHECK(
+        overseer_ == nullptr,
+        "Tidegate: memory cannot be tagged under a total budget, which moves tensors itself");
+    return pools_.FindOrAdd(name);
+  }
+
+  // FromPool() for when the runtime has expired, or some thread has a tag.
+  [[gnu::noinline]] void* Detour(size_t size) {
+    if (expired_) return nullptr;
+    if (current_tag.empty() || size == 0) return FromPool(size);
+    // This fails only where the runtime refuses every call, which FromPool() handles.
+    if (tg_tag_create(runtime_, -1, current_tag.c_str()) != TG_OK) return FromPool(size);
+    void* data = nullptr;
+    const tg_status status =
+        tg_tag_allocate_sync(runtime_, AddTag(current_tag).name.c_str(), size, &data);
+    if (status == TG_OUT_OF_MEMORY) ThrowOutOfMemory(size, tg_last_error());
+    Check(status);
+    pools_.NoteChange();
+    c10::profiledCPUMemoryReporter().New(data, size);
+    return data;
+  }
+
+  // False if the memory has no tag of this allocator's.
+  [[gnu::noinline]] bool FreeIfTagged(void* data) {
+    if (pools_.TagOf(data) == nullptr) return false;
+    c10::profiledCPUMemoryReporter().Delete(data);
+    if (tg_pool_free_sync(runtime_, data) == TG_OK) pools_.NoteChange();
+    return true;
+  }
+
   // oneDNN frees through whichever allocator is current, so this also gets older memory.
   static void Free(void* data) {
     for (CpuAllocator* owner = newest(); owner != nullptr; owner = owner->inherited_) {
-      if (!owner->range_.Contains(data)) continue;
+      if (!owner->range_.Contains(data)) {
+        if (owner->FreeIfTagged(data)) return;
+        continue;
+      }
       Overseer* const overseer = owner->overseer_.load(std::memory_order_acquire);
       owner->FreeBlock(overseer != nullptr ? overseer->Release(data) : data);
       return;
@@ -119,7 +175,10 @@ class CpuAllocator final : public c10::Allocator, public Supply {
   // The allocator that PyTorch had before this one was installed.
   c10::Allocator& earlier_;
   std::atomic<bool> expired_ = false;
+  // The number of threads that have a tag, plus one once the runtime has expired.
+  std::atomic<int> detours_;
   std::atomic<Overseer*> overseer_ = nullptr;
+  Pools pools_;
 };
 
 }  // namespace
@@ -128,6 +187,37 @@ class CpuAllocator final : public c10::Allocator, public Supply {
 const char* tg_pytorch_install_cpu(tg_runtime* runtime) {
   namespace pytorch = tidegate::pytorch;
   return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::Install(runtime); });
+}
+
+const char* tg_pytorch_cpu_set_tag(const char* tag) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::newest()->SetTag(tag); });
+}
+
+const char* tg_pytorch_cpu_pause(const char* tag, int32_t keep) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::newest()->Pause(tag, keep != 0); });
+}
+
+const char* tg_pytorch_cpu_resume(const char* tag) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::newest()->Resume(tag); });
+}
+
+const char* tg_pytorch_cpu_stats(int32_t /*device*/, tg_memory_stats* stats) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure(
+      [=] { *stats = pytorch::CpuAllocator::newest()->pools().Stats(); });
+}
+
+const char* tg_pytorch_cpu_reset_peaks(int32_t /*device*/) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::newest()->pools().ResetPeaks(); });
+}
+
+const char* tg_pytorch_cpu_trim(int32_t /*device*/) {
+  namespace pytorch = tidegate::pytorch;
+  return pytorch::MessageOfFailure([=] { pytorch::CpuAllocator::newest()->pools().Trim(); });
 }
 
 void* tg_pytorch_cpu_supply() {

@@ -8,18 +8,9 @@
 
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/errors.h"
+#include "tidegate/torch/pools.h"
 
 namespace tidegate::pytorch {
-
-inline void AppendBlock(void* blocks, const tg_block* block) {
-  static_cast<std::vector<tg_block>*>(blocks)->push_back(*block);
-}
-
-inline std::vector<tg_block> BlocksOf(tg_runtime* runtime) {
-  std::vector<tg_block> blocks;
-  Check(tg_pool_blocks(runtime, -1, AppendBlock, &blocks));
-  return blocks;
-}
 
 inline std::vector<tg_block> BlocksOf(tg_private_pool* pool) {
   std::vector<tg_block> blocks;
@@ -27,6 +18,7 @@ inline std::vector<tg_block> BlocksOf(tg_private_pool* pool) {
   return blocks;
 }
 
+// Those of the untagged memory alone. Pools::Stats() has all.
 inline tg_memory_stats StatsOf(tg_runtime* runtime) {
   tg_memory_stats stats = {.struct_size = sizeof(stats)};
   Check(tg_pool_stats(runtime, -1, &stats));

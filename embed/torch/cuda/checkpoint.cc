@@ -15,7 +15,7 @@ Checkpoint::Checkpoint(GpuPool& gpu, MempoolId id) : gpu_(gpu), id_(id) {
 
 std::unordered_set<void*> Checkpoint::addresses() const {
   std::unordered_set<void*> addresses;
-  for (const auto& [pool, block] : live_) addresses.insert(block.address);
+  for (const auto& [pool, block, tag] : live_) addresses.insert(block.address);
   return addresses;
 }
 
@@ -23,7 +23,7 @@ caching::CheckpointDelta Checkpoint::Restore(c10::DeleterFnPtr deleter) const {
   TORCH_CHECK(gpu_.mempools().Knows(id_), "the checkpoint's mempool has been released");
   TORCH_CHECK(!gpu_.mempools().capturing(), "a mempool cannot be restored during a capture");
   caching::CheckpointDelta delta;
-  for (const auto& [pool, block] : Checkpoint(gpu_, id_).live_) {
+  for (const auto& [pool, block, tag] : Checkpoint(gpu_, id_).live_) {
     gpu_.Free(block.address);
     delta.ptrs_freed.push_back(block.address);
   }
@@ -35,6 +35,7 @@ caching::CheckpointDelta Checkpoint::Restore(c10::DeleterFnPtr deleter) const {
     delta.dataptrs_allocd.emplace_back(block.address, block.address, deleter,
                                        c10::Device(c10::kCUDA, gpu_.device()));
   }
+  if (gpu_.pools().has_tags()) gpu_.pools().NoteChange();
   return delta;
 }
 

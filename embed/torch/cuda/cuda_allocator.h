@@ -32,6 +32,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   GpuPool* OwnerOf(const void* address) const;
   // Null for a GPU that PyTorch's allocator serves.
   GpuPool* PoolOf(c10::DeviceIndex device) const;
+  std::span<GpuPool* const> pools() const { return pools_; }
 
   // --- Blocks
 

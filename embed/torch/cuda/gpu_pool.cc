@@ -1,5 +1,6 @@
 #include "tidegate/torch/cuda/gpu_pool.h"
 
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -29,9 +30,10 @@ GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllo
     : device_(device),
       runtime_(runtime),
       native_(native),
-      history_(device, runtime, native),
+      pools_(runtime),
+      history_(device, pools_, native),
       mempools_(runtime),
-      statistics_(runtime) {
+      statistics_(pools_) {
   tg_device_info info = {.struct_size = sizeof(info)};
   Check(tg_runtime_device(runtime, &info));
   TORCH_CHECK(info.host_accessible == 0 && info.index == device,
@@ -41,8 +43,8 @@ GpuPool::GpuPool(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllo
 
 void GpuPool::UpdateFastPath() {
   const MutexLock lock(mu_);
-  fast_path_ = started_ && releasing_ == 0 && !history_.active() && !mempools_.active() &&
-               overseer_ == nullptr;
+  fast_path_ = started_ && releasing_ == 0 && tagging_threads_ == 0 && !history_.active() &&
+               !mempools_.active() && overseer_ == nullptr;
 }
 
 void GpuPool::FollowCaptures() {
@@ -75,30 +77,40 @@ void* GpuPool::AllocateSlowly(size_t size, TorchStream stream) {
   Start();
   FollowCaptures();
   const std::optional<MempoolId> route = mempools_.Route(stream);
-  if (route && !mempools_.IsOurs(*route)) return nullptr;
+  const Tag* const tag = current_tag.empty() ? nullptr : &AddTag(current_tag);
+  if (route && !mempools_.IsOurs(*route)) {
+    TORCH_CHECK(tag == nullptr,
+                "Tidegate: memory cannot be tagged in a MemPool that has an allocator of its own, "
+                "or is older than install_allocator()");
+    return nullptr;
+  }
 
-  void* address = TryMakingRoom(size, stream.handle, route);
+  void* address = TryMakingRoom(size, stream.handle, route, tag);
   if (address == nullptr && !mempools_.capturing()) {
-    // The pool has already used all that it can see to be free.
     statistics_.NoteRetry();
-    RunFreeMemoryCallbacks();
-    native_.emptyCache();
-    if (mempools_.HasReleasable()) EmptyCache();
-    address = TryMakingRoom(size, stream.handle, route);
+    Scavenge();
+    address = TryMakingRoom(size, stream.handle, route, tag);
   }
   if (address != nullptr) return address;
   Overseer* const overseer = overseer_;
   const std::string why = overseer != nullptr && !route ? overseer->Explain(size) : tg_last_error();
-  if (!route) address = mempools_.Borrow(stream.handle, size);
+  if (!route && tag == nullptr) address = mempools_.Borrow(stream.handle, size);
   if (address == nullptr) ThrowOutOfMemoryOn(size, stream.handle, why);
   NoteAllocation(address, size, stream.handle, {});
   return address;
 }
 
-void* GpuPool::TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route) {
+void GpuPool::Scavenge() {
+  RunFreeMemoryCallbacks();
+  native_.emptyCache();
+  if (mempools_.HasReleasable()) EmptyCache();
+}
+
+void* GpuPool::TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route,
+                             const Tag* tag) {
   Overseer* const overseer = overseer_;
   // Nothing can be evicted during a capture, since that records events.
-  if (overseer == nullptr || mempools_.capturing()) return TryAllocate(size, stream, route);
+  if (overseer == nullptr || mempools_.capturing()) return TryAllocate(size, stream, route, tag);
   if (!route) return overseer->Allocate(size, stream);
   if (void* const address = TryAllocate(size, stream, route)) return address;
   // A mempool's blocks never move, but others can make way for them.
@@ -112,11 +124,19 @@ void* GpuPool::TryAllocateBlock(size_t size, tg_stream stream) {
   return TryAllocate(size, static_cast<cudaStream_t>(stream), std::nullopt);
 }
 
-void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route) {
+void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route,
+                           const Tag* tag) {
   void* address = nullptr;
-  const tg_status status = route ? mempools_.Allocate(*route, stream, size, &address)
-                                 : tg_pool_allocate(runtime_, size, stream, &address);
+  tg_status status = TG_OK;
+  if (route) {
+    status = mempools_.Allocate(*route, tag, stream, size, &address);
+  } else if (tag != nullptr) {
+    status = tg_tag_allocate(runtime_, tag->name.c_str(), size, stream, &address);
+  } else {
+    status = tg_pool_allocate(runtime_, size, stream, &address);
+  }
   if (status != TG_OUT_OF_MEMORY && status != TG_TIMEOUT) Check(status);
+  if (tag != nullptr) pools_.NoteChange();
   if (address != nullptr) NoteAllocation(address, size, stream, route.value_or(MempoolId()));
   return address;
 }
@@ -133,7 +153,7 @@ void GpuPool::ThrowOutOfMemory(size_t size, const std::string& why) {
 void GpuPool::ThrowOutOfMemoryOn(size_t size, cudaStream_t stream, const std::string& why) {
   using c10::CachingAllocator::format_size;
   const size_t device_free = DeviceFreeBytes();
-  const tg_memory_stats stats = StatsOf(runtime_);
+  const tg_memory_stats stats = pools_.Stats();
   statistics_.NoteOutOfMemory();
   history_.NoteOutOfMemory(size, device_free, stream);
   c10::reportOutOfMemoryToProfiler(size, stats.allocated, stats.reserved, {c10::kCUDA, device_});
@@ -164,18 +184,20 @@ bool GpuPool::FreeNow(void* address) {
   history_.NoteFree(address, info.size);
   FollowCaptures();
   if (!mempools_.DeferFree(address)) tg_pool_free_sync(runtime_, address);
+  if (pools_.TagOf(address) != nullptr) pools_.NoteChange();
   ReportToProfiler(address, -Rounded(info.size));
   return true;
 }
 
 void GpuPool::ReportToProfiler(void* address, int64_t change) {
   if (!c10::memoryProfilingEnabled()) return;
-  const tg_memory_stats stats = StatsOf(runtime_);
+  const tg_memory_stats stats = pools_.Stats();
   c10::reportMemoryUsageToProfiler(address, change, stats.allocated, stats.reserved,
                                    {c10::kCUDA, device_});
 }
 
 bool GpuPool::Owns(const void* address) const {
+  if (pools_.TagOf(address) != nullptr) return true;
   return MayOwn(address) && (range_.size > 0 || AllocationAt(runtime_, address).size > 0);
 }
 
@@ -225,15 +247,53 @@ void GpuPool::AddObserver(caching::OutOfMemoryObserver observer) {
   observers_.push_back(std::move(observer));
 }
 
+void GpuPool::CountTaggingThreads(int change) {
+  tagging_threads_ += change;
+  UpdateFastPath();
+}
+
+const Tag& GpuPool::AddTag(const std::string& name) {
+  TORCH_CHECK(overseer_ == nullptr,
+              "Tidegate: memory cannot be tagged under a total budget, which moves tensors itself");
+  Start();
+  return pools_.FindOrAdd(name);
+}
+
+void GpuPool::Pause(const std::string& name, bool keep) {
+  const Tag* const tag = pools_.Find(name);
+  if (tag == nullptr) return;
+  pools_.Pause(*tag, keep);
+  history_.NoteMappings();
+}
+
+void GpuPool::Resume(const std::string& name) {
+  const Tag* const tag = pools_.Find(name);
+  if (tag == nullptr) return;
+  if (!pools_.Resume(*tag)) {
+    Scavenge();
+    TORCH_CHECK_WITH(OutOfMemoryError, pools_.Resume(*tag),
+                     "CUDA out of memory. Tidegate: ", tg_last_error());
+  }
+  history_.NoteMappings();
+}
+
+void GpuPool::Synchronize() const {
+  if (!started_ && !c10::cuda::hasPrimaryContext(device_)) return;
+  const c10::cuda::CUDAGuard on_device(device_);
+  // Another GPU may be capturing.
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+  C10_CUDA_CHECK(cudaDeviceSynchronize());
+}
+
 void GpuPool::EmptyCache() {
   FollowCaptures();
   if (!started_ || mempools_.capturing()) return;
-  const tg_memory_stats stats = StatsOf(runtime_);
-  if (stats.reserved == stats.allocated) return;
+  const tg_memory_stats stats = pools_.Stats();
+  if (stats.reserved == stats.allocated && !pools_.has_tags()) return;
   // The first trim records the events that the second finds complete.
-  Check(tg_pool_trim(runtime_, -1, nullptr));
+  pools_.Trim();
   ReleaseMempools();
-  Check(tg_pool_trim(runtime_, -1, nullptr));
+  pools_.Trim();
   history_.NoteMappings();
   const MutexLock lock(mu_);
   ApplyBudget();
@@ -248,12 +308,7 @@ void GpuPool::ReleaseMempools() {
     UpdateFastPath();
   });
   UpdateFastPath();
-  mempools_.Release([this] {
-    const c10::cuda::CUDAGuard on_device(device_);
-    // Another GPU may be capturing.
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    C10_CUDA_CHECK(cudaDeviceSynchronize());
-  });
+  mempools_.Release([this] { Synchronize(); });
 }
 
 bool GpuPool::MayBeInGraph(const void* address) {
@@ -280,15 +335,15 @@ void GpuPool::ApplyBudget() {
   if (!wanted_budget_) return;
   tg_status status = tg_pool_set_budget(runtime_, -1, *wanted_budget_);
   if (status == TG_OUT_OF_MEMORY)
-    status = tg_pool_set_budget(runtime_, -1, StatsOf(runtime_).reserved);
+    status = tg_pool_set_budget(runtime_, -1, pools_.Stats().reserved);
   Check(status);
 }
 
 size_t GpuPool::LargestAllocation() {
-  const tg_memory_stats stats = StatsOf(runtime_);
+  const tg_memory_stats stats = pools_.Stats();
   size_t largest = DeviceFreeBytes();
   if (stats.budget != 0) largest = std::min(largest, stats.budget - stats.reserved);
-  for (const tg_block& block : BlocksOf(runtime_)) {
+  for (const tg_block& block : pools_.Blocks()) {
     if (block.state == TG_BLOCK_FREE) largest = std::max(largest, block.size);
   }
   return largest;

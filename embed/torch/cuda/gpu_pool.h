@@ -1,8 +1,8 @@
 // The pool that serves PyTorch on one GPU. Thread-safe, and never destroyed.
 //
 // An ordinary block costs one call of the C interface to allocate and one to free, and no lock
-// here. Captures, MemPools, external streams, the history, the profiler and an overseer take a
-// slower path.
+// here. Captures, MemPools, external streams, tags, the history, the profiler and an overseer take
+// a slower path.
 
 #ifndef TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
 #define TIDEGATE_EMBED_TORCH_CUDA_GPU_POOL_H_
@@ -23,6 +23,7 @@
 #include "tidegate/torch/cuda/statistics.h"
 #include "tidegate/torch/cuda/types.h"
 #include "tidegate/torch/mutex.h"
+#include "tidegate/torch/pools.h"
 #include "tidegate/torch/supply.h"
 
 namespace tidegate::pytorch {
@@ -34,6 +35,7 @@ class GpuPool final : public Supply {
 
   c10::DeviceIndex device() const { return device_; }
   tg_runtime* runtime() const { return runtime_; }
+  Pools& pools() { return pools_; }
   // Change the history and the mempools only through the methods below, which keep `fast_path_` up
   // to date.
   History& history() { return history_; }
@@ -51,7 +53,7 @@ class GpuPool final : public Supply {
 
   // False if the memory is not this pool's. It never throws for memory that is.
   bool Free(void* address) {
-    if (!MayOwn(address)) return false;
+    if (!MayOwn(address)) return pools_.TagOf(address) != nullptr && FreeSlowly(address);
     if (!CanUseFastPath()) [[unlikely]]
       return FreeSlowly(address);
     // After a fork, during exit or on a failed device, the memory just stays.
@@ -76,6 +78,15 @@ class GpuPool final : public Supply {
   void AddTracker(caching::AllocatorTraceTracker tracker);
   void AddObserver(caching::OutOfMemoryObserver observer);
 
+  // A thread's allocations get its `current_tag`. Count the threads that have one.
+  void CountTaggingThreads(int change);
+  const Tag& AddTag(const std::string& name);
+  // These do nothing if the GPU does not have the tag. Pause() REQUIRES that its work is complete.
+  void Pause(const std::string& name, bool keep);
+  void Resume(const std::string& name);
+  // Waits for all work on the GPU, if it is in use.
+  void Synchronize() const;
+
   // Waits for the device and gives back all that is free. During a capture it does nothing.
   void EmptyCache();
   double memory_fraction() const;
@@ -94,12 +105,16 @@ class GpuPool final : public Supply {
   void UpdateFastPath();
   void FollowCaptures();
   void ReleaseMempools();
+  // Gives back what PyTorch and dead graphs hold and the pool cannot see to be free.
+  void Scavenge();
 
   void* AllocateSlowly(size_t size, TorchStream stream);
   // Null if it does not fit. tg_last_error() then says why.
-  void* TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route);
+  void* TryAllocate(size_t size, cudaStream_t stream, std::optional<MempoolId> route,
+                    const Tag* tag = nullptr);
   // The same, but through the overseer if there is one.
-  void* TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route);
+  void* TryMakingRoom(size_t size, cudaStream_t stream, std::optional<MempoolId> route,
+                      const Tag* tag);
   [[noreturn]] void ThrowOutOfMemoryOn(size_t size, cudaStream_t stream, const std::string& why);
   bool FreeSlowly(void* address);
   bool FreeNow(void* address);
@@ -114,14 +129,16 @@ class GpuPool final : public Supply {
   tg_runtime* const runtime_;
   caching::CUDAAllocator& native_;
   // Whether the fast paths apply: the pool has started, and there is no route, capture, history,
-  // overseer or release under way.
+  // overseer, thread with a tag or release under way.
   std::atomic<bool> fast_path_ = false;
   std::atomic<Overseer*> overseer_ = nullptr;
   std::atomic<int> releasing_ = 0;
+  std::atomic<int> tagging_threads_ = 0;
   std::atomic<bool> started_ = false;
   AddressRange range_;  // Written once, before started_.
   uint64_t device_memory_ = 0;
 
+  Pools pools_;
   History history_;
   Mempools mempools_;
   Statistics statistics_;

@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "tidegate/torch/cuda/blocks.h"
-
 namespace tidegate::pytorch {
 
 using caching::RecordContext;
@@ -75,7 +73,7 @@ void History::NoteOutOfMemory(size_t size, size_t device_free, cudaStream_t stre
 void History::NoteMappings() {
   if (!active()) return;
   const MutexLock lock(mu_);
-  const tg_memory_stats stats = StatsOf(runtime_);
+  const tg_memory_stats stats = pools_.Stats();
   if (std::exchange(layout_changes_, stats.grown + stats.shrunk) == layout_changes_) return;
   std::map<uintptr_t, int> change = MappedEdges();
   for (const auto& [address, step] : std::exchange(mapped_edges_, change)) change[address] -= step;
@@ -94,7 +92,7 @@ void History::NoteMappings() {
 
 std::map<uintptr_t, int> History::MappedEdges() const {
   std::map<uintptr_t, int> edges;
-  for (const tg_block& block : BlocksOf(runtime_)) {
+  for (const tg_block& block : pools_.Blocks()) {
     const auto start = reinterpret_cast<uintptr_t>(block.address);
     if (edges.erase(start) == 0) edges[start] = 1;
     edges[start + block.size] = -1;

@@ -17,6 +17,7 @@
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
 #include "tidegate/torch/mutex.h"
+#include "tidegate/torch/pools.h"
 
 namespace tidegate::pytorch {
 
@@ -31,8 +32,8 @@ class History {
   };
 
   // `native` keeps the metadata that the user attaches to events.
-  History(c10::DeviceIndex device, tg_runtime* runtime, caching::CUDAAllocator& native)
-      : device_(device), runtime_(runtime), native_(native) {}
+  History(c10::DeviceIndex device, Pools& pools, caching::CUDAAllocator& native)
+      : device_(device), pools_(pools), native_(native) {}
 
   // Whether the Note...() calls would do anything.
   bool active() const { return active_.load(std::memory_order_relaxed); }
@@ -70,7 +71,7 @@ class History {
   std::map<uintptr_t, int> MappedEdges() const TG_LOCKS_REQUIRED(mu_);
 
   const c10::DeviceIndex device_;
-  tg_runtime* const runtime_;
+  Pools& pools_;
   caching::CUDAAllocator& native_;
   std::atomic<bool> active_ = false;
 

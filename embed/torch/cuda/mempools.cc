@@ -78,7 +78,7 @@ void Mempools::Begin(MempoolId id, Filter filter, cudaStream_t stream, bool abou
   pools_[id].captured = true;
   if (std::ranges::find(captures_, id, &Capture::id) != captures_.end()) return;
   captures_.push_back({id, stream, std::this_thread::get_id()});
-  for (const auto& [pool, block] : BlocksLocked(id)) {
+  for (const auto& [pool, block, tag] : BlocksLocked(id)) {
     if (block.state == TG_BLOCK_LIVE)
       reusable_.try_emplace(block.address, static_cast<cudaStream_t>(block.stream));
   }
@@ -129,14 +129,17 @@ tg_private_pool* Mempools::PrivatePoolOf(MempoolId id, PoolKey key) {
   std::map<PoolKey, tg_private_pool*>& parts = pools_[id].parts;
   if (const auto known = parts.find(key); known != parts.end()) return known->second;
   tg_private_pool* pool = nullptr;
-  Check(tg_private_pool_open(runtime_, key.stream, &pool));
+  Check(key.tag != nullptr
+            ? tg_tag_private_pool_open(runtime_, key.tag->name.c_str(), key.stream, &pool)
+            : tg_private_pool_open(runtime_, key.stream, &pool));
   return parts[key] = pool;
 }
 
-tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address) {
+tg_status Mempools::Allocate(MempoolId id, const Tag* tag, cudaStream_t stream, size_t size,
+                             void** address) {
   const MutexLock lock(mu_);
   const tg_status status =
-      tg_private_pool_allocate(PrivatePoolOf(id, {stream, size}), size,
+      tg_private_pool_allocate(PrivatePoolOf(id, {tag, stream, size}), size,
                                IsCapturing() ? kSecondsToWaitInCapture : -1, address);
   if (status == TG_OK && IsCapturing()) reusable_[*address] = stream;
   return status;
@@ -145,7 +148,7 @@ tg_status Mempools::Allocate(MempoolId id, cudaStream_t stream, size_t size, voi
 void* Mempools::Borrow(cudaStream_t stream, size_t size) {
   const MutexLock lock(mu_);
   for (const Mempool& pool : pools_ | std::views::values) {
-    const auto lender = pool.parts.find({stream, size});
+    const auto lender = pool.parts.find({nullptr, stream, size});
     if (!pool.use_on_oom || lender == pool.parts.end()) continue;
     void* address = nullptr;
     if (tg_private_pool_allocate(lender->second, size, 0, &address) == TG_OK) return address;
@@ -155,8 +158,8 @@ void* Mempools::Borrow(cudaStream_t stream, size_t size) {
 
 void Mempools::AllocateAt(const Block& block) {
   const MutexLock lock(mu_);
-  tg_private_pool* const pool =
-      PrivatePoolOf(block.pool, {static_cast<cudaStream_t>(block.block.stream), block.block.size});
+  tg_private_pool* const pool = PrivatePoolOf(
+      block.pool, {block.tag, static_cast<cudaStream_t>(block.block.stream), block.block.size});
   Check(tg_private_pool_allocate_at(pool, block.block.address, block.block.size));
 }
 
@@ -195,7 +198,7 @@ std::vector<Mempools::Block> Mempools::BlocksLocked(std::optional<MempoolId> onl
     for (const auto& [key, private_pool] : pool.parts) {
       for (tg_block block : BlocksOf(private_pool)) {
         block.stream = key.stream;
-        blocks.push_back({id, block});
+        blocks.push_back({id, block, key.tag});
       }
     }
   }

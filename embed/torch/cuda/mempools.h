@@ -22,6 +22,7 @@
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
 #include "tidegate/torch/mutex.h"
+#include "tidegate/torch/pools.h"
 
 namespace tidegate::pytorch {
 
@@ -32,6 +33,7 @@ class Mempools {
   struct Block {
     MempoolId pool;
     tg_block block;
+    const Tag* tag = nullptr;
   };
 
   explicit Mempools(tg_runtime* runtime) : runtime_(runtime) {}
@@ -68,7 +70,9 @@ class Mempools {
 
   // --- Memory
 
-  tg_status Allocate(MempoolId id, cudaStream_t stream, size_t size, void** address);
+  // `tag` is null for untagged memory.
+  tg_status Allocate(MempoolId id, const Tag* tag, cudaStream_t stream, size_t size,
+                     void** address);
   // Allocates from a mempool that has use_on_oom set, as a last resort. Returns null if none has
   // room.
   void* Borrow(cudaStream_t stream, size_t size);
@@ -92,9 +96,11 @@ class Mempools {
   // memory cannot be unmapped while a graph lives: a small result that reused a large temporary's
   // block would keep all of that block.
   struct PoolKey {
-    PoolKey(cudaStream_t stream, size_t size) : stream(stream), small(size <= size_t{1} << 20) {}
+    PoolKey(const Tag* tag, cudaStream_t stream, size_t size)
+        : tag(tag), stream(stream), small(size <= size_t{1} << 20) {}
     friend auto operator<=>(const PoolKey&, const PoolKey&) = default;
 
+    const Tag* tag;
     cudaStream_t stream;
     bool small;
   };

@@ -19,6 +19,9 @@ void MakeShareable(c10::StorageImpl& storage) {
   if (pool == nullptr) return;
   TORCH_CHECK(storage.data_ptr().get_deleter() == allocator->raw_deleter(),
               "this tensor does not own its memory, so it cannot be shared. Share a clone() of it");
+  TORCH_CHECK(pool->pools().TagOf(storage.data()) == nullptr,
+              "sharing a tensor moves it, which would take its tag away. Share a clone() of it "
+              "that is made outside tagged()");
   TORCH_CHECK(
       !pool->MayBeInGraph(storage.data()),
       "sharing a tensor moves it, and a CUDA graph that was captured after this one was "

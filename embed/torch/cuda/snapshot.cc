@@ -37,7 +37,7 @@ void AddSegments(GpuPool& gpu, MempoolId only, caching::SnapshotInfo& snapshot) 
   for (const Mempools::Block& known : gpu.mempools().Blocks())
     private_blocks[known.block.address] = known;
   std::vector<caching::SegmentInfo> segments;
-  for (const tg_block& block : BlocksOf(gpu.runtime())) {
+  for (const tg_block& block : gpu.pools().Blocks()) {
     Mempools::Block next = {{}, block};
     if (const auto known = private_blocks.find(block.address); known != private_blocks.end()) {
       next.pool = known->second.pool;

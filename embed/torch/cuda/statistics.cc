@@ -1,7 +1,5 @@
 #include "tidegate/torch/cuda/statistics.h"
 
-#include "tidegate/torch/cuda/blocks.h"
-
 namespace tidegate::pytorch {
 namespace {
 
@@ -27,7 +25,7 @@ void AddFigure(c10::CachingAllocator::StatArray& stats, Figure now, Figure basel
 
 void Statistics::AddTo(DeviceStats& stats) {
   const MutexLock lock(mu_);
-  const tg_memory_stats now = StatsOf(runtime_);
+  const tg_memory_stats now = pools_.Stats();
   const auto add = [&](c10::CachingAllocator::StatArray& to, auto figure_of) TG_LOCKS_REQUIRED(
                        mu_) { AddFigure(to, figure_of(now), figure_of(baseline_)); };
   using S = const tg_memory_stats&;
@@ -47,11 +45,11 @@ void Statistics::AddTo(DeviceStats& stats) {
   stats.num_ooms += failures_;
 }
 
-void Statistics::ResetPeaks() { Check(tg_pool_reset_peaks(runtime_, -1)); }
+void Statistics::ResetPeaks() { pools_.ResetPeaks(); }
 
 void Statistics::ResetAccumulated() {
   const MutexLock lock(mu_);
-  baseline_ = StatsOf(runtime_);
+  baseline_ = pools_.Stats();
   retries_ = failures_ = 0;
 }
 

@@ -12,12 +12,13 @@
 #include "tidegate/tidegate.h"
 #include "tidegate/torch/cuda/types.h"
 #include "tidegate/torch/mutex.h"
+#include "tidegate/torch/pools.h"
 
 namespace tidegate::pytorch {
 
 class Statistics {
  public:
-  explicit Statistics(tg_runtime* runtime) : runtime_(runtime) {}
+  explicit Statistics(Pools& pools) : pools_(pools) {}
 
   void NoteRetry() { ++retries_; }
   void NoteOutOfMemory() { ++failures_; }
@@ -28,7 +29,7 @@ class Statistics {
   void ResetAccumulated();
 
  private:
-  tg_runtime* const runtime_;
+  Pools& pools_;
   std::atomic<int64_t> retries_ = 0;
   std::atomic<int64_t> failures_ = 0;
 

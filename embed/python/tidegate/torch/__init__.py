@@ -14,11 +14,13 @@ from tidegate.torch._handle import Handle, handle_of
 from tidegate.torch._offload import offload
 from tidegate.torch._pretrained import from_pretrained
 from tidegate.torch._schedule import WarmupCosine, recurrent_depth
+from tidegate.torch._tags import TagStats, pause, resume, tag_stats, tagged
 from tidegate.torch._throughput import measure_throughput
 
 __all__ = [
     "AdamW",
     "Handle",
+    "TagStats",
     "WarmupCosine",
     "from_pretrained",
     "handle_of",
@@ -26,5 +28,9 @@ __all__ = [
     "measure_throughput",
     "offload",
     "parameter_groups",
+    "pause",
     "recurrent_depth",
+    "resume",
+    "tag_stats",
+    "tagged",
 ]

@@ -35,9 +35,13 @@ class Pool(Traced):
         stats = self._stats()
         return {f"{name}_bytes": getattr(stats, name) for name in _STATS}
 
+    def _call(self, name: str, *arguments: object) -> None:
+        kind, index = kind_of(self._device), -1 if self._device == "cpu" else self._device
+        _extension.call(kind, f"tg_pytorch_{kind}_{name}", index, *arguments)
+
     def _stats(self) -> _abi.tg_memory_stats:
         stats = _abi.tg_memory_stats()
-        _c.api.tg_pool_stats(self.runtime, -1, ctypes.byref(stats))
+        self._call("stats", ctypes.byref(stats))
         return stats
 
     def budget(self) -> int:
@@ -46,17 +50,17 @@ class Pool(Traced):
 
     def supply(self) -> _c.Pointer:
         """The interface through which a total oversees it."""
-        kind = _kind_of(self._device)
+        kind = kind_of(self._device)
         function = _extension.load(kind)[f"tg_pytorch_{kind}_supply"]
         function.restype = _c.Pointer
         return _c.Pointer(function() if kind == "cpu" else function(self._device))
 
     def reset_peaks(self) -> None:
-        _c.api.tg_pool_reset_peaks(self.runtime, -1)
+        self._call("reset_peaks")
 
     def trim(self) -> None:
         """Gives back to the system what is free, and whose work ends within a millisecond."""
-        self.runtime.trim()
+        self._call("trim")
 
 
 # By process, since a forked child may install a pool of its own for the CPU. The runtimes must
@@ -151,8 +155,8 @@ def install_allocator(
     chosen = _choose(devices)
     with _installing:
         installed = _installed.setdefault(os.getpid(), {})
-        kinds = {_kind_of(device) for device in chosen}
-        if repeated := kinds & {_kind_of(device) for device in installed}:
+        kinds = {kind_of(device) for device in chosen}
+        if repeated := kinds & {kind_of(device) for device in installed}:
             raise Error(f"the allocator is already installed for {min(repeated).upper()}")
         # What is likely to fail comes before anything is installed.
         for kind in kinds:
@@ -171,10 +175,14 @@ def install_allocator(
     return pools
 
 
+def installed_pools() -> dict[Device, Pool]:
+    return dict(_installed.get(os.getpid(), {}))
+
+
 def pool_of(device: Device, trace: bool) -> Pool:
     """Installs the allocator for that kind of device, unless it is already."""
-    installed = _installed.get(os.getpid(), {})
-    if all(_kind_of(other) != _kind_of(device) for other in installed):
+    installed = installed_pools()
+    if all(kind_of(other) != kind_of(device) for other in installed):
         installed = install_allocator(devices=["cpu"] if device == "cpu" else None, trace=trace)
     if device not in installed:
         raise Error(
@@ -183,5 +191,5 @@ def pool_of(device: Device, trace: bool) -> Pool:
     return installed[device]
 
 
-def _kind_of(device: Device) -> _extension.Kind:
+def kind_of(device: Device) -> _extension.Kind:
     return "cpu" if device == "cpu" else "cuda"

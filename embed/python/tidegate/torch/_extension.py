@@ -98,9 +98,14 @@ def load(kind: Kind) -> ctypes.CDLL:
     return ctypes.CDLL(str(locate(kind)))
 
 
+def is_out_of_memory(message: str) -> bool:
+    return message.startswith(("CPU out of memory", "CUDA out of memory"))
+
+
 def call(kind: Kind, name: str, *arguments: object) -> None:
     """Calls a function of extension.h, and raises the message that it returns if it fails."""
     function = load(kind)[name]
     function.restype = ctypes.c_char_p
     if (message := function(*arguments)) is not None:
-        raise Error(message.decode(errors="backslashreplace"))
+        text = message.decode(errors="backslashreplace").removeprefix("Tidegate: ")
+        raise (torch.OutOfMemoryError if is_out_of_memory(text) else Error)(text)

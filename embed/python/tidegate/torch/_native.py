@@ -26,7 +26,7 @@ def call(name: str, *arguments: object) -> None:
     if (message := function(name)(*arguments)) is None:
         return
     text = message.decode(errors="backslashreplace").removeprefix("Tidegate: ")
-    if text.startswith(("CPU out of memory", "CUDA out of memory")):
+    if _extension.is_out_of_memory(text):
         raise torch.OutOfMemoryError(text)
     raise _c.exception_for(function("failed_status", c_int32)())(text)
 
