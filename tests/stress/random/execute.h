@@ -35,6 +35,7 @@ struct Outcome {
   // How much the program did, which shows that it is not refused at every step.
   uint64_t bytes_compared = 0;
   uint64_t steps_refused = 0;
+  uint64_t pauses = 0;
 };
 
 Outcome Execute(const Program& program, const Conditions& conditions = {});

@@ -20,7 +20,7 @@ absl::Status Interpreter::FreeInGraph(Graph& graph, const Allocation& allocation
 // It is freed during the capture, and every launch must still find it unchanged.
 absl::Status Interpreter::CaptureInput(Graph& graph, const Stream& stream, const Raw& input) {
   absl::Status status = graph.pool->Use(input.allocation, stream);
-  if (status.ok()) graph.work.push_back({input.allocation.data(), input.model, false});
+  if (status.ok()) graph.work.push_back({input.allocation.data(), input.model, false, true});
   status.Update(graph.pool->Free(input.allocation));
   return status;
 }
@@ -83,7 +83,7 @@ absl::Status Interpreter::Capture(const Step& step) {
   absl::Status status = CaptureInput(graph, stream, input);
   // It is read last too, by when a temporary in its place would have spoilt it.
   if (status.ok()) status = CaptureTemporaries(graph, stream, step);
-  if (status.ok()) graph.work.push_back({input.allocation.data(), input.model, false});
+  if (status.ok()) graph.work.push_back({input.allocation.data(), input.model, false, true});
   status.Update(graph.capture.End());
   return status;
 }
@@ -96,7 +96,7 @@ absl::Status Interpreter::Launch(const Step& step) {
   if (graph.private_pool == nullptr) TG_RETURN_IF_ERROR(graph.capture.Use(stream));
   TG_RETURN_IF_ERROR(sync_->Wait(stream, *graph.last_launch));
   absl::Status status;
-  for (const auto& [data, model, write] : graph.work) {
+  for (const auto& [data, model, write, is_input] : graph.work) {
     if (!status.ok()) break;
     status = write ? SubmitSet(stream, data, model.size(), model[0])
                    : SubmitCompare(stream, data, model);

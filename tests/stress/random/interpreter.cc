@@ -89,6 +89,7 @@ absl::Status Interpreter::Take(const Step& step) {
 #define TG_METHOD(name, weight) &Interpreter::name,
   static constexpr std::array kMethods = {TG_STEP_KINDS(TG_METHOD)};
 #undef TG_METHOD
+  if (!MayRunWhilePaused(step.kind)) TG_RETURN_IF_ERROR(ResumeAll());
   return (this->*kMethods[static_cast<size_t>(step.kind)])(step);
 }
 
@@ -174,6 +175,9 @@ absl::Status Interpreter::CheckProgress() {
   };
   eventually("a release", [this] { return owed_ == 0; });
   TG_RETURN_IF_ERROR(budget_.SetLimit(program_.budget));
+  const absl::Status resumed = ResumeAll();
+  if (!resumed.ok() && !faulted()) Violate(resumed.message());
+  TG_RETURN_IF_ERROR(resumed);
   TG_ASSIGN_OR_RETURN(const Stream stream, StreamOf({}));
   TG_ASSIGN_OR_RETURN(Pool pool, PoolOf(stream));
   const absl::StatusOr<Allocation> all = pool.Allocate(program_.budget, stream);

@@ -74,6 +74,8 @@ class Interpreter final : private Clock {
       std::byte* data;
       Contents model;
       bool write;
+      // Whether it reads what was written before the capture.
+      bool is_input = false;
     };
 
     std::optional<Pool> pool;
@@ -113,7 +115,7 @@ class Interpreter final : private Clock {
   void ShutDown();
   void CheckNothingLeaked();
 
-  // --- steps.cc, buffer_steps.cc and graph_steps.cc
+  // --- steps.cc, buffer_steps.cc, graph_steps.cc and pause_steps.cc
 
 #define TG_METHOD(name, weight) absl::Status name(const Step& step);
   TG_STEP_KINDS(TG_METHOD)
@@ -134,6 +136,11 @@ class Interpreter final : private Clock {
   absl::Status CaptureInput(Graph& graph, const Stream& stream, const Raw& input);
   absl::Status CaptureTemporaries(Graph& graph, const Stream& stream, const Step& step);
   static absl::Status FreeInGraph(Graph& graph, const Allocation& allocation);
+  // Whether the step touches no device memory, and allocates none from a pool that may be paused.
+  static bool MayRunWhilePaused(Step::Kind kind);
+  absl::Status ResumeAll();
+  void ForgetContents(int device);
+  absl::Status UseTheRoom(const Stream& stream, Bytes size);
 
   std::byte NewValue();
   void Compare(const std::byte* data, const Contents& model);
@@ -162,7 +169,8 @@ class Interpreter final : private Clock {
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<SyncManager> sync_;
   Budget budget_;
-  std::array<std::optional<Pool>, 2> pools_;
+  // One for each device, and one that takes their room while they are paused.
+  std::array<std::optional<Pool>, 3> pools_;
   std::optional<PinnedArena> arena_;
   std::optional<HostTimeline> disk_;
   std::array<std::optional<Lane>, Program::kMostStreams> lanes_;

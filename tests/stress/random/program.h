@@ -44,6 +44,7 @@ namespace tidegate::test {
   X(Poll, 1)             \
   X(Retire, 1)           \
   X(Trim, 1)             \
+  X(Pause, 1)            \
   X(SetLimit, 1)
 // NOLINTEND(bugprone-macro-parentheses)
 

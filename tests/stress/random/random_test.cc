@@ -20,12 +20,14 @@ TEST(RandomProgramsTest, NoneRacesReadsAWrongByteHangsOrLeaks) {
     ASSERT_EQ(outcome.violation, "") << "seed " << seed << ": " << Explain(program);
     steps += program.steps.size();
     total.steps_refused += outcome.steps_refused;
+    total.pauses += outcome.pauses;
     total.bytes_compared += outcome.bytes_compared;
   }
   // The budgets are tight, but most steps do their work.
   EXPECT_GT(total.steps_refused, steps / 100);
   EXPECT_LT(total.steps_refused, steps / 4);
   EXPECT_GT(total.bytes_compared, steps * 10);
+  EXPECT_GT(total.pauses, steps / 200);
 }
 
 TEST(RandomProgramsTest, TheSameSeedGivesTheSameRun) {
