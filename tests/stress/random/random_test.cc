@@ -84,6 +84,7 @@ TEST_P(FailureTest, AnyBackendCallMayFail) {
   for (uint64_t seed = 0; seed < 4; ++seed) {
     Program program = GenerateWithEverything(seed, 200);
     program.sim.can_map = seed % 2 == 0;
+    program.sim.has_extents = seed == 0;
     program.ends_abruptly = seed >= 2;
     std::set<Step::Kind> kinds;
     for (const Step& step : program.steps) kinds.insert(step.kind);
