@@ -109,8 +109,7 @@ absl::StatusOr<Tag*> EmbeddedRuntime::FindTag(int32_t device, const char* name) 
 }
 
 absl::Status EmbeddedRuntime::AddTag(int32_t device, const char* name) {
-  if (const absl::Status found = FindTag(device, name).status(); !absl::IsNotFound(found))
-    return found;
+  if (absl::Status found = FindTag(device, name).status(); !absl::IsNotFound(found)) return found;
   if (*name == '\0') return absl::InvalidArgumentError("the tag is empty");
   TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
   TG_ASSIGN_OR_RETURN(Pool pool, runtime_->NewPool(index));

@@ -169,7 +169,7 @@ absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
   }
   Bytes left = needed_;
   for (const std::span<std::byte> run : runs) {
-    if (const absl::Status mapped = placer_.MapFrozen(run); !mapped.ok()) {
+    if (absl::Status mapped = placer_.MapFrozen(run); !mapped.ok()) {
       budget_.Credit(left);
       if (!absl::IsResourceExhausted(mapped)) return mapped;
       // The device does not say how much it lacks. All that is left to map is sure to be enough.
