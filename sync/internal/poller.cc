@@ -16,6 +16,10 @@ namespace {
 // Callbacks may queue further callbacks. This limits how many such rounds are run.
 constexpr int kMostRounds = 100;
 
+// Rounds that are further apart than this are no steady flow, and a caller can afford to wake the
+// thread for each.
+constexpr absl::Duration kQuietTime = absl::Microseconds(400);
+
 }  // namespace
 
 Poller::Poller(TimelineTable& table, Polling polling) : table_(table), polling_(polling) {
@@ -113,6 +117,7 @@ void Poller::Loop() {
   Pacer pacer(table_);
   std::vector<Timeline*> watched;
   bool nudged = false;
+  absl::Duration last_round;
   while (true) {
     const bool nudged_before = std::exchange(nudged, alarm.Reset());
     MutexLock lock(mu_);
@@ -134,11 +139,12 @@ void Poller::Loop() {
     lock.Lock();
     watched = watched_;
     lock.Unlock();
-    // While releases flow in, the thread polls at a fixed pace and ignores nudges. It does so once
-    // more when nothing is left to poll. Otherwise each release would pay for waking it.
-    if (watched.empty() || (nudged && nudged_before)) {
+    const bool recent = now - std::exchange(last_round, now) < kQuietTime;
+    // While releases flow in, the thread polls at a fixed pace and ignores nudges, even if nothing
+    // is left to poll. Otherwise each release would pay for waking it.
+    if (recent && (watched.empty() || (nudged && nudged_before))) {
       alarm.Sleep(kBatchingPause);
-    } else {
+    } else if (!watched.empty()) {
       alarm.Doze(pacer.Plan(watched, now));
     }
   }
