@@ -13,7 +13,7 @@ constexpr absl::Duration kShortestPause = absl::Microseconds(10);
 
 // A wait may spend one poll for each kTimePerPoll of its length, and at least kFewestPolls. They
 // are spread over the window.
-constexpr absl::Duration kTimePerPoll = absl::Microseconds(400);
+constexpr absl::Duration kTimePerPoll = absl::Microseconds(300);
 constexpr int64_t kFewestPolls = 8;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Predicts when a stream's awaited event will complete, for a backend that cannot say so itself.
+// Predicts when a stream's awaited event will complete.
 //
 // The last few waits span a window. The poller sleeps until the window opens, polls closely inside
 // it, and backs off once it has passed. Steady work gives a narrow window, and so a prompt release
@@ -7,6 +7,7 @@
 #ifndef TIDEGATE_SYNC_INTERNAL_FORECAST_H_
 #define TIDEGATE_SYNC_INTERNAL_FORECAST_H_
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -28,6 +29,8 @@ class Forecast {
   void Add(absl::Duration wait);
   // Returns how long to sleep before the next poll, in a wait that has lasted for `waited`.
   absl::Duration PauseAfter(absl::Duration waited) const;
+  // The longest of the last few waits.
+  absl::Duration longest() const { return std::ranges::max(waits_); }
 
  private:
   std::array<absl::Duration, 8> waits_;  // A ring buffer.

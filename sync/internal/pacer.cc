@@ -39,14 +39,17 @@ std::optional<absl::Duration> Pacer::PauseFor(Timeline& timeline, absl::Duration
   std::shared_ptr<const SealedEvent> event = timeline.TryFindAwaitedEvent();
   if (event == nullptr) return std::nullopt;
   Wait& wait = waits_[&timeline];
-  if (wait.event != event) {
-    wait = Begin(std::move(event), now);
-    // If the wake-up has come already, it has rung the alarm.
-    if (wait.woken != nullptr) return kBackstop;
-  }
-  if (wait.woken != nullptr && !*wait.woken) return kBackstop;
-  const absl::Duration predicted = forecasts_[&timeline].PauseAfter(now - wait.start);
+  const bool is_new = wait.event != event;
+  if (is_new) wait = Begin(std::move(event), now);
+  const Forecast& forecast = forecasts_[&timeline];
+  const absl::Duration predicted = forecast.PauseAfter(now - wait.start);
   if (wait.woken == nullptr) return predicted;
+  // If a new wait's wake-up has come already, it has rung the alarm.
+  if (is_new || !*wait.woken) {
+    // A core that has been idle for long is slow to wake. A long wait can afford the forecast's
+    // polls, which keep the core out of its deepest sleep when the wake-up is likely.
+    return forecast.longest() >= kBackstop ? predicted : kBackstop;
+  }
   // The wake-up was early, or another thread's lock kept the round from asking. Asking for a second
   // wake-up could spin, so the rest of this wait is polled.
   wait.woken = nullptr;

@@ -1,8 +1,8 @@
 // Decides how long the default poller may sleep after a round.
 //
 // For each watched timeline it asks the backend for a wake-up at the event that the oldest waiter
-// needs. If the backend refuses, or its wake-up proves early, a Forecast sets the pace. The pacer
-// never decides that anything is complete. Only the polling thread uses it.
+// needs. If the backend refuses, if its wake-up proves early, or if waits are long, a Forecast sets
+// the pace. The pacer never decides that anything is complete. Only the polling thread uses it.
 
 #ifndef TIDEGATE_SYNC_INTERNAL_PACER_H_
 #define TIDEGATE_SYNC_INTERNAL_PACER_H_

@@ -68,7 +68,10 @@ void Serve(const std::shared_ptr<Stream>& stream) {
     }
     stream->queue.pop_front();
     ++stream->completed;
+    // A waiter that is woken under the mutex would at once block on it, and have to be woken again.
+    lock.unlock();
     stream->changed.notify_all();
+    lock.lock();
   }
   Shared<Streams>().running.erase(stream);
 }

@@ -187,6 +187,18 @@ TEST_F(PacerTest, LearnsHowLongAStreamTakesIfTheBackendRefuses) {
   EXPECT_EQ(Plan(stream_, Microseconds(1010)), Microseconds(900));
 }
 
+TEST_F(PacerTest, PollsBesideAWakeUpOnlyAfterLongWaits) {
+  absl::Duration now;
+  for (const absl::Duration work : {Milliseconds(1), Milliseconds(100)}) {
+    AddWaiter(Record());
+    EXPECT_EQ(Plan(stream_, now), Pacer::kBackstop);
+    Plan(stream_, now += work);
+    ASSERT_TRUE(poller_.Round());
+  }
+  AddWaiter(Record());
+  EXPECT_LE(Plan(stream_, now), internal::kLongestPause);
+}
+
 TEST_F(PacerTest, NewWaitersFinishedHostWorkAndFailuresNudgeThePoller) {
   internal::Timeline& host = Open(Kind::kHost);
   const Point unawaited = Must(host.Issue(host.generation()));
