@@ -14,8 +14,8 @@ namespace tidegate {
 // Which thread notices completed work and runs callbacks. A polling thread sleeps without waking
 // while nothing is pending.
 enum class Polling : uint8_t {
-  // A thread that sleeps between polls. The sleeps grow from 0.1 ms to 1.6 ms while nothing
-  // completes.
+  // A thread that sleeps until the backend says that awaited work is complete. If the backend
+  // cannot, the thread predicts that time from the stream's last waits.
   kDefault,
   // A thread that spins, and so takes a core while anything is pending.
   kLowLatency,
