@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # The emulated GPU, and ./dev emulate. See docs/emulated-gpu.md.
 
+# shellcheck source=scripts/model_libraries.sh
+source "$ROOT/scripts/model_libraries.sh"
+
 # A virtual environment with PyPI's PyTorch for CUDA.
 CUDA_PYTORCH=$CACHE/pytorch-cuda
 EMULATED_BUILDS=$CACHE/emulated-gpu
@@ -110,6 +113,8 @@ use_checkout_package() {
 emulate() {
   (($# > 0)) || die "name a program: ./dev emulate SCRIPT [ARGS...], or -m MODULE [ARGS...]"
   ensure_emulated_gpu
+  ensure_array_libraries
+  export PYTHONPATH=$TIDEGATE_ARRAY_LIBRARIES${PYTHONPATH:+:$PYTHONPATH}
   scratch=$(mktemp -d "$CACHE/emulate.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   use_checkout_package "$scratch"

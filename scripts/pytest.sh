@@ -6,8 +6,6 @@
 source "$ROOT/scripts/wheel.sh"
 # shellcheck source=scripts/emulated_gpu.sh
 source "$ROOT/scripts/emulated_gpu.sh"
-# shellcheck source=scripts/model_libraries.sh
-source "$ROOT/scripts/model_libraries.sh"
 
 # pytest's exit statuses.
 PYTEST_INTERRUPTED=2
@@ -26,6 +24,7 @@ prepare_device() {
   local python
   if [[ $1 == emulated ]]; then
     ensure_emulated_gpu
+    ensure_array_libraries
   elif [[ $1 != cpu ]]; then
     die "--device is \"$1\"; it must be cpu or emulated."
   elif [[ -n ${PYTHON:-} ]]; then

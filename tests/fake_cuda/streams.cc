@@ -257,15 +257,20 @@ void Synchronize(const Position& position) {
 
 void Synchronize(CUstream handle) { Synchronize(End(handle)); }
 
-void DrainStreams(int device) {
-  // Streams come and go while this waits, so their ends are taken first.
+std::vector<Position> Ends(int device) {
   std::vector<Position> ends;
   for (const std::shared_ptr<Stream>& stream : Shared<Streams>().running) {
     if (stream->device == device) ends.push_back(Tail(stream));
   }
-  const std::vector<Mark> destroyed = std::exchange(Shared<Streams>().destroyed_ends[device], {});
+  for (const Mark& mark : Shared<Streams>().destroyed_ends[device]) ends.push_back({.mark = mark});
+  return ends;
+}
+
+void DrainStreams(int device) {
+  // Streams come and go while this waits, so their ends are taken first.
+  const std::vector<Position> ends = Ends(device);
+  Shared<Streams>().destroyed_ends.erase(device);
   for (const Position& end : ends) Synchronize(end);
-  for (const Mark& mark : destroyed) observer().Complete(mark);
 }
 
 Lane NewLane() { return Shared<Streams>().next_number++; }

@@ -67,6 +67,8 @@ std::shared_ptr<Stream> UseStream(CUstream handle);
 CUresult Enqueue(CUstream handle, Operation operation);
 // Where all that is submitted to the stream so far ends. Aborts if it is capturing.
 Position End(CUstream handle);
+// The same for every stream of the device, destroyed ones too.
+std::vector<Position> Ends(int device);
 // Lets the late operations before the position start.
 void Demand(const Position& position);
 // Whether the position is complete. If not, it is demanded.

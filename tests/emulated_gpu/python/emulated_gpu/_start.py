@@ -2,9 +2,10 @@
 
 import importlib.machinery
 import os
+import site
 import sys
 
-from emulated_gpu import _native
+from emulated_gpu import _bindings, _native
 
 _MOST_DEVICES = 8
 
@@ -31,22 +32,29 @@ def _visible(devices):
     return devices - len(unlisted)
 
 
-class _TorchFinder:
-    """Finds `torch` in the usual way, and installs the operators once it has been executed."""
+def _install_operators(_torch):
+    from emulated_gpu import _operators
+
+    _operators.install()
+
+
+class _Finder:
+    """Finds these modules in the usual way, and changes each once it has been executed."""
+
+    _CHANGES = {"torch": _install_operators, **dict.fromkeys(_bindings.MODULES, _bindings.install)}
 
     def find_spec(self, name, path, target=None):
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        change = self._CHANGES.get(name)
+        spec = change and importlib.machinery.PathFinder.find_spec(name, path)
         if spec is not None:
-            spec.loader = _TorchLoader(name, spec.origin)
+            execute = spec.loader.exec_module
+
+            def execute_and_change(module):
+                execute(module)
+                change(module)
+
+            spec.loader.exec_module = execute_and_change
         return spec
-
-
-class _TorchLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module):
-        super().exec_module(module)
-        from emulated_gpu import _operators
-
-        _operators.install()
 
 
 def start():
@@ -58,4 +66,7 @@ def start():
     )
     if error is not None:
         raise ValueError(f"TIDEGATE_EMULATED_MEMORY: {error.decode()}")
-    sys.meta_path.insert(0, _TorchFinder())
+    sys.meta_path.insert(0, _Finder())
+    # Python does not read the .pth files of a folder on PYTHONPATH, and numba-cuda needs its own.
+    if (libraries := os.environ.get("TIDEGATE_ARRAY_LIBRARIES")) in sys.path:
+        site.addsitedir(libraries)
