@@ -32,7 +32,7 @@ bundle_peers() {
 bundle_python() {
   install -D --mode=644 --target-directory="$1" "$ROOT"/bench/pytorch/*.py \
     "$ROOT/bench/offload_vs_accelerate.py" \
-    "$ROOT"/tests/{embed/adapters/torch_{check,scenarios}.py,cuda/offload_check.py}
+    "$ROOT"/tests/{embed/adapters/torch_{check,scenarios}.py,cuda/{offload,shared_pool}_check.py}
   (cd "$ROOT/embed/python" && find tidegate -name '*.py' -exec cp --parents -t "$1" {} +)
   bundle_core "$1/tidegate"
   # The bundle has the command already, in its own bin/.

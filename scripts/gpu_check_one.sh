@@ -144,6 +144,16 @@ check_torch() {
   in_python torch_check.py --json="$figures" --limit=$((70 * slower))
 }
 
+check_shared() {
+  need_modules torch cupy numba_cuda || return
+  if $stand_in; then
+    echo "run: CuPy and Numba need NVIDIA's own driver, or the emulated GPU of a checkout" >&2
+    return "$CANNOT_RUN"
+  fi
+  need_cuda_pytorch || return
+  in_python shared_pool_check.py --json="$figures"
+}
+
 check_empty() {
   if $stand_in; then
     need_modules torch nvidia.cu13 || return

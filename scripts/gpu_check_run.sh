@@ -9,6 +9,8 @@ conformance  40  The backend's test suite
 torch       170  PyTorch on the pool, against the results on its own allocator: statistics,
                  out of memory, streams, graphs, torch.compile, sharing and a late install
 runtime      30  Graph capture, foreign streams, fork and exit, through the whole library
+shared       60  PyTorch, CuPy and Numba in one process, and RMM if it is there: kernels on each
+                 other's arrays, reuse across streams, and out of memory under one budget
 peers        60  The pool's time and reserved memory on four traces, beside PyTorch's allocator
                  with and without expandable segments, RMM and cudaMallocAsync. Needs CUDA 13
 empty        60  The time of torch.empty, beside PyTorch's allocator in those two forms
@@ -124,7 +126,8 @@ start_report() {
     gpus=$(ask nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader)
   packages=$(ask "${PYTHON:-python3}" -c '
 import importlib.metadata, json, platform
-wanted = "torch", "transformers", "accelerate", "triton"
+wanted = "torch", "transformers", "accelerate", "triton", "numba-cuda"
+wanted += "cupy-cuda12x", "cupy-cuda13x", "rmm-cu12", "rmm-cu13"
 found = {p.name: p.version for name in wanted for p in importlib.metadata.distributions(name=name)}
 print(json.dumps({"python": platform.python_version(), **found}))')
   "$here/bin/jq" --null-input --arg on "$where" --arg gpus "$gpus" --arg wrapper "${wrapper[*]}" \

@@ -1,4 +1,7 @@
-"""Tidegate runs and trains models that are larger than their device. See `tidegate.torch`."""
+"""Tidegate runs and trains models that are larger than their device. See `tidegate.torch`.
+
+`tidegate.cupy`, `tidegate.numba` and `tidegate.rmm` put those libraries in the same pool of memory.
+"""
 
 from tidegate import _c
 from tidegate._errors import BudgetError, Error

@@ -163,7 +163,7 @@ def install_allocator(
             _extension.load(kind)
         runtimes = {d: runtime_of("host" if d == "cpu" else f"cuda:{d}", tracer) for d in chosen}
         for runtime in runtimes.values():
-            runtime.set_budget(limit)
+            runtime.serve_allocators(limit)
         pools = {device: Pool(device, runtime, tracer) for device, runtime in runtimes.items()}
         if "cuda" in kinds:
             _install_on_gpus(runtimes)
