@@ -164,16 +164,29 @@ void CountCallsWithLag(Benchmark& benchmark, const NamedTrace& named, const Work
   AddRow(report, Counted("other_edges", "The same from an ordinary stream"), {name, other_edges});
 }
 
+// Says how the second stream behaves. A real stream cannot be made to lag by operations.
+std::string_view SecondStream(const Benchmark& benchmark) {
+  return benchmark.runner.gpu().has_value() ? "a second stream that is idle"
+                                            : "a second stream that lags 200 operations";
+}
+
 void Streams(Benchmark& benchmark, Report& report) {
-  // A real stream cannot be made to lag by operations, and a real driver does not count.
-  const bool stand_in = !benchmark.runner.gpu().has_value();
-  const std::string title =
-      absl::StrCat("A tenth of the blocks also on a second stream that ",
-                   stand_in ? "lags 200 operations" : "is idle", ": allocate and free, ns");
+  const std::string title = absl::StrCat("A tenth of the blocks also on ", SecondStream(benchmark),
+                                         ": allocate and free, ns");
   for (const NamedTrace& named : benchmark.traces) {
-    const Work work = ReplayWithLaggingStream(named.trace, kLag);
+    const Work work = ReplayWithLaggingStream(named.trace, kLag, /*one_in=*/10);
     AddRow(report, Compared("lag_time", title), {named.name, MedianTimes(benchmark, work)});
-    if (stand_in) CountCallsWithLag(benchmark, named, work, report);
+    // A real driver does not count its calls.
+    if (!benchmark.runner.gpu().has_value()) CountCallsWithLag(benchmark, named, work, report);
+  }
+}
+
+void AllShared(Benchmark& benchmark, Report& report) {
+  const std::string title =
+      absl::StrCat("Every block also on ", SecondStream(benchmark), ": allocate and free, ns");
+  for (const auto& [name, trace] : benchmark.traces) {
+    const Work work = ReplayWithLaggingStream(trace, kLag, /*one_in=*/1);
+    AddRow(report, Compared("shared_time", title), {name, MedianTimes(benchmark, work)});
   }
 }
 
@@ -250,6 +263,7 @@ std::span<const Experiment> Experiments() {
       {"random", "Random frees among 100 to 100,000 live blocks", Random},
       {"threads", "Each trace on one thread and on two", Threads},
       {"streams", "A second stream that lags, and the calls for a dependency edge", Streams},
+      {"shared", "The same time with every block on that stream", AllShared},
       {"reserved", "Peak reserved memory with no budget", Reserved},
       {"budget", "The smallest budget in which each trace completes", Budgets},
   });

@@ -70,7 +70,7 @@ Work Replay(const AllocationList& trace, size_t threads) {
   return work;
 }
 
-Work ReplayWithLaggingStream(AllocationList trace, uint64_t lag) {
+Work ReplayWithLaggingStream(AllocationList trace, uint64_t lag, size_t one_in) {
   std::mt19937_64 dice = SameDiceEveryRun();
   std::vector<AllocationList::Block*> blocks;
   for (const AllocationList::Operation& operation : trace.operations) {
@@ -78,7 +78,7 @@ Work ReplayWithLaggingStream(AllocationList trace, uint64_t lag) {
       blocks.push_back(&trace.blocks[operation.block]);
   }
   std::ranges::shuffle(blocks, dice);
-  blocks.resize((blocks.size() + 9) / 10);
+  blocks.resize((blocks.size() + one_in - 1) / one_in);
   for (AllocationList::Block* block : blocks) block->used_on.push_back(trace.streams);
   ++trace.streams;
   Work work = Replay(trace);

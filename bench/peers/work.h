@@ -48,7 +48,7 @@ size_t CountSteps(const Steps& steps, Step::Kind kind);
 Work Replay(const tools::AllocationList& trace, size_t threads = 1);
 
 // A random tenth of the blocks is also used on one more stream.
-Work ReplayWithLaggingStream(tools::AllocationList trace, uint64_t lag);
+Work ReplayWithLaggingStream(tools::AllocationList trace, uint64_t lag, size_t one_in);
 
 // Small blocks are allocated first and stay live. With `holes`, each has a free one after it.
 Work OverLiveBlocks(Work work, size_t count, bool holes);
