@@ -22,6 +22,8 @@ namespace internal {
 class Allocator;
 class LockedHeap;
 struct Block;
+// The number of shards, each with its own lock, that a pool can have.
+inline constexpr uint64_t kShardCount = 64;
 }  // namespace internal
 
 // A copyable handle that must be freed exactly once; Blob and HostBuffer do that themselves.
@@ -36,8 +38,9 @@ class Allocation {
   // Work of the memory's previous owners may be running until this point. It is null if there is
   // none.
   Point birth() const { return birth_; }
-  // Numbers the allocations of one pool or arena, from 1.
-  uint64_t number() const { return serial_; }
+  // Is above MemoryStats::allocations as it was read before this allocation, and no more than it is
+  // afterwards. Allocations on different streams can have the same number.
+  uint64_t number() const { return serial_ / internal::kShardCount; }
 
  private:
   friend class internal::Allocator;

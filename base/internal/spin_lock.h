@@ -34,17 +34,18 @@ class ABSL_LOCKABLE SpinLock {
   std::atomic<bool> held_ = false;
 };
 
-// Holds a spin lock for a scope. It can let go earlier, and take the lock again.
-class ABSL_SCOPED_LOCKABLE SpinLockHolder {
+// Holds a lock for a scope. It can let go earlier, and take the lock again.
+template <typename Lockable>
+class ABSL_SCOPED_LOCKABLE LockHolder {
  public:
-  explicit SpinLockHolder(SpinLock& lock) ABSL_EXCLUSIVE_LOCK_FUNCTION(lock) : lock_(lock) {
+  explicit LockHolder(Lockable& lock) ABSL_EXCLUSIVE_LOCK_FUNCTION(lock) : lock_(lock) {
     lock_.Lock();
   }
-  SpinLockHolder(const SpinLockHolder&) = delete;
-  SpinLockHolder& operator=(const SpinLockHolder&) = delete;
+  LockHolder(const LockHolder&) = delete;
+  LockHolder& operator=(const LockHolder&) = delete;
   // Unless it is inlined on the exception path too, gcc keeps the holder on the stack, which adds
   // two stores to every allocation.
-  [[gnu::always_inline]] ~SpinLockHolder() ABSL_UNLOCK_FUNCTION() {
+  [[gnu::always_inline]] ~LockHolder() ABSL_UNLOCK_FUNCTION() {
     if (held_) lock_.Unlock();
   }
 
@@ -58,9 +59,11 @@ class ABSL_SCOPED_LOCKABLE SpinLockHolder {
   }
 
  private:
-  SpinLock& lock_;
+  Lockable& lock_;
   bool held_ = true;
 };
+
+using SpinLockHolder = LockHolder<SpinLock>;
 
 }  // namespace tidegate::internal
 

@@ -42,7 +42,7 @@ edit $timeline "$merge" "$merge $wait"
 
 mistake "5. Reuse a block when any of its points is ordered" \
   //tests/memory:memory_test BlockIsReusedOnlyWhenEveryPointIsOrdered
-edit memory/internal/pool/heap.cc 'if (blocker == block->others.end()) return false;' \
+edit memory/internal/pool/shard.cc 'if (blocker == block->others.end()) return false;' \
   'const auto ordered = [&](Point point) { return sync_.IsOrdered(point, block->lane->stream); };
   if (block->others.empty() || std::ranges::any_of(block->others, ordered)) return false;'
 

@@ -69,7 +69,7 @@ absl::StatusOr<Allocation> Allocator::AllocateSlowly(Bytes size, const Stream& s
   if (size == Bytes()) return allocation;
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
-  TG_RETURN_IF_ERROR(Place(size, {stream}, options, allocation));
+  TG_RETURN_IF_ERROR(placer_.Serve({locked_.Aligned(size), options, {stream}, allocation}));
   // The mark is taken only now that the block's old fence is ordered on the stream, so that this
   // one point covers that fence.
   if (allocation.birth_ == LockedHeap::kBirthIsNewMark) allocation.birth_ = sync_->Mark(stream);
@@ -84,7 +84,7 @@ absl::StatusOr<Allocation> Allocator::AllocatePrivately(Bytes size, const LaneId
   if (size == Bytes()) return allocation;
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
-  TG_RETURN_IF_ERROR(Place(size, lane, options, allocation));
+  TG_RETURN_IF_ERROR(placer_.Serve({locked_.Aligned(size), options, lane, allocation}));
   Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
   return allocation;
 }
@@ -100,8 +100,9 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   std::byte* const end = address + locked_.Aligned(size).count();
   Allocation allocation;
   allocation.size_ = size;
+  Shard& shard = locked_.OpenShard(lane);
   while (true) {
-    SpinLockHolder lock(locked_);
+    HeapLock lock(locked_);
     Heap& heap = locked_.heap();
     const std::vector<Block*> freed =
         PlacementSearch(heap, *sync_, backing().traits().granule).FindFreedBy(lane, address, end);
@@ -110,7 +111,7 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
     for (const Block* block : freed) others.Add(block->others);
     if (sync_->IsComplete(others)) {
       const Claim claim = heap.ClaimRange(freed.front(), address, end);
-      Block* const free = heap.AdoptAlone(claim, heap.OpenLane(lane));
+      Block* const free = heap.AdoptAlone(claim, shard.OpenLane(lane));
       locked_.HandOut(lane, free, locked_.Aligned(size), options.label, allocation);
       break;
     }
@@ -119,20 +120,6 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   }
   Annotate(Annotation::What::kAllocate, allocation, stream, options.label, options.where);
   return allocation;
-}
-
-absl::Status Allocator::Place(Bytes size, const LaneId& lane, const AllocateOptions& options,
-                              Allocation& allocation) {
-  size = locked_.Aligned(size);
-  {
-    const SpinLockHolder lock(locked_);
-    if (Block* free =
-            locked_.FindReady(size, locked_.heap().FindLane(locked_.LaneFor(size, lane)))) {
-      locked_.HandOut(lane, free, size, options.label, allocation);
-      return absl::OkStatus();
-    }
-  }
-  return placer_.Serve({size, options, lane, allocation});
 }
 
 absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignment,
@@ -147,7 +134,7 @@ absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignmen
   if (size > kLargestRequest) return TooLarge(size);
   allocation.size_ = size;
   const Bytes slack = Excess(alignment, backing().traits().alignment);
-  TG_RETURN_IF_ERROR(Place(size + slack, LaneId(), options, allocation));
+  TG_RETURN_IF_ERROR(placer_.Serve({locked_.Aligned(size + slack), options, LaneId(), allocation}));
   allocation.data_ += -reinterpret_cast<uintptr_t>(allocation.data_) & (alignment.count() - 1);
   Annotate(Annotation::What::kAllocate, allocation, std::nullopt, options.label, options.where);
   return allocation;
@@ -177,10 +164,15 @@ absl::Status Allocator::RecordStream(const Allocation& allocation, const Stream&
   if (absl::Status usable = sync_->Check(stream); !usable.ok() && !absl::IsAborted(usable))
     return usable;
   if (allocation.block_ == nullptr) return absl::OkStatus();
-  const Point graph_point = sync_->IsCapturing(stream) ? sync_->Mark(stream) : Point();
-  const SpinLockHolder lock(locked_);
-  if (!locked_.IsLive(allocation)) return NotLive();
-  locked_.AddUser(allocation, stream, graph_point);
+  // Only a stream that cannot be marked at once may be capturing.
+  const bool capturing = stream.TryMark() == Point() && sync_->IsCapturing(stream);
+  const Point graph_point = capturing ? sync_->Mark(stream) : Point();
+  Shard* const shard = locked_.ShardOf(allocation);
+  if (shard == nullptr) return NotLive();
+  const SpinLockHolder lock(*shard);
+  if (!LockedHeap::IsLive(allocation)) return NotLive();
+  LockedHeap::AddUser(*allocation.block_, stream,
+                      graph_point != allocation.birth_ ? graph_point : Point());
   return absl::OkStatus();
 }
 
@@ -188,11 +180,13 @@ absl::StatusOr<Fence> Allocator::UsesOf(const Allocation& allocation) {
   Fence uses;
   if (allocation.block_ == nullptr) return uses;
   TG_RETURN_IF_ERROR(process().Check());
+  Shard* const shard = locked_.ShardOf(allocation);
+  if (shard == nullptr) return NotLive();
   absl::InlinedVector<Stream, 3> users;
   {
-    const SpinLockHolder lock(locked_);
-    if (!locked_.IsLive(allocation)) return NotLive();
-    users = locked_.UsersOf(allocation);
+    const SpinLockHolder lock(*shard);
+    if (!LockedHeap::IsLive(allocation)) return NotLive();
+    users = LockedHeap::UsersOf(*allocation.block_);
   }
   // The streams are marked outside the lock, because marking an eager one is a driver call.
   for (const Stream& user : users) uses.Add(sync_->Mark(user));
@@ -218,17 +212,19 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   // is done, which its birth covers.
   Fence fence = uses;
   fence.Add(allocation.birth_);
-  SpinLockHolder lock(locked_);
+  Shard* const shard = locked_.ShardOf(allocation);
+  if (shard == nullptr) return NotLive();
+  SpinLockHolder lock(*shard);
   // The checker is not told of a free while host work, such as a file read, still uses the block.
   // That work has yet to announce its accesses, which would look like uses after the free.
   const auto on_host = [this](Point point) { return sync_->StateOf(point) == PointState::kOnHost; };
-  if (locked_.annotating() && locked_.IsLive(allocation) && std::ranges::none_of(fence, on_host)) {
+  if (locked_.annotating() && LockedHeap::IsLive(allocation) && std::ranges::none_of(fence, on_host)) {
     const Stream stream = block->lane->stream;
     lock.Unlock();
     Annotate(Annotation::What::kFree, allocation, HandleOf(stream), block->label, where);
     lock.Lock();
   }
-  if (!locked_.IsLive(allocation)) return NotLive();
+  if (!LockedHeap::IsLive(allocation)) return NotLive();
   const bool reusable = locked_.Free(allocation, fence);
   if (!locked_.annotating()) return absl::OkStatus();
   Notice notice = {.what = Notice::What::kFreeRequested,

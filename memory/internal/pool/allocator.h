@@ -1,7 +1,7 @@
 // The allocator behind both Pool and PinnedArena. It checks each request, tells the race checker
 // and the tracer of it, and passes it to one of two parts:
 //
-//   LockedHeap  the fast path: blocks that are already free, under a spin lock
+//   LockedHeap  the fast path: blocks that are already free, under their stream's spin lock
 //   Placer      the slow path: polling, growing, merging and unmapping, under a mutex
 //
 // A pool and an arena differ only in their Backing, and in that the arena allocates for the host,
@@ -70,9 +70,6 @@ class Allocator {
  private:
   absl::StatusOr<Allocation> AllocateSlowly(Bytes size, const Stream& stream,
                                             const AllocateOptions& options);
-  // Fills in `allocation` from the lane's free index if it can, and otherwise through the placer.
-  absl::Status Place(Bytes size, const LaneId& lane, const AllocateOptions& options,
-                     Allocation& allocation);
   // These tell the race checker and the tracer.
   void Annotate(Annotation::What what, const Allocation& allocation,
                 std::optional<StreamHandle> stream, std::string_view label,
@@ -90,21 +87,27 @@ class Allocator {
 
 [[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::Allocate(
     Bytes size, const Stream& stream, const AllocateOptions& options) {
-  if (locked_.MayBeQuick()) [[likely]] {
-    const SpinLockHolder lock(locked_);
-    Allocation allocation;
-    if (locked_.AllocateQuickly(size, &stream, options.label, allocation)) [[likely]]
+  Shard* const shard = locked_.ShardAt(LockedHeap::IndexOf(&stream));
+  if (shard != nullptr && locked_.MayBeQuick()) [[likely]] {
+    SpinLockHolder lock(*shard);
+    Point birth;
+    if (Block* const block = locked_.AllocateQuickly(*shard, size, &stream, birth)) [[likely]] {
+      block->label = options.label;
+      const Allocation allocation = locked_.AllocationOf(block, block->address, size, birth);
+      locked_.FinishAllocating(*shard, lock);
       return allocation;
+    }
   }
   return AllocateSlowly(size, stream, options);
 }
 
 [[gnu::always_inline]] inline absl::Status Allocator::Free(const Allocation& allocation,
                                                            std::source_location where) {
-  if (locked_.MayBeQuick()) [[likely]] {
-    const SpinLockHolder lock(locked_);
-    if (locked_.IsLive(allocation) && locked_.FreeQuickly(allocation.block_, allocation.size_))
-        [[likely]]
+  Shard* const shard = locked_.ShardOf(allocation);
+  if (shard != nullptr && locked_.MayBeQuick()) [[likely]] {
+    const SpinLockHolder lock(*shard);
+    if (LockedHeap::IsLive(allocation) &&
+        LockedHeap::FreeQuickly(*shard, allocation.block_, allocation.size_)) [[likely]]
       return absl::OkStatus();
   }
   return FreeWithUsers(allocation, {}, where);

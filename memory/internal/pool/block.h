@@ -31,9 +31,26 @@ struct alignas(64) Block {
     kClaimed,
     // The record describes no memory: it is spare, or it is the sentinel at the end of a range.
     kUnused,
+    // The record describes no memory, and ends a run of one shard's blocks.
+    kBoundary,
+    // The boundary before the unmapped tail.
+    kLastBoundary,
   };
 
   std::byte* end() const { return address + size.count(); }
+  bool is_boundary() const { return state >= State::kBoundary; }
+
+  // The neighbours in memory, past any boundaries. REQUIRES: every shard is locked.
+  Block* before() const {
+    Block* block = previous;
+    while (block->is_boundary()) block = block->previous;
+    return block;
+  }
+  Block* after() const {
+    Block* block = next;
+    while (block->is_boundary()) block = block->next;
+    return block;
+  }
 
   Fence fence() const {
     Fence all = others;
@@ -42,40 +59,44 @@ struct alignas(64) Block {
   }
 
   // Updates `shared`. Call it after changing `others` or `users`.
-  void NoteSharing() { shared = !others.empty() || !users.empty(); }
+  void NoteSharing() { shared = born_private || !others.empty() || !users.empty(); }
 
   // Merging with a neighbour reads only this first cache line of it, unless other streams used it.
   std::byte* address = nullptr;
   Bytes size;
-  // Its neighbours in memory.
+  // Its neighbours in memory, or the boundaries that stand for them.
   Block* previous = nullptr;
   Block* next = nullptr;
-  // Its neighbours in its size class; `next_free` also chains spare records.
+  // Its neighbours in its size class, or among the pending blocks with its blocker. `next_free` also
+  // chains spare records, and live blocks in a PointerMap.
   Block* previous_free = nullptr;
   Block* next_free = nullptr;
   Lane* lane = nullptr;
   State state = State::kUnused;
   // False only if `others` and `users` are empty.
   bool shared = false;
+  // Whether a live block was allocated in a private lane. Otherwise false.
+  bool born_private = false;
   uint16_t size_class = 0;
 
   // The work on the lane's own stream that may still use a freed block. The rest of its fence is in
   // `others`, which is kept separately because it is usually empty.
   Point own;
-  // For a live block, the allocation's number, which tells it from earlier allocations with this
+  // For a live block, the allocation's serial number, which tells it from earlier allocations with this
   // record. For a pending block, its position in the order of frees.
   uint64_t serial = 0;
   // The label of a live block.
   std::string_view label;
   // The rest of the Allocation, saved here for a live block that is in a PointerTable.
+  std::byte* data = nullptr;
   Bytes requested;
   Point birth;
+  // For a pending block, one point of `others` that is not ordered yet.
+  Point blocker;
 
   // The points of other streams that may still use the block. A live block has only the points of
   // graphs that captured it.
   Fence others;
-  // For a pending block, one point of `others` that is not ordered yet.
-  Point blocker;
   // For a live block, the other streams that use it. They are marked when it is freed.
   std::vector<Stream> users;
 };

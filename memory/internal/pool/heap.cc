@@ -3,134 +3,120 @@
 #include "absl/strings/str_cat.h"
 
 namespace tidegate::internal {
+namespace {
 
 using State = Block::State;
 
-Lane& Heap::OpenLane(const LaneId& id) {
-  if (Lane* lane = FindLane(id)) return *lane;
-  const size_t number = id.number();
-  if (number >= lanes_.size()) lanes_.resize(number + 1);
-  if (lanes_[number] == nullptr) {
-    lanes_[number] = std::make_unique<Lane>();
-    ++lane_count_;
-  } else if (id.is_private()) {
-    GiveToHost(*lanes_[number]);
-  }
-  Lane& lane = *lanes_[number];
-  static_cast<LaneId&>(lane) = id;
-  lane.first_serial = allocations_ + 1;
-
-  // The work of the slot's earlier stream is complete. Work on other streams that it only waited
-  // for may not be, and is not ordered on the new stream, so such blocks are released again.
-  std::vector<Block*> unordered;
-  const auto collect = [&](Block* block) {
-    if (!sync_.IsComplete(block->others)) unordered.push_back(block);
-  };
-  lane.index.ForEach(collect);
-  if (top_ != nullptr && top_->lane == &lane) collect(top_);
-  for (Block* block : unordered) {
-    Unlink(block);
-    Release(block);
-  }
-  return lane;
+const Shard* ShardOf(const Block* block) {
+  return block->lane != nullptr ? block->lane->shard : nullptr;
 }
 
-void Heap::GiveToHost(const Lane& lane) {
-  Lane& host = OpenLane(LaneId());
-  for (Block& block : records_) {
-    if (block.lane != &lane || block.state == State::kUnused) continue;
-    const State state = block.state;
-    if (state == State::kFree || state == State::kPending) Detach(&block);
-    block.lane = &host;
-    block.own = {};
-    if (state == State::kFree) Release(&block);
-    if (state == State::kPending) Attach(&block);
+}  // namespace
+
+Shard& Heap::AddShard(size_t index) {
+  return *shards_.emplace_back(std::make_unique<Shard>(index, sync_, on_reclaim_));
+}
+
+Lane* Heap::FindLane(const LaneId& id) const {
+  for (const auto& shard : shards_) {
+    if (Lane* lane = shard->FindLane(id)) return lane;
   }
+  return nullptr;
 }
 
-Block* Heap::NewRecord() { return &records_.emplace_back(); }
-
-void Heap::MergeOthers(Block* block, Block* neighbour) {
-  block->others.Add(neighbour->others);
-  neighbour->others.Clear();
-  block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
-  block->NoteSharing();
+size_t Heap::lane_count() const {
+  size_t count = 0;
+  for (const auto& shard : shards_) count += shard->lanes().size();
+  return count;
 }
 
-bool Heap::DeferIfUnordered(Block* block) {
-  block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
-  // Every point must be ordered, so any that is not holds the block back.
-  const Point* const blocker = std::ranges::find_if(
-      block->others, [&](Point point) { return !sync_.IsOrdered(point, block->lane->stream); });
-  if (blocker == block->others.end()) return false;
-  block->blocker = *blocker;
-  block->state = State::kPending;
-  pending_fence_.Add(block->others);
-  pacer_.NotePending(block->size);
-  Attach(block);
-  return true;
+size_t Heap::record_count() const {
+  size_t count = records_.size();
+  for (const auto& shard : shards_) count += shard->records().size();
+  return count;
 }
 
 void Heap::ReclaimPending() {
-  constexpr Epoch kLastEpoch{(uint64_t{1} << 48) - 1};
-  std::vector<Block*> ordered;
-  for (Lane* lane : lanes_with_pending_) {
-    for (auto it = lane->pending.begin(); it != lane->pending.end();) {
-      const Point blocker = it->first.first;
-      if (sync_.IsOrdered(blocker, lane->stream)) {
-        ordered.push_back((it++)->second);
-      } else {  // Nor are that stream's later points.
-        it = lane->pending.upper_bound({Point(blocker.stream(), kLastEpoch), 0});
-      }
-    }
-  }
-  for (Block* block : ordered) {
-    Detach(block);
-    if (DeferIfUnordered(block)) continue;
-    if (on_reclaim_) on_reclaim_(block->address, block->size);
-    MergeAndLink(block);
-  }
-  if (pending_ == Bytes()) pending_fence_.Clear();
-  pending_fence_.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+  for (const auto& shard : shards_) shard->ReclaimPending();
 }
 
 void Heap::Detach(Block* block) {
-  if (block->state == State::kFree) {
-    Unlink(block);
-  } else if (block->state == State::kPending) {
-    block->lane->pending.erase({block->blocker, block->serial});
-    if (block->lane->pending.empty()) std::erase(lanes_with_pending_, block->lane);
-    pending_ -= block->size;
-  } else {
-    holes_.erase(block->address);
-    if (block == tail_) tail_ = nullptr;
+  if (block->state != State::kHole) {
+    block->lane->shard->Detach(block);
+    return;
   }
+  holes_.erase(block->address);
+  if (block == tail_) tail_ = nullptr;
 }
 
 void Heap::Attach(Block* block) {
-  if (block->state == State::kFree) {
-    Link(block);
-  } else if (block->state == State::kPending) {
-    if (block->lane->pending.empty()) lanes_with_pending_.push_back(block->lane);
-    block->serial = ++pending_serial_;
-    block->lane->pending[{block->blocker, block->serial}] = block;
-    pending_ += block->size;
-  } else {
-    holes_[block->address] = block;
-    if (block->next == &sentinel_) tail_ = block;
+  if (block->state != State::kHole) {
+    block->lane->shard->Attach(block);
+    return;
   }
+  holes_[block->address] = block;
+  if (block->next == &sentinel_) tail_ = block;
+}
+
+void Heap::Erase(Block* first, Block* last) {
+  while (first->previous->is_boundary()) first = first->previous;
+  const Block* const end = last->after();
+  while (first != end) {
+    Block* const block = std::exchange(first, first->next);
+    if (block == last_boundary_) last_boundary_ = nullptr;
+    block->others.Clear();
+    RecordsOf(block->lane).Delete(block);
+  }
+}
+
+Block* Heap::Replace(Block* first, Block* last, Lane* lane) {
+  Block* const left = first->before();
+  Block* const right = last->after();
+  Block* const block = RecordsOf(lane).New();
+  block->address = first->address;
+  block->size = Bytes(last->end() - first->address);
+  block->lane = lane;
+  block->own = {};
+  block->shared = false;
+  block->state = State::kClaimed;
+  Erase(first, last);
+  Join(left, block);
+  Join(block, right);
+  return block;
+}
+
+void Heap::Join(Block* left, Block* right) {
+  const auto append = [&left](Block* block) {
+    left->next = block;
+    block->previous = std::exchange(left, block);
+  };
+  if (ShardOf(left) != ShardOf(right)) {
+    for (Lane* const lane : {left->lane, right->lane}) {
+      if (lane == nullptr) continue;
+      Block* const boundary = RecordsOf(lane).New();
+      boundary->lane = lane;
+      boundary->state = State::kBoundary;
+      append(boundary);
+    }
+  }
+  append(right);
 }
 
 void Heap::UpdateTop() {
-  for (Block* block : {top_, tail_ != nullptr ? tail_->previous : nullptr}) {
-    if (block == nullptr || block->state != State::kFree) continue;
-    Unlink(block);
-    Link(block);
-  }
+  if (last_boundary_ != nullptr) last_boundary_->state = State::kBoundary;
+  last_boundary_ = tail_ != nullptr && tail_->previous->is_boundary() ? tail_->previous : nullptr;
+  if (last_boundary_ != nullptr) last_boundary_->state = State::kLastBoundary;
+  const auto relink = [this](Block* block) {
+    if (block == nullptr || block->state != State::kFree) return;
+    Detach(block);
+    Attach(block);
+  };
+  for (const auto& shard : shards_) relink(shard->top());
+  if (last_boundary_ != nullptr) relink(last_boundary_->previous);
 }
 
 Block* Heap::NewRange(std::span<std::byte> range) {
-  Block* block = NewBlock();
+  Block* block = records_.New();
   block->address = range.data();
   block->size = Bytes(range.size());
   block->previous = block->next = &sentinel_;
@@ -142,31 +128,24 @@ Block* Heap::NewRange(std::span<std::byte> range) {
 
 void Heap::AddRange(std::span<std::byte> range) {
   maps_on_demand_ = true;
-  AddHole(NewRange(range));
+  Block* const block = NewRange(range);
+  AddHole(block, block);
 }
 
 Claim Heap::AddSegment(std::span<std::byte> segment) { return {{{NewRange(segment)}}}; }
 
-void Heap::AddHole(Block* block) {
-  block->own = {};
-  block->others.Clear();
-  block->lane = nullptr;
-  if (block->previous->state == State::kHole) {
-    Detach(block->previous);
-    block = MergeWithNext(block->previous);
-  }
-  if (block->next->state == State::kHole) {
-    Detach(block->next);
-    block = MergeWithNext(block);
-  }
-  block->state = State::kHole;
-  Attach(block);
+void Heap::AddHole(Block* first, Block* last) {
+  if (first->before()->state == State::kHole) Detach(first = first->before());
+  if (last->after()->state == State::kHole) Detach(last = last->after());
+  Block* const hole = Replace(first, last, nullptr);
+  hole->state = State::kHole;
+  Attach(hole);
   UpdateTop();
 }
 
 Block* Heap::Cut(Block* block, std::byte* at) {
   Detach(block);
-  Block* front = SplitFront(block, Bytes(at - block->address));
+  Block* front = RecordsOf(block->lane).SplitFront(block, Bytes(at - block->address));
   front->state = block->state;
   front->own = block->own;
   front->others = block->others;
@@ -179,10 +158,10 @@ Block* Heap::Cut(Block* block, std::byte* at) {
 
 Claim Heap::ClaimRange(Block* first, std::byte* begin, std::byte* end) {
   Block* block = first;
-  while (block->end() <= begin) block = block->next;
+  while (block->end() <= begin) block = block->after();
   if (block->address < begin) Cut(block, begin);
   Claim claim;
-  for (bool last = false; !last; block = block->next) {
+  for (bool last = false; !last; block = block->after()) {
     last = block->end() >= end;
     if (block->end() > end) block = Cut(block, end);
     claim.pieces.push_back({block, block->state != State::kHole});
@@ -195,56 +174,53 @@ Claim Heap::ClaimRange(Block* first, std::byte* begin, std::byte* end) {
 }
 
 void Heap::Restore(const Claim& claim, Lane* lane) {
-  for (const auto& [block, mapped] : claim.pieces) {
-    if (mapped) {
-      if (block->lane == nullptr) block->lane = lane;
-      Release(block);
-    } else {
-      AddHole(block);
+  for (auto [block, mapped] : claim.pieces) {
+    if (!mapped) {
+      AddHole(block, block);
+      continue;
     }
+    if (block->lane == nullptr) {
+      block = Replace(block, block, lane);
+      UpdateTop();
+    }
+    block->lane->shard->Release(block);
   }
 }
 
-Block* Heap::Fuse(const Claim& claim) {
+Block* Heap::Fuse(const Claim& claim, Lane& lane) {
   Fence fence;
-  for (const auto& [block, mapped] : claim.pieces) {
-    fence.Add(block->fence());
-    block->own = {};
-    block->others.Clear();
+  for (const auto& [block, mapped] : claim.pieces) fence.Add(block->fence());
+  Block* const block = Replace(claim.pieces.front().block, claim.pieces.back().block, &lane);
+  UpdateTop();
+  for (const Point point : fence) {
+    if (point.stream() == lane.slot()) {
+      block->own = point;
+    } else if (!sync_.IsComplete(point)) {
+      block->others.Add(point);
+    }
   }
-  Block* block = claim.pieces.front().block;
-  for (size_t i = 1; i < claim.pieces.size(); ++i) MergeWithNext(block);
-  block->others = std::move(fence);
   block->NoteSharing();
   return block;
 }
 
-Block* Heap::FuseInto(const Claim& claim, Lane& lane) {
-  Block* block = Fuse(claim);
-  block->lane = &lane;
-  block->others.RemoveIf([&](Point point) {
-    const bool own = point.stream() == lane.slot();
-    if (own) block->own = point;
-    return own || sync_.IsComplete(point);
-  });
-  return block;
+Block* Heap::Adopt(const Claim& claim, Lane& lane) {
+  return lane.shard->MergeAndLink(Fuse(claim, lane));
 }
 
-Block* Heap::Adopt(const Claim& claim, Lane& lane) { return MergeAndLink(FuseInto(claim, lane)); }
-
 Block* Heap::AdoptAlone(const Claim& claim, Lane& lane) {
-  Block* block = FuseInto(claim, lane);
-  Link(block);
+  Block* const block = Fuse(claim, lane);
+  block->state = State::kFree;
+  Attach(block);
   return block;
 }
 
 void Heap::Discard(const Claim& claim) {
-  Block* block = Fuse(claim);
+  Block* const first = claim.pieces.front().block;
+  Block* const last = claim.pieces.back().block;
   if (maps_on_demand_) {
-    AddHole(block);
+    AddHole(first, last);
   } else {
-    block->others.Clear();
-    DeleteBlock(block);
+    Erase(first, last);
   }
 }
 
@@ -253,48 +229,58 @@ void Heap::ForEachHole(Visitor visit) const {
 }
 
 void Heap::ForEachCandidate(Bytes size, Visitor visit) const {
-  for (const std::unique_ptr<Lane>& lane : lanes_) {
-    if (Block* block = lane != nullptr ? lane->index.Find(size) : nullptr) visit(block);
+  for (const auto& shard : shards_) {
+    for (const auto& lane : shard->lanes()) {
+      if (Block* block = lane->index.Find(size)) visit(block);
+    }
+    if (shard->top() != nullptr) visit(shard->top());
   }
-  if (top_ != nullptr) visit(top_);
 }
 
 void Heap::ForEachFreed(Visitor visit, const Lane* except) const {
-  for (const std::unique_ptr<Lane>& lane : lanes_) {
-    if (lane == nullptr) continue;
-    if (lane.get() != except) lane->index.ForEach(visit);
-    for (const auto& [place, block] : lane->pending) visit(block);
-  }
-  if (top_ != nullptr) visit(top_);
-}
-
-void Heap::ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const {
-  for (const Block& block : records_) {
-    if (block.state != State::kUnused) visit(block);
+  for (const auto& shard : shards_) {
+    for (const auto& lane : shard->lanes()) {
+      if (lane.get() != except) lane->index.ForEach(visit);
+      for (const auto& [blocker, first] : lane->pending) {
+        for (Block* block = first; block != nullptr; block = block->next_free) visit(block);
+      }
+    }
+    if (shard->top() != nullptr) visit(shard->top());
   }
 }
 
-absl::Status Heap::CheckInvariants(Bytes mapped) const {
+void Heap::ForEachBlock(absl::FunctionRef<void(const Block&)> visit) {
+  records_.ForEach(visit);
+  for (const auto& shard : shards_) shard->records().ForEach(visit);
+}
+
+absl::Status Heap::CheckInvariants(Bytes mapped, Bytes pending) {
   absl::Status status;
   const auto require = [&status](bool holds, const char* rule) {
     if (!holds) status.Update(absl::InternalError(absl::StrCat("broken: ", rule)));
   };
   Bytes with_memory;
-  Bytes pending;
+  Bytes pending_blocks;
   size_t not_live = 0;
   ForEachBlock([&](const Block& block) {
-    const Block* next = block.next;
+    const Block* const next = block.after();
     require(block.size > Bytes(), "no block is empty");
     require(block.shared || (block.others.empty() && block.users.empty()), "sharing is noted");
-    require(next == &sentinel_ || (next->previous == &block && next->address == block.end()),
+    require(next == &sentinel_ || (next->before() == &block && next->address == block.end()),
             "neighbours adjoin");
+    require(block.lane == nullptr ||
+                (ShardOf(block.previous) == ShardOf(&block) && ShardOf(block.next) == ShardOf(&block)),
+            "a shard's links stay inside it");
+    require(ShardOf(next) != ShardOf(&block) || block.next == next,
+            "a boundary is only between shards");
     if (block.state != State::kHole) with_memory += block.size;
     if (block.state != State::kLive) ++not_live;
-    if (block.state == State::kPending) pending += block.size;
+    if (block.state == State::kPending) pending_blocks += block.size;
     if (block.state == State::kHole) require(next->state != State::kHole, "holes are merged");
     if (block.state != State::kFree) return;
-    require(!Mergeable(&block, next), "a lane's free neighbours are merged");
-    require((next == tail_) == (&block == top_), "the top is the free block before the tail");
+    require(!Shard::Mergeable(&block, next), "a lane's free neighbours are merged");
+    require((next == tail_) == (&block == block.lane->shard->top()),
+            "the top is the free block before the tail");
     const Fence fence = block.lane->is_private() ? block.others : block.fence();
     require(!sync_.Check(block.lane->stream).ok() || sync_.IsOrdered(fence, block.lane->stream),
             "a free block is ordered on its lane");
@@ -303,7 +289,7 @@ absl::Status Heap::CheckInvariants(Bytes mapped) const {
   ForEachFreed([&listed](Block*) { ++listed; });
   require(listed == not_live, "every block that is not live is in one list");
   require(with_memory == mapped, "the blocks add up to what is mapped");
-  require(pending == pending_, "the pending blocks add up");
+  require(pending_blocks == pending, "the pending blocks add up");
   return status;
 }
 

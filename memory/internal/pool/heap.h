@@ -1,21 +1,13 @@
-// The blocks of a pool or an arena: which are live, free, pending or unmapped.
+// The layout of a pool's or an arena's memory: which shard has each block, and where the holes are.
 //
-// Freed blocks are kept in "lanes". A lane is the free list of one stream, of the host or of a
-// graph, which can reuse the blocks in it without waiting.
-//
-// The heap is only bookkeeping: it makes no driver call and takes no lock. LockedHeap adds the
-// lock, and Placer makes the driver calls.
+// The heap is only bookkeeping: it makes no driver call and takes no lock. LockedHeap holds every
+// shard's lock around these calls, and Placer makes the driver calls.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
-#include <deque>
-#include <functional>
 #include <memory>
-#include <memory_resource>
 #include <span>
 #include <utility>
 #include <vector>
@@ -25,43 +17,12 @@
 #include "absl/status/status.h"
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/internal/pool/block.h"
-#include "tidegate/memory/internal/pool/free_index.h"
-#include "tidegate/memory/internal/pool/poll_pacer.h"
+#include "tidegate/memory/internal/pool/block_records.h"
+#include "tidegate/memory/internal/pool/lane.h"
+#include "tidegate/memory/internal/pool/shard.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
-
-// Identifies a lane by who reuses its memory: a stream, the host, or the work of a graph. The lane
-// of a graph or a PrivatePool is called private.
-struct LaneId {
-  StreamId slot() const { return is_private() ? graph.stream() : stream.id(); }
-  bool is_private() const { return graph != Point(); }
-  // The lane's index in the heap's table of lanes.
-  size_t number() const { return NumberOf(slot(), small); }
-  static size_t NumberOf(StreamId slot, bool small) {
-    return (2 * static_cast<size_t>(slot)) + (small ? 1 : 0);
-  }
-  friend bool operator==(const LaneId&, const LaneId&) = default;
-
-  // Unset for the host and for a PrivatePool, on which only complete work is ordered.
-  Stream stream;
-  // For a private lane, the point of its graph or PrivatePool. Every block that is freed into the
-  // lane gets this as its `own` point, which keeps everyone else from taking or unmapping the
-  // block.
-  Point graph;
-  // A stream or the host may have a second lane, for its small blocks.
-  bool small = false;
-};
-
-// The freed blocks of one stream slot.
-struct Lane : LaneId {
-  // Live blocks with a lower serial number were allocated by earlier streams in the same slot.
-  uint64_t first_serial = 0;
-  // The pending blocks, sorted by the point that each waits for, and then by the order of their
-  // frees.
-  absl::btree_map<std::pair<Point, uint64_t>, Block*> pending;
-  FreeIndex index;
-};
 
 // Neighbouring blocks that one thread has taken out of the heap.
 struct Claim {
@@ -78,99 +39,17 @@ class Heap {
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
 
-  // These return null if the lane has not been opened yet.
-  Lane* FindLane(const Stream& stream, bool small) const {
-    Lane* lane = LaneAt(LaneId::NumberOf(stream.id(), small));
-    return lane != nullptr && lane->stream == stream ? lane : nullptr;
-  }
-  Lane* FindLane(const LaneId& id) const {
-    Lane* lane = LaneAt(id.number());
-    return lane != nullptr && static_cast<const LaneId&>(*lane) == id ? lane : nullptr;
-  }
-  // Finds or creates a lane. A stream's lane inherits the blocks of earlier streams in its slot. A
-  // private lane starts empty, because whatever merges with its blocks would be kept from everyone
-  // else.
-  Lane& OpenLane(const LaneId& id);
-  size_t lane_count() const { return lane_count_; }
+  // It needs none of the other shards' locks.
+  Shard& AddShard(size_t index);
+  const std::vector<std::unique_ptr<Shard>>& shards() const { return shards_; }
+  // Null if the lane has not been opened yet.
+  Lane* FindLane(const LaneId& id) const;
+  size_t lane_count() const;
   // An upper bound on the number of blocks.
-  size_t record_count() const { return records_.size(); }
+  size_t record_count() const;
 
-  // The lane's best free block for `size`, or null.
-  Block* Find(const Lane& lane, Bytes size) const {
-    if (Block* block = lane.index.Find(size)) return block;
-    return top_ != nullptr && top_->lane == &lane && top_->size >= size ? top_ : nullptr;
-  }
-
-  // Makes a live block of the first `size` bytes of a free one.
-  [[gnu::always_inline]] Block* Take(Block* block, Bytes size) {
-    Block* taken = block;
-    if (block->size > size) {
-      taken = SplitFront(block, size);
-      if (block != top_) block->lane->index.Update(block);
-    } else {
-      Unlink(block);
-      if (block->shared) block->others.Clear();
-    }
-    taken->shared = false;
-    taken->state = Block::State::kLive;
-    taken->serial = ++allocations_;
-    return taken;
-  }
-
-  // Takes back a block that is in no list, with its fence set.
-  void Release(Block* block) {
-    if (!block->others.empty() && DeferIfUnordered(block)) return;
-    MergeAndLink(block);
-  }
-
-  // The fast path of Release(), for a block that only its lane's stream used. `newest` is that
-  // stream's newest point, which covers the `own` points of the neighbours too. A neighbour that
-  // absorbs the block can often stay where it is in the index.
-  [[gnu::always_inline]] void ReleaseUnshared(Block* block, Point newest) {
-    Block* const previous = block->previous;
-    Block* const next = block->next;
-    const bool joins_previous = Mergeable(block, previous);
-    if (Mergeable(block, next)) {
-      AbsorbPrevious(next);
-      if (joins_previous) {
-        previous->lane->index.Remove(previous);
-        if (previous->shared) [[unlikely]]
-          MergeOthers(next, previous);
-        AbsorbPrevious(next);
-      }
-      next->own = newest;
-      if (next != top_) next->lane->index.Update(next);
-    } else if (joins_previous) {
-      previous->size += block->size;
-      previous->next = next;
-      previous->own = newest;
-      next->previous = previous;
-      DeleteBlock(block);
-      if (next == tail_) {
-        previous->lane->index.Remove(previous);
-        top_ = previous;
-      } else {
-        previous->lane->index.Update(previous);
-      }
-    } else {
-      block->own = newest;
-      Link(block);
-    }
-  }
-
-  // --- Pending blocks
-
-  // The listener, if there is one, is told of each range that stops being pending.
-  using Listener = std::function<void(const std::byte* address, Bytes size)>;
-  void ListenForReclaims(Listener listener) { on_reclaim_ = std::move(listener); }
-
-  // Moves the pending blocks whose fences have become ordered into their lanes' free indices.
+  void ListenForReclaims(Shard::Listener listener) { on_reclaim_ = std::move(listener); }
   void ReclaimPending();
-  // A fence that covers every pending block.
-  const Fence& pending_fence() const { return pending_fence_; }
-  Bytes pending() const { return pending_; }
-  PollPacer& pacer() { return pacer_; }
-  const PollPacer& pacer() const { return pacer_; }
 
   // --- Changing the layout
 
@@ -180,7 +59,7 @@ class Heap {
   // Adds a segment, whose blocks never merge with those of another.
   Claim AddSegment(std::span<std::byte> segment);
   bool IsWholeSegment(const Block* first, const Block* last) const {
-    return first->previous == &sentinel_ && last->next == &sentinel_;
+    return first->before() == &sentinel_ && last->after() == &sentinel_;
   }
 
   // Takes [begin, end) out of the heap. The range starts in or after `first`, and must hold no live
@@ -205,110 +84,19 @@ class Heap {
   void ForEachCandidate(Bytes size, Visitor visit) const;
   // Visits the free and the pending blocks, leaving out the free index of `except`.
   void ForEachFreed(Visitor visit, const Lane* except = nullptr) const;
-  void ForEachBlock(absl::FunctionRef<void(const Block&)> visit) const;
+  void ForEachBlock(absl::FunctionRef<void(const Block&)> visit);
 
-  absl::Status CheckInvariants(Bytes mapped) const;
+  absl::Status CheckInvariants(Bytes mapped, Bytes pending);
 
  private:
-  Lane* LaneAt(size_t number) const {
-    return number < lanes_.size() ? lanes_[number].get() : nullptr;
+  // Where the records of the lane's blocks come from. A hole has no lane.
+  BlockRecords& RecordsOf(const Lane* lane) {
+    return lane != nullptr ? lane->shard->records() : records_;
   }
 
-  // The free block next to the unmapped tail is kept out of the index and used last. Growth then
-  // packs as well as one block reserved in advance would.
-  [[gnu::always_inline]] void Link(Block* block) {
-    block->state = Block::State::kFree;
-    if (block->next == tail_) {
-      top_ = block;
-    } else {
-      block->lane->index.Insert(block);
-    }
-  }
-  [[gnu::always_inline]] void Unlink(Block* block) {
-    if (block == top_) {
-      top_ = nullptr;
-    } else {
-      block->lane->index.Remove(block);
-    }
-  }
-  // Chooses `top_` again after the tail has moved.
-  void UpdateTop();
-
-  Block* MergeAndLink(Block* block) {
-    if (Mergeable(block, block->previous)) {
-      Unlink(block->previous);
-      block = MergeWithNext(block->previous);
-    }
-    if (Mergeable(block, block->next)) {
-      Unlink(block->next);
-      block = MergeWithNext(block);
-    }
-    Link(block);
-    return block;
-  }
-
-  static bool Mergeable(const Block* block, const Block* neighbour) {
-    return neighbour->state == Block::State::kFree && neighbour->lane == block->lane;
-  }
-
-  // Returns a new record, with no fence, for the first `size` bytes. `block` keeps the rest.
-  Block* SplitFront(Block* block, Bytes size) {
-    Block* front = NewBlock();
-    front->address = block->address;
-    front->size = size;
-    front->lane = block->lane;
-    front->previous = block->previous;
-    front->next = block;
-    block->previous->next = front;
-    block->previous = front;
-    block->address += size.count();
-    block->size -= size;
-    return front;
-  }
-
-  // REQUIRES: both are in no list, and their `own` points are of one stream.
-  Block* MergeWithNext(Block* block) {
-    Block* next = block->next;
-    block->size += next->size;
-    block->own = std::max(block->own, next->own);
-    if (next->shared || block->shared) MergeOthers(block, next);
-    block->next = next->next;
-    next->next->previous = block;
-    DeleteBlock(next);
-    return block;
-  }
-  // Merges the previous block into `block`. The previous one must be in no list and have no
-  // `others`, and its `own` point is dropped.
-  void AbsorbPrevious(Block* block) {
-    Block* const previous = block->previous;
-    block->address = previous->address;
-    block->size += previous->size;
-    block->previous = previous->previous;
-    block->previous->next = block;
-    DeleteBlock(previous);
-  }
-  // Moves the neighbour's `others` to `block`.
-  void MergeOthers(Block* block, Block* neighbour);
-
-  Block* NewBlock() {
-    if (spare_ == nullptr) [[unlikely]] {
-      return NewRecord();
-    }
-    return std::exchange(spare_, spare_->next_free);
-  }
-  Block* NewRecord();
-  // REQUIRES: `others` is empty.
-  void DeleteBlock(Block* block) {
-    block->state = Block::State::kUnused;
-    block->next_free = std::exchange(spare_, block);
-  }
-
-  // Moves all of the lane's blocks to the host's. REQUIRES: its slot's work is complete.
-  void GiveToHost(const Lane& lane);
-  // Makes the block pending and returns true, unless its fence is ordered on its lane.
-  bool DeferIfUnordered(Block* block);
   Block* NewRange(std::span<std::byte> range);
-  void AddHole(Block* block);
+  // Makes a hole of the blocks from `first` to `last`, which are in no list.
+  void AddHole(Block* first, Block* last);
   // These take a free, pending or hole block out of its list, and put it into the list for its
   // state.
   void Detach(Block* block);
@@ -316,33 +104,30 @@ class Heap {
   // Cuts a free, pending or hole block in two, both with the same state and fence. Returns the
   // first.
   Block* Cut(Block* block, std::byte* at);
-  // These merge the pieces of a claim into one block.
-  Block* Fuse(const Claim& claim);
-  Block* FuseInto(const Claim& claim, Lane& lane);
+  // Merges the pieces of a claim into one claimed block of `lane`, with all of their fences.
+  Block* Fuse(const Claim& claim, Lane& lane);
+
+  // Deletes the records from `first` to `last`, which are in no list, and the boundaries around
+  // them.
+  void Erase(Block* first, Block* last);
+  // Puts one claimed block of `lane`, with no fence, in their place.
+  Block* Replace(Block* first, Block* last, Lane* lane);
+  // Links two neighbours, through a boundary for each shard if they are not in the same one.
+  void Join(Block* left, Block* right);
+  // Finds the last boundary and the top again, after the layout has changed.
+  void UpdateTop();
 
   const SyncManager& sync_;
-  std::vector<std::unique_ptr<Lane>> lanes_;  // By number.
-  size_t lane_count_ = 0;
-  uint64_t allocations_ = 0;
-  Block* spare_ = nullptr;
-  // The hole at the end of the range, and the free block before it. Either may be null.
-  Block* tail_ = nullptr;
-  Block* top_ = nullptr;
+  Shard::Listener on_reclaim_;
+  std::vector<std::unique_ptr<Shard>> shards_;
 
   absl::btree_map<std::byte*, Block*> holes_;
+  // The hole at the end of the range, and the boundary before it. Either may be null.
+  Block* tail_ = nullptr;
+  Block* last_boundary_ = nullptr;
   bool maps_on_demand_ = false;
 
-  std::vector<Lane*> lanes_with_pending_;
-  Fence pending_fence_;
-  Bytes pending_;
-  PollPacer pacer_;
-  uint64_t pending_serial_ = 0;
-  Listener on_reclaim_;
-
-  // Records are never freed, so a stale Allocation can always be checked. They are allocated in
-  // large chunks, so that they do not fragment the process's malloc heap.
-  std::pmr::monotonic_buffer_resource record_memory_{std::pmr::new_delete_resource()};
-  std::pmr::deque<Block> records_{&record_memory_};
+  BlockRecords records_;
   // The sentinel that is the neighbour at both ends of every range and segment.
   Block sentinel_;
 };

@@ -11,24 +11,50 @@ LockedHeap::LockedHeap(const SyncManager& sync, const BudgetState& budget, Bytes
       mask_(alignment.count() - 1),
       heap_(sync) {}
 
+// The analysis cannot follow locks that are taken in a loop.
+void LockedHeap::Lock() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  lock_.Lock();
+  for (const auto& shard : heap_.shards()) shard->Lock();
+}
+
+void LockedHeap::Unlock() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  counters_.Rebalance();
+  for (const auto& shard : heap_.shards()) shard->Unlock();
+  lock_.Unlock();
+}
+
+void LockedHeap::Rebalance() { const HeapLock rebalances_when_it_unlocks(*this); }
+
+Shard& LockedHeap::OpenShard(const LaneId& lane) {
+  const size_t index = Shard::IndexOf(lane);
+  if (Shard* const shard = ShardAt(index)) return *shard;
+  const SpinLockHolder lock(lock_);
+  if (Shard* const shard = ShardAt(index)) return *shard;
+  Shard& shard = heap_.AddShard(index);
+  counters_.AddShard(shard.counters());
+  shards_[index] = &shard;
+  open_shards_ |= uint64_t{1} << index;
+  return shard;
+}
+
 void LockedHeap::HandOut(const LaneId& lane, Block* free, Bytes size, std::string_view label,
                          Allocation& allocation) {
   const bool others_used_it = free->shared && !sync_.IsComplete(free->others);
-  MakeLive(free, size, label, allocation);
+  Point birth = others_used_it ? kBirthIsNewMark : free->own;
+  Block* const block = free->lane->shard->Take(free, size, allocation.size_);
+  block->label = label;
   if (lane.is_private()) {
-    allocation.birth_ = lane.graph;
+    birth = lane.graph;
     // The lane may belong to another graph by the time of the free, so the block keeps its stream.
-    if (lane.stream != Stream()) allocation.block_->users.push_back(lane.stream);
+    if (lane.stream != Stream()) block->users.push_back(lane.stream);
     // For the same reason the block must not take FreeQuickly(), which would drop the birth.
-    allocation.block_->shared = true;
-  } else if (others_used_it) {
-    allocation.birth_ = kBirthIsNewMark;
+    block->shared = block->born_private = true;
   }
+  allocation = AllocationOf(block, block->address, allocation.size_, birth);
 }
 
-void LockedHeap::AddUser(const Allocation& allocation, const Stream& stream, Point graph_point) {
-  Block& block = *allocation.block_;
-  if (graph_point != allocation.birth_) block.others.Add(graph_point);
+void LockedHeap::AddUser(Block& block, const Stream& stream, Point graph_point) {
+  block.others.Add(graph_point);
   // An earlier stream in the same slot has finished all its work. Dropping it bounds the list by
   // the number of slots.
   std::erase_if(block.users, [&](const Stream& user) { return user.id() == stream.id(); });
@@ -48,40 +74,45 @@ absl::InlinedVector<Stream, 3> LockedHeap::UsersOf(const Block& block) {
   return users;
 }
 
+bool LockedHeap::FreeShared(Shard& shard, Block* block, Bytes requested, Point own) {
+  if (block->born_private || !block->others.empty()) return false;
+  for (const Stream& user : block->users) {
+    const Point mark = user.TryMark();
+    if (mark == Point() || mark.stream() == own.stream()) {
+      block->others.Clear();
+      return false;
+    }
+    block->others.Add(mark);
+  }
+  block->users.clear();
+  block->own = own;
+  shard.counters().Remove(requested, block->size);
+  // No event covers these marks yet, so they cannot be ordered on the block's stream.
+  shard.Defer(block, *block->others.begin());
+  return true;
+}
+
 bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   Block* const block = allocation.block_;
   Point own;
   for (const Point point : fence) {
     // A graph may have taken over the slot of an older block's lane. That block is an input of the
     // graph, which must not reuse it, so the graph's point goes among the `others`.
-    const bool is_input =
-        point != allocation.birth_ && sync_.StateOf(point) == PointState::kInGraph;
-    if (point.stream() == block->lane->slot() && !is_input) {
+    const bool is_own = point.stream() == block->lane->slot() &&
+                        (point == allocation.birth_ || sync_.StateOf(point) != PointState::kInGraph);
+    if (is_own) {
       own = point;
     } else {
       block->others.Add(point);
     }
   }
   block->users.clear();
+  block->born_private = false;
   block->NoteSharing();
   block->own = own;
-  const Bytes pending = heap_.pending();
-  counters_.Remove(allocation.size_, block->size);
-  heap_.Release(block);
-  return heap_.pending() == pending;
-}
-
-std::optional<Allocation> LockedHeap::Restore(Block* block, const void* data) const {
-  if (block == nullptr) return std::nullopt;
-  Allocation allocation;
-  // An arena's allocation may start some way into its block, to be aligned.
-  allocation.data_ = block->address + (static_cast<const std::byte*>(data) - block->address);
-  allocation.size_ = block->requested;
-  allocation.birth_ = block->birth;
-  allocation.owner_ = this;
-  allocation.block_ = block;
-  allocation.serial_ = block->serial;
-  return allocation;
+  Shard& shard = *block->lane->shard;
+  shard.counters().Remove(allocation.size_, block->size);
+  return shard.Release(block);
 }
 
 void LockedHeap::AddRange(std::span<std::byte> range, Bytes small_size) {
@@ -91,26 +122,26 @@ void LockedHeap::AddRange(std::span<std::byte> range, Bytes small_size) {
 
 MemoryStats LockedHeap::stats() {
   if (!process_.valid()) return {};
-  const SpinLockHolder lock(*this);
+  const HeapLock lock(*this);
   heap_.ReclaimPending();
-  return counters_.stats(heap_.pending());
+  return counters_.Collect();
 }
 
 void LockedHeap::SetSmallSize(Bytes largest) {
-  const SpinLockHolder lock(*this);
+  const HeapLock lock(*this);
   small_size_ = largest;
 }
 
 void LockedHeap::ResetPeaks() {
   if (!process_.valid()) return;
-  const SpinLockHolder lock(*this);
-  counters_.ResetPeaks(heap_.pending());
+  const HeapLock lock(*this);
+  counters_.ResetPeaks();
 }
 
 void LockedHeap::AddUsage(Usage& usage) {
   // A label lives only as long as its block, so it has to be copied under the lock. The map looks
   // labels up as views, and copies each distinct one once.
-  const SpinLockHolder lock(*this);
+  const HeapLock lock(*this);
   heap_.ForEachBlock([&](const Block& block) {
     if (block.state == Block::State::kLive) {
       usage.live += block.size;
@@ -125,7 +156,7 @@ void LockedHeap::AddUsage(Usage& usage) {
 std::vector<BlockInfo> LockedHeap::Blocks() {
   // The list is allocated before the scan and sorted after it, both without the lock.
   std::vector<BlockInfo> blocks;
-  SpinLockHolder lock(*this);
+  HeapLock lock(*this);
   const size_t records = heap_.record_count();
   lock.Unlock();
   blocks.reserve(records);
@@ -150,7 +181,7 @@ std::vector<BlockInfo> LockedHeap::Blocks() {
 
 std::vector<BlockUse> LockedHeap::Uses() {
   std::vector<BlockUse> uses;
-  SpinLockHolder lock(*this);
+  HeapLock lock(*this);
   heap_.ForEachBlock([&](const Block& block) {
     if (block.state == Block::State::kHole) return;
     const bool live = block.state == Block::State::kLive;

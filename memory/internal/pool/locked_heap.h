@@ -1,15 +1,18 @@
-// An allocator's heap and counters behind one spin lock, with the operations that need nothing
-// more: handing out a block that is already free, and taking one back. These are the fast paths.
+// An allocator's heap and counters with their locks, and the operations that need nothing more:
+// handing out a block that is already free, and taking one back. These are the fast paths.
 //
-// Nothing here calls the driver or waits. The object is its own lock, so that a PointerTable can
-// keep its map under the same one and name it in an annotation. Thread-safe.
+// They lock only the shard of the block's stream. A change of the layout, and a report, lock this
+// object, which locks every shard. So a thread that holds a shard must take no other lock here.
+//
+// Nothing here calls the driver or waits. Thread-safe.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_LOCKED_HEAP_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_LOCKED_HEAP_H_
 
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,6 +26,7 @@
 #include "tidegate/memory/internal/pool/budget_state.h"
 #include "tidegate/memory/internal/pool/heap.h"
 #include "tidegate/memory/internal/pool/memory_counters.h"
+#include "tidegate/memory/internal/pool/shard.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
@@ -39,7 +43,7 @@ struct BlockUse {
   std::string label;
 };
 
-class ABSL_LOCKABLE LockedHeap : public SpinLock {
+class ABSL_LOCKABLE LockedHeap {
  public:
   // Leaves room to round any request up.
   static constexpr Bytes kLargestRequest = FreeIndex::kSizeLimit / 4;
@@ -50,59 +54,92 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   // `sync` and `budget` must outlive it. `alignment` is a power of two.
   LockedHeap(const SyncManager& sync, const BudgetState& budget, Bytes alignment);
 
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION();
+  void Unlock() ABSL_UNLOCK_FUNCTION();
+
   // Check this before taking any lock: after a fork, a lock may be held for ever.
   const ProcessStamp& process() const { return process_; }
   // Whether a checker or a tracer must be told of every allocation, which the fast paths skip.
   bool annotating() const { return annotating_; }
   Bytes Aligned(Bytes size) const { return Bytes((size.count() + mask_) & ~mask_); }
 
-  // --- The fast paths. Call them only if MayBeQuick(). If they return false, they did nothing.
+  // --- Finding a shard. These need no lock, and return null if there is none.
+
+  Shard* ShardAt(size_t index) const { return shards_[index].load(std::memory_order_acquire); }
+  Shard* ShardOf(const Allocation& allocation) const {
+    return allocation.owner_ == this ? ShardAt(IndexOf(allocation)) : nullptr;
+  }
+  static size_t IndexOf(const Allocation& allocation) { return allocation.serial_ % Shard::kCount; }
+  // A null stream stands for the host.
+  static size_t IndexOf(const Stream* stream) {
+    return Shard::IndexOf(stream != nullptr ? stream->id() : StreamId());
+  }
+  // Has the bit of each index at which there is a shard.
+  uint64_t open_shards() const { return open_shards_.load(std::memory_order_acquire); }
+  // Finds or creates the lane's shard.
+  Shard& OpenShard(const LaneId& lane) ABSL_LOCKS_EXCLUDED(this);
+
+  // --- The fast paths. Call them only if MayBeQuick(). If they decline, they did nothing.
 
   bool MayBeQuick() const { return !annotating_ && process_.valid(); }
-  // A null stream stands for the host.
-  bool AllocateQuickly(Bytes size, const Stream* stream, std::string_view label,
-                       Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
-  bool FreeQuickly(Block* block, Bytes requested) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
+  // Returns the live block, or null. The caller then unlocks the shard with FinishAllocating().
+  Block* AllocateQuickly(Shard& shard, Bytes size, const Stream* stream, Point& birth)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard);
+  static bool FreeQuickly(Shard& shard, Block* block, Bytes requested)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard);
+  // Unlocks a shard that has handed out a block, and counts that block towards the peaks.
+  [[gnu::always_inline]] void FinishAllocating(Shard& shard, SpinLockHolder& lock)
+      ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const bool overdrawn = shard.counters().overdrawn();
+    lock.Unlock();
+    if (overdrawn) [[unlikely]]
+      Rebalance();
+  }
 
-  // --- The general forms
+  // --- The general forms. They REQUIRE the lock of the block's or the lane's shard.
 
   // Returns a free block of the lane for `size`. Returns null if there is none, if a poll is due,
   // if the pool is paused, or if taking one would overtake a request that waits for the budget.
-  Block* FindReady(Bytes size, const Lane* lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
+  Block* FindReady(const Shard& shard, Bytes size, const Lane* lane) const;
   // Makes the first `size` bytes of a free block live, and fills in `allocation`, whose size must
   // already be set. Its birth covers the block's whole fence.
   void HandOut(const LaneId& lane, Block* free, Bytes size, std::string_view label,
-               Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
-  bool IsLive(const Allocation& allocation) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
-    return allocation.owner_ == this && allocation.block_->state == Block::State::kLive &&
+               Allocation& allocation);
+  // Returns the handle of a live block.
+  Allocation AllocationOf(Block* block, std::byte* data, Bytes requested, Point birth) const {
+    Allocation allocation;
+    allocation.data_ = data;
+    allocation.size_ = requested;
+    allocation.birth_ = birth;
+    allocation.owner_ = this;
+    allocation.block_ = block;
+    allocation.serial_ = block->serial;
+    return allocation;
+  }
+  static Block* BlockOf(const Allocation& allocation) { return allocation.block_; }
+  // REQUIRES: the allocation is from this heap.
+  static bool IsLive(const Allocation& allocation) {
+    return allocation.block_->state == Block::State::kLive &&
            allocation.block_->serial == allocation.serial_;
   }
-
-  // The next three REQUIRE that the allocation is live.
-
-  // Notes that `stream` uses the allocation. `graph_point` is null unless the stream is capturing.
-  void AddUser(const Allocation& allocation, const Stream& stream, Point graph_point)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
-  // Returns the streams whose work a free must cover, the allocation's own included.
-  absl::InlinedVector<Stream, 3> UsersOf(const Allocation& allocation) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
-    return UsersOf(*allocation.block_);
+  // Chooses between a stream's lane for small blocks and its other one.
+  LaneId LaneFor(Bytes size, LaneId lane) const {
+    lane.small = !lane.is_private() && size <= small_size_;
+    return lane;
   }
+  Bytes reserved() const { return counters_.reserved(); }
+  bool paused() const { return paused_; }
+
+  // The next three REQUIRE that the block is live.
+
+  // Notes that `stream` uses the block. `graph_point` is that of a graph, other than the block's
+  // own, that the stream is capturing; or null.
+  static void AddUser(Block& block, const Stream& stream, Point graph_point);
+  // Returns the streams whose work a free must cover, the block's own included.
+  static absl::InlinedVector<Stream, 3> UsersOf(const Block& block);
   // Takes the block back with its fence. Returns false if it is pending, and true if its lane can
   // reuse it at once.
-  bool Free(const Allocation& allocation, const Fence& fence) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
-
-  // --- For a PointerTable, which keeps only a Block* for each allocation
-
-  // Saves the allocation in its block's record, and returns that record.
-  Block* Save(const Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
-    allocation.block_->requested = allocation.size_;
-    allocation.block_->birth = allocation.birth_;
-    return allocation.block_;
-  }
-  // Rebuilds the allocation at `data` that was saved in `block`. Returns nothing for a null block.
-  std::optional<Allocation> Restore(Block* block, const void* data) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
+  bool Free(const Allocation& allocation, const Fence& fence);
 
   // --- For the Placer, which changes the layout
 
@@ -110,13 +147,7 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   MemoryCounters& counters() ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { return counters_; }
   // Gives the heap its address range. Blocks up to `small_size` then get lanes of their own.
   void AddRange(std::span<std::byte> range, Bytes small_size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this);
-  // Chooses between a stream's lane for small blocks and its other one.
-  LaneId LaneFor(Bytes size, LaneId lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
-    lane.small = !lane.is_private() && size <= small_size_;
-    return lane;
-  }
-
-  // While this is set, FindReady() finds nothing, so every request goes to the Placer.
+  // While this is set, no block is handed out.
   void SetPaused(bool paused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { paused_ = paused; }
 
   // --- Reports
@@ -131,77 +162,77 @@ class ABSL_LOCKABLE LockedHeap : public SpinLock {
   std::vector<BlockUse> Uses() ABSL_LOCKS_EXCLUDED(this);
 
  private:
-  static absl::InlinedVector<Stream, 3> UsersOf(const Block& block);
-  // HandOut() with a birth that covers only the block's `own` point.
-  [[gnu::always_inline]] void MakeLive(Block* free, Bytes size, std::string_view label,
-                                       Allocation& allocation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) {
-    allocation.birth_ = free->own;
-    Block* block = heap_.Take(free, size);
-    block->label = label;
-    counters_.Add(allocation.size_, size, heap_.pending());
-    allocation.data_ = block->address;
-    allocation.owner_ = this;
-    allocation.block_ = block;
-    allocation.serial_ = block->serial;
-  }
+  // The rest of FreeQuickly() for a block that other streams use. `own` marks its own stream.
+  static bool FreeShared(Shard& shard, Block* block, Bytes requested, Point own);
+  void Rebalance() ABSL_LOCKS_EXCLUDED(this);
 
-  bool paused_ ABSL_GUARDED_BY(this) = false;
   const bool annotating_;
   const SyncManager& sync_;
   const BudgetState& budget_;
   const uint64_t mask_;
   const ProcessStamp process_;
+  // These two change only with every shard locked. The size is that of a small lane's largest block,
+  // or 0 if there are no such lanes.
+  Bytes small_size_;
+  bool paused_ = false;
+  // The heap's shards, by index.
+  std::array<std::atomic<Shard*>, Shard::kCount> shards_{};
+  std::atomic<uint64_t> open_shards_ = 0;
 
-  MemoryCounters counters_ ABSL_GUARDED_BY(this);
-  // The largest block of a small lane, or 0 if there are no such lanes.
-  Bytes small_size_ ABSL_GUARDED_BY(this);
-  Heap heap_ ABSL_GUARDED_BY(this);
+  // Is taken before the shards' locks, and guards the list of them.
+  alignas(128) SpinLock lock_;
+  MemoryCounters counters_;
+  Heap heap_;
 };
+
+using HeapLock = LockHolder<LockedHeap>;
 
 // The fast paths are defined here so that Pool's and PointerTable's methods inline them.
 
-[[gnu::always_inline]] inline Block* LockedHeap::FindReady(Bytes size, const Lane* lane) const {
-  if (lane == nullptr || paused_ || budget_.has_waiters() || heap_.pacer().due()) [[unlikely]]
+[[gnu::always_inline]] inline Block* LockedHeap::FindReady(const Shard& shard, Bytes size,
+                                                           const Lane* lane) const {
+  if (lane == nullptr || paused_ || budget_.has_waiters() || shard.pacer().due()) [[unlikely]]
     return nullptr;
-  return heap_.Find(*lane, size);
+  return shard.Find(*lane, size);
 }
 
-[[gnu::always_inline]] inline bool LockedHeap::AllocateQuickly(Bytes size, const Stream* stream,
-                                                               std::string_view label,
-                                                               Allocation& allocation) {
+[[gnu::always_inline]] inline Block* LockedHeap::AllocateQuickly(Shard& shard, Bytes size,
+                                                                 const Stream* stream,
+                                                                 Point& birth) {
   if (size == Bytes() || size > kLargestRequest) [[unlikely]]
-    return false;
+    return nullptr;
   // The stream needs no separate check. It has a lane only if it belongs to this service and
   // device, and TryMark() succeeds only while it is usable.
   const bool small = size <= small_size_;
   Block* const free =
-      FindReady(Aligned(size), stream != nullptr ? heap_.FindLane(*stream, small)
-                                                 : heap_.FindLane({.small = small}));
+      FindReady(shard, Aligned(size),
+                stream != nullptr ? shard.FindLane(*stream, small) : shard.FindHostLane(small));
   if (free == nullptr) [[unlikely]]
-    return false;
+    return nullptr;
   Point open;
   if (stream != nullptr) {
     open = stream->TryMark();
     if (open == Point()) [[unlikely]]
-      return false;
+      return nullptr;
   }
   const bool others_used_it = free->shared && !sync_.IsComplete(free->others);
-  allocation.size_ = size;
-  MakeLive(free, Aligned(size), label, allocation);
-  if (others_used_it) allocation.birth_ = open;
-  return true;
+  birth = others_used_it ? open : free->own;
+  return shard.Take(free, Aligned(size), size);
 }
 
-[[gnu::always_inline]] inline bool LockedHeap::FreeQuickly(Block* block, Bytes requested) {
-  if (block->shared || block->lane->is_private()) [[unlikely]]
+[[gnu::always_inline]] inline bool LockedHeap::FreeQuickly(Shard& shard, Block* block,
+                                                           Bytes requested) {
+  if (block->lane->is_private()) [[unlikely]]
     return false;
   // The host's lane has no stream, and no work to wait for.
   const Stream& stream = block->lane->stream;
   const Point own = stream.TryMark();
   if (own == Point() && stream.is_set()) [[unlikely]]
     return false;
-  counters_.Remove(requested, block->size);
-  heap_.ReleaseUnshared(block, own);
+  if (block->shared) [[unlikely]]
+    return FreeShared(shard, block, requested, own);
+  shard.counters().Remove(requested, block->size);
+  shard.ReleaseUnshared(block, own);
   return true;
 }
 

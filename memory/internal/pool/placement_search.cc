@@ -65,9 +65,9 @@ std::vector<PlacementSearch::Run> PlacementSearch::RunsAround(const std::vector<
   for (Block* seed : seeds) {
     if (!take(seed)) continue;
     Run& run = runs.emplace_back(Run{seed});
-    while (take(run.back()->previous)) run.push_back(run.back()->previous);
+    while (take(run.back()->before())) run.push_back(run.back()->before());
     std::ranges::reverse(run);
-    while (take(run.back()->next)) run.push_back(run.back()->next);
+    while (take(run.back()->after())) run.push_back(run.back()->after());
   }
   return runs;
 }
@@ -77,7 +77,7 @@ std::vector<PlacementSearch::Run> PlacementSearch::AllRuns(Filter filter, Bytes 
   std::vector<Block*> seeds;
   const auto add = [&](Block* block) {
     const bool alone =
-        block->previous->state == Block::State::kLive && block->next->state == Block::State::kLive;
+        block->before()->state == Block::State::kLive && block->after()->state == Block::State::kLive;
     if (!alone || block->size >= least) seeds.push_back(block);
   };
   heap_.ForEachHole(add);

@@ -45,9 +45,9 @@ Placer::~Placer() {
   };
   locked_.heap().ForEachFreed([&](const Block* first) {
     fence.Add(first->fence());
-    if (has_memory(first->previous)) return;
+    if (has_memory(first->before())) return;
     const Block* last = first;
-    while (has_memory(last->next)) last = last->next;
+    while (has_memory(last->after())) last = last->after();
     pieces.emplace_back(first->address, last->end());
   });
   DeferredUnmap::Schedule(sync_, budget_, std::move(backing_), std::move(pieces), fence);
@@ -55,6 +55,11 @@ Placer::~Placer() {
 
 absl::Status Placer::Serve(Request request) {
   TG_RETURN_IF_ERROR(CheckNotFrozen());
+  request.shard = &locked_.OpenShard(request.lane);
+  if (!request.new_segment && !budget_->has_waiters()) {
+    TG_ASSIGN_OR_RETURN(const bool met, TryIndex(request));
+    if (met) return absl::OkStatus();
+  }
   request.ceiling = traits().capacity;
   const auto attempt = [&] {
     const MutexLock lock(mu_);
@@ -90,7 +95,7 @@ absl::Status Placer::ReserveOnce() {
   TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, backing_->Reserve());
   range_ = range;
   if (range.empty()) return absl::OkStatus();
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.AddRange(range, traits().small_size);
   return absl::OkStatus();
 }
@@ -106,8 +111,9 @@ absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {
   TG_RETURN_IF_ERROR(CheckNotFrozen());
   TG_RETURN_IF_ERROR(ReserveOnce());
   {
-    const SpinLockHolder lock(locked_);
+    const SpinLockHolder lock(*request.shard);
     request.lane = locked_.LaneFor(request.size, request.lane);
+    request.shard->OpenLane(request.lane);
   }
   const Stream& stream = request.lane.stream;
   // Another program that filled the device may have freed memory since the last attempt.
@@ -121,6 +127,7 @@ absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {
       TG_ASSIGN_OR_RETURN(met, TryIndex(request));
     }
     if (!met && !request.new_segment) {
+      TG_RETURN_IF_ERROR(PollCandidates(request));
       TG_ASSIGN_OR_RETURN(met, TryPlace(request, /*cheaply=*/true, best));
     }
     if (!met && in_segments()) {
@@ -151,37 +158,51 @@ absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {
 }
 
 absl::StatusOr<bool> Placer::TryIndex(Request& request) {
-  SpinLockHolder lock(locked_);
-  const Lane& lane = locked_.heap().OpenLane(request.lane);
-  locked_.heap().ReclaimPending();
-  PollPacer& pacer = locked_.heap().pacer();
-  if (pacer.due() || (locked_.heap().Find(lane, request.size) == nullptr &&
-                      pacer.WorthTrying(locked_.heap().pending(), reserved_))) {
-    const Fence pending = locked_.heap().pending_fence();
-    lock.Unlock();
-    TG_RETURN_IF_ERROR(Poll(pending));
-    lock.Lock();
-    locked_.heap().ReclaimPending();
-    pacer.NotePoll(reserved_);
+  Shard& shard = *request.shard;
+  SpinLockHolder lock(shard);
+  const LaneId id = locked_.LaneFor(request.size, request.lane);
+  const Lane* const lane = shard.FindLane(id);
+  if (lane == nullptr) return false;
+  Block* free = locked_.FindReady(shard, request.size, lane);
+  if (free == nullptr) {
+    PollPacer& pacer = shard.pacer();
+    if (!pacer.due()) shard.ReclaimPending();
+    const bool polled = std::exchange(request.polled, false);
+    if (pacer.due() || (!polled && shard.Find(*lane, request.size) == nullptr &&
+                        pacer.WorthTrying(shard.counters().pending(), locked_.reserved()))) {
+      const Fence pending = shard.pending_fence();
+      lock.Unlock();
+      TG_RETURN_IF_ERROR(Poll(pending));
+      lock.Lock();
+      shard.ReclaimPending();
+      pacer.NotePoll(locked_.reserved());
+      request.polled = true;
+      // The stream may have been retired meanwhile, and its lane be another's.
+      if (shard.FindLane(id) != lane) return false;
+    }
+    free = shard.Find(*lane, request.size);
+    if (free == nullptr || locked_.paused()) return false;
   }
-  if (Block* free = locked_.heap().Find(lane, request.size)) {
-    locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
-    return true;
-  }
-  // Before growing, find out whether another stream is done with a block that would do.
+  locked_.HandOut(id, free, request.size, request.options.label, request.allocation);
+  locked_.FinishAllocating(shard, lock);
+  return true;
+}
+
+absl::Status Placer::PollCandidates(const Request& request) {
   Fence candidates;
+  HeapLock lock(locked_);
+  locked_.heap().ReclaimPending();
   locked_.heap().ForEachCandidate(request.size, [&](const Block* block) {
-    if (block->lane->slot() != lane.slot()) candidates.Add(block->fence());
+    if (block->lane->slot() != request.lane.slot()) candidates.Add(block->fence());
   });
   lock.Unlock();
-  TG_RETURN_IF_ERROR(Poll(candidates));
-  return false;
+  return Poll(candidates);
 }
 
 absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
                                       std::optional<Placement>& best) {
   const Bytes headroom = Headroom(request);
-  SpinLockHolder lock(locked_);
+  HeapLock lock(locked_);
   // While there is room, a small lane takes enough for its next blocks too.
   const Bytes ample = request.lane.small ? traits().granule / 2 : request.size;
   best = cheaply ? search().PlaceCheaply(ample, request.lane, headroom)
@@ -203,7 +224,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   const absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
 
   lock.Lock();
-  Lane& lane = locked_.heap().OpenLane(request.lane);
+  Lane& lane = request.shard->OpenLane(request.lane);
   if (ready.value_or(false)) {
     locked_.HandOut(request.lane, locked_.heap().Adopt(claim, lane), request.size,
                     request.options.label, request.allocation);
@@ -214,7 +235,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
 }
 
 bool Placer::IsScattered(Bytes size) const {
-  const Bytes free = Excess(reserved_, locked_.counters().live() + locked_.heap().pending());
+  const Bytes free = Excess(reserved_, locked_.counters().live() + locked_.counters().pending());
   const Bytes much = reserved_ / 16;
   return locked_.heap().lane_count() > 1 && free >= std::max(size, much) &&
          reserved_ >= reserved_at_failed_search_ + much;
@@ -249,9 +270,9 @@ absl::StatusOr<bool> Placer::TrySegment(Request& request) {
     TG_RETURN_IF_ERROR(memory.status());
     return false;
   }
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   Block* free = locked_.heap().Adopt(locked_.heap().AddSegment({*memory, size.count()}),
-                                     locked_.heap().OpenLane(request.lane));
+                                     request.shard->OpenLane(request.lane));
   if (!request.new_segment)
     locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
   return true;
@@ -267,7 +288,7 @@ absl::StatusOr<std::byte*> Placer::Obtain(Request& request, std::byte* address, 
   }
   if (memory.ok()) {
     reserved_ += size;
-    const SpinLockHolder lock(locked_);
+    const HeapLock lock(locked_);
     locked_.counters().Grow(size);
   }
   return memory;
@@ -278,7 +299,7 @@ absl::StatusOr<Bytes> Placer::Release(Bytes wanted, const BlockRange& keep) {
   // budget is credited only after the memory is gone.
   std::vector<std::pair<BlockRange, Claim>> claims;
   {
-    const SpinLockHolder lock(locked_);
+    const HeapLock lock(locked_);
     for (const BlockRange& range : search().FindReleasable(wanted, keep)) {
       claims.emplace_back(range, locked_.heap().ClaimRange(range.first, range.begin, range.end));
     }
@@ -287,7 +308,7 @@ absl::StatusOr<Bytes> Placer::Release(Bytes wanted, const BlockRange& keep) {
   absl::Status status;
   for (const auto& [range, claim] : claims) {
     if (status.ok()) status = backing_->GiveBack(range.begin, range.size());
-    const SpinLockHolder lock(locked_);
+    const HeapLock lock(locked_);
     if (status.ok()) {
       locked_.heap().Discard(claim);
       locked_.counters().Shrink(range.size());
@@ -315,7 +336,7 @@ absl::Status Placer::Poll(const Fence& fence) {
 
 Fence Placer::FreedFence(const Lane* except) {
   Fence fence;
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.heap().ForEachFreed([&fence](const Block* block) { fence.Add(block->fence()); }, except);
   return fence;
 }
@@ -334,7 +355,7 @@ Bytes Placer::Headroom(const Request& request) const {
 }
 
 Shortfall Placer::Measure(const Request& request, Bytes to_map) {
-  SpinLockHolder lock(locked_);
+  HeapLock lock(locked_);
   const ReclaimEstimate estimate = search().EstimateReclaim(request.size, request.lane);
   lock.Unlock();
   const Bytes whole = RoundUp(request.size, traits().granule);
@@ -377,7 +398,7 @@ absl::StatusOr<Bytes> Placer::Shrink(Bytes wanted) {
 Bytes Placer::Releasable() {
   const MutexLock placer_lock(mu_);
   if (frozen()) return pauser_.pausing() ? reserved_ : Bytes();
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   return search().EstimateReclaim(Bytes(), LaneId()).releasable;
 }
 
@@ -398,7 +419,7 @@ absl::Status Placer::Freeze() {
         ": it cannot map memory into reserved addresses, so the addresses could not be kept"));
   }
   frozen_ = true;
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.SetPaused(true);
   return absl::OkStatus();
 }
@@ -406,7 +427,7 @@ absl::Status Placer::Freeze() {
 void Placer::Thaw() {
   const MutexLock placer_lock(mu_);
   frozen_ = false;
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.SetPaused(false);
 }
 
@@ -422,7 +443,7 @@ absl::Status Placer::UnmapFrozen(std::span<std::byte> run) {
   reserved_ -= size;
   absent_ += size;
   budget_->Credit(size);
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.counters().Shrink(size);
   return absl::OkStatus();
 }
@@ -433,7 +454,7 @@ absl::Status Placer::MapFrozen(std::span<std::byte> run) {
   TG_RETURN_IF_ERROR(backing_->Obtain(run.data(), size).status());
   reserved_ += size;
   absent_ -= size;
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   locked_.counters().Grow(size);
   return absl::OkStatus();
 }
@@ -441,7 +462,7 @@ absl::Status Placer::MapFrozen(std::span<std::byte> run) {
 absl::StatusOr<Bytes> Placer::ShedFrozen() {
   const MutexLock placer_lock(mu_);
   TG_RETURN_IF_ERROR(PollEverything());
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   // All ranges are claimed first, because discarding one may delete the first block of another.
   std::vector<Claim> claims;
   for (const BlockRange& range : search().FindReleasable(Bytes::Unlimited(), BlockRange())) {
@@ -463,11 +484,11 @@ std::vector<BlockInfo> Placer::Blocks() {
 absl::Status Placer::CheckInvariants() {
   TG_RETURN_IF_ERROR(locked_.process().Check());
   const MutexLock placer_lock(mu_);
-  const SpinLockHolder lock(locked_);
+  const HeapLock lock(locked_);
   if (locked_.counters().reserved() != reserved_) {
     return absl::InternalError("broken: the statistics count what is mapped");
   }
-  return locked_.heap().CheckInvariants(reserved_ + absent_);
+  return locked_.heap().CheckInvariants(reserved_ + absent_, locked_.counters().pending());
 }
 
 }  // namespace tidegate::internal

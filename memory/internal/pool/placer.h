@@ -6,7 +6,7 @@
 // over, to wait or evict. It owns the Backing, and is the only part that maps or unmaps.
 //
 // Thread-safe. One thread at a time changes the layout, and holds `mu_` across its driver calls.
-// It takes the heap's spin lock only for the bookkeeping in between, so the fast paths go on.
+// It takes the heap's spin locks only for the bookkeeping in between, so the fast paths go on.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_PLACER_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_PLACER_H_
@@ -42,9 +42,14 @@ class Placer final : public BudgetClient {
     Allocation& allocation;
     // If true, the request adds a free segment of its own and allocates nothing.
     bool new_segment = false;
+
+    // Serve() sets the rest.
+
+    Shard* shard = nullptr;
     // The most that can be mapped: the device's memory, or less once the device has refused.
-    // Serve() sets it.
     Bytes ceiling;
+    // Whether the shard has just been polled for this request.
+    bool polled = false;
   };
 
   // `locked` must outlive it.
@@ -97,8 +102,9 @@ class Placer final : public BudgetClient {
 
   // Each of these three steps returns whether it met the request.
 
-  // Polls for pending blocks, and looks in the lane's free index again.
-  absl::StatusOr<bool> TryIndex(Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Looks in the lane's free index, after polling for pending blocks if that is worthwhile. It
+  // locks only the request's shard.
+  absl::StatusOr<bool> TryIndex(Request& request);
   // Merges neighbouring blocks and maps holes. If `cheaply`, it takes only blocks that need no
   // wait. `best` gets the place that came closest.
   absl::StatusOr<bool> TryPlace(Request& request, bool cheaply, std::optional<Placement>& best)
@@ -122,6 +128,8 @@ class Placer final : public BudgetClient {
 
   // Asks the driver about each point, so that what has finished becomes known as complete.
   absl::Status Poll(const Fence& fence) ABSL_LOCKS_EXCLUDED(locked_);
+  // Finds out whether another stream is done with a block that would do for the request.
+  absl::Status PollCandidates(const Request& request) ABSL_LOCKS_EXCLUDED(locked_);
   absl::Status PollEverything() ABSL_LOCKS_EXCLUDED(locked_);
   // Returns a fence that covers all freed blocks, leaving out the free index of `except`.
   Fence FreedFence(const Lane* except = nullptr) ABSL_LOCKS_EXCLUDED(locked_);

@@ -1,74 +1,70 @@
 // A hash map from the addresses of live blocks to their records. Thread-compatible.
 //
-// It uses linear probing with backward-shift deletion, so an allocator's churn leaves no
-// tombstones. It is kept sparse, since each collision is a mispredicted branch.
+// The records themselves are the nodes of its chains, so adding one is two stores with no search.
+// The newest comes first, and is usually the next to be freed. The table is kept sparse, since each
+// collision is a mispredicted branch.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_POINTER_MAP_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_POINTER_MAP_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
+#include "tidegate/memory/internal/pool/block.h"
+
 namespace tidegate::internal {
 
-struct Block;
-
-class PointerMap {
+// It is aligned as a Shard is, because each thread writes to a map of its own.
+class alignas(128) PointerMap {
  public:
-  // Returns the slot that holds `address`, or else the empty slot where it would go. The result is
+  // Returns the link to the block whose `data` is `address`, or else a null link. The result is
   // valid until the next change.
-  size_t SlotOf(const void* address) const {
-    size_t slot = IdealSlot(address);
-    while (slots_[slot].address != address && slots_[slot].address != nullptr) slot = Next(slot);
-    return slot;
+  Block*& LinkTo(const void* address) {
+    Block** link = &BucketOf(address);
+    while (*link != nullptr && (*link)->data != address) [[unlikely]]
+      link = &(*link)->next_free;
+    return *link;
   }
-  // Null if the slot is empty.
-  Block* At(size_t slot) const { return slots_[slot].block; }
 
-  // REQUIRES: `address` is not null, and is not in the map.
-  void Add(const void* address, Block* block) {
-    if (++count_ * kSlotsPerEntry > mask_) [[unlikely]]
+  // REQUIRES: the block is live, and is in no map.
+  void Add(Block* block) {
+    if (--room_ < 0) [[unlikely]]
       Grow();
-    slots_[SlotOf(address)] = {address, block};
+    Push(block);
   }
 
-  // REQUIRES: the slot is not empty.
-  void Remove(size_t gap) {
-    --count_;
-    for (size_t slot = Next(gap); slots_[slot].address != nullptr; slot = Next(slot)) {
-      const size_t displacement = (slot - IdealSlot(slots_[slot].address)) & mask_;
-      if (displacement >= ((slot - gap) & mask_)) slots_[std::exchange(gap, slot)] = slots_[slot];
-    }
-    slots_[gap] = {};
+  // REQUIRES: the link is not null.
+  void Remove(Block*& link) {
+    ++room_;
+    link = link->next_free;
   }
 
  private:
-  struct Slot {
-    const void* address = nullptr;
-    Block* block = nullptr;
-  };
-
   static constexpr size_t kFirstSize = 1024;
-  static constexpr size_t kSlotsPerEntry = 8;
+  static constexpr size_t kBucketsPerEntry = 8;
 
-  size_t IdealSlot(const void* address) const {
-    return ((reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15) >> 36) & mask_;
+  Block*& BucketOf(const void* address) {
+    return buckets_[((reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15) >> 36) & mask_];
   }
-  size_t Next(size_t slot) const { return (slot + 1) & mask_; }
+  void Push(Block* block) { block->next_free = std::exchange(BucketOf(block->data), block); }
 
   [[gnu::noinline]] void Grow() {
-    const std::vector<Slot> old = std::exchange(slots_, std::vector<Slot>(2 * slots_.size()));
-    mask_ = slots_.size() - 1;
-    for (const Slot& slot : old) {
-      if (slot.address != nullptr) slots_[SlotOf(slot.address)] = slot;
+    const size_t size = std::max(kFirstSize, 2 * buckets_.size());
+    const std::vector<Block*> old = std::exchange(buckets_, std::vector<Block*>(size));
+    mask_ = size - 1;
+    room_ += static_cast<int64_t>((size / kBucketsPerEntry) - (old.size() / kBucketsPerEntry));
+    for (Block* next : old) {
+      while (next != nullptr) Push(std::exchange(next, next->next_free));
     }
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(kFirstSize);
-  size_t mask_ = kFirstSize - 1;
-  size_t count_ = 0;
+  std::vector<Block*> buckets_ = {nullptr};
+  size_t mask_ = 0;
+  // How many more blocks can be added before the table grows.
+  int64_t room_ = 0;
 };
 
 }  // namespace tidegate::internal
