@@ -105,7 +105,7 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
     HeapLock lock(locked_);
     Heap& heap = locked_.heap();
     const std::vector<Block*> freed =
-        PlacementSearch(heap, *sync_, backing().traits().granule).FindFreedBy(lane, address, end);
+        PlacementSearch(heap, *sync_, backing()).FindFreedBy(lane, address, end);
     if (freed.empty()) return NotFreedThere(address, size);
     Fence others;
     for (const Block* block : freed) others.Add(block->others);
@@ -218,7 +218,8 @@ absl::Status Allocator::Free(const Allocation& allocation, const Fence& uses,
   // The checker is not told of a free while host work, such as a file read, still uses the block.
   // That work has yet to announce its accesses, which would look like uses after the free.
   const auto on_host = [this](Point point) { return sync_->StateOf(point) == PointState::kOnHost; };
-  if (locked_.annotating() && LockedHeap::IsLive(allocation) && std::ranges::none_of(fence, on_host)) {
+  if (locked_.annotating() && LockedHeap::IsLive(allocation) &&
+      std::ranges::none_of(fence, on_host)) {
     const Stream stream = block->lane->stream;
     lock.Unlock();
     Annotate(Annotation::What::kFree, allocation, HandleOf(stream), block->label, where);

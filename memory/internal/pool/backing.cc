@@ -17,12 +17,12 @@ namespace {
 
 class DeviceBacking final : public Backing {
  public:
-  // `mapping_unit` is unset if the device cannot map.
-  DeviceBacking(Backend& backend, int device, Traits traits, std::optional<Bytes> mapping_unit)
+  DeviceBacking(Backend& backend, int device, Traits traits, const DeviceInfo& info)
       : Backing(std::move(traits)),
         backend_(backend),
         device_(device),
-        mapping_unit_(mapping_unit) {}
+        mapping_unit_(info.can_map ? std::optional(info.granule) : std::nullopt),
+        has_extents_(info.has_extents) {}
 
   ~DeviceBacking() override {
     if (reservation_.empty() || mapped_ > Bytes()) return;
@@ -45,16 +45,43 @@ class DeviceBacking final : public Backing {
                                 size.count());
   }
 
-  absl::StatusOr<std::byte*> Obtain(std::byte* address, Bytes size) override {
-    if (address == nullptr) return backend_.Allocate(device_, size);
-    TG_RETURN_IF_ERROR(backend_.Map(device_, address, size));
-    mapped_ += size;
-    return address;
+  absl::StatusOr<std::byte*> Allocate(Bytes size) override {
+    return backend_.Allocate(device_, size);
+  }
+
+  absl::Status Map(std::span<std::byte> run, const Ranges& blocks, Bytes limit) override {
+    std::byte* done = run.data();
+    const auto map_up_to = [&](std::byte* end, bool as_extent) {
+      const Bytes size(end - done);
+      if (size == Bytes()) return absl::OkStatus();
+      TG_RETURN_IF_ERROR(as_extent ? backend_.MapExtent(device_, done, size)
+                                   : backend_.Map(device_, done, size));
+      if (as_extent) mutable_extents().Add({done, end});
+      mapped_ += size;
+      done = end;
+      return absl::OkStatus();
+    };
+    const auto map_all = [&] {
+      for (const std::span<std::byte> extent :
+           has_extents_ ? Extents::Plan(run, blocks, traits().granule, limit, traits().capacity)
+                        : Ranges()) {
+        TG_RETURN_IF_ERROR(map_up_to(extent.data(), /*as_extent=*/false));
+        TG_RETURN_IF_ERROR(map_up_to(extent.data() + extent.size(), /*as_extent=*/true));
+      }
+      return map_up_to(run.data() + run.size(), /*as_extent=*/false);
+    };
+    absl::Status status = map_all();
+    if (status.ok() || done == run.data()) return status;
+    // The caller takes an error to mean that nothing is mapped.
+    if (const absl::Status undone = GiveBack(run.data(), Bytes(done - run.data())); !undone.ok())
+      return absl::AbortedError(absl::StrCat("cannot undo a failed mapping: ", undone.message()));
+    return status;
   }
 
   absl::Status GiveBack(std::byte* address, Bytes size) override {
     if (reservation_.empty()) return backend_.Free(device_, address, size);
     TG_RETURN_IF_ERROR(backend_.Unmap(device_, address, size));
+    mutable_extents().Remove({address, size.count()});
     mapped_ -= size;
     return absl::OkStatus();
   }
@@ -62,7 +89,9 @@ class DeviceBacking final : public Backing {
  private:
   Backend& backend_;
   const int device_;
+  // Unset if the device cannot map.
   const std::optional<Bytes> mapping_unit_;
+  const bool has_extents_;
   std::span<std::byte> reservation_;
   Bytes mapped_;
 };
@@ -88,7 +117,7 @@ class HostBacking final : public Backing {
     return RoundUp(requests * size, traits().granule);
   }
 
-  absl::StatusOr<std::byte*> Obtain(std::byte* /*address*/, Bytes size) override {
+  absl::StatusOr<std::byte*> Allocate(Bytes size) override {
     // The segment is aligned to a huge page. Otherwise each of its ends could need small pages.
     constexpr size_t kHugePage = size_t{2} << 20;
     const size_t slack = size.count() >= kHugePage ? kHugePage : 0;
@@ -146,7 +175,7 @@ class HostBacking final : public Backing {
 
 absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, int device,
                                                             const PoolOptions& options) {
-  TG_ASSIGN_OR_RETURN(DeviceInfo info, backend.DescribeDevice(device));
+  TG_ASSIGN_OR_RETURN(const DeviceInfo info, backend.DescribeDevice(device));
   const Bytes granule = options.granule.value_or(info.granule);
   if (!std::has_single_bit(granule.count()) || granule < info.granule) {
     return absl::InvalidArgumentError(absl::StrCat("a pool's granule must be a power of two from ",
@@ -159,15 +188,14 @@ absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, in
         absl::StrCat("a pool's alignment must be a power of two from 256 bytes to ", granule,
                      ", not ", options.alignment.count(), " bytes"));
   }
-  Traits traits = {.name = std::move(info.name),
+  Traits traits = {.name = info.name,
                    .device = device,
                    .host_accessible = info.host_accessible,
                    .alignment = options.alignment,
                    .granule = granule,
                    .capacity = info.memory,
                    .small_size = options.separate_small_blocks ? granule / 8 : Bytes()};
-  return std::make_unique<DeviceBacking>(backend, device, std::move(traits),
-                                         info.can_map ? std::optional(info.granule) : std::nullopt);
+  return std::make_unique<DeviceBacking>(backend, device, std::move(traits), info);
 }
 
 std::unique_ptr<Backing> Backing::ForHost(Backend& backend, Bytes chunk, bool pin,

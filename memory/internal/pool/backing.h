@@ -17,6 +17,7 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/base/warning.h"
 #include "tidegate/device/backend.h"
+#include "tidegate/memory/internal/pool/extents.h"
 #include "tidegate/memory/pool_options.h"
 
 namespace tidegate::internal {
@@ -53,7 +54,7 @@ class Backing {
   const Traits& traits() const { return traits_; }
 
   // Reserves the addresses to map into, which initialises a GPU. The result is empty if memory
-  // comes in segments. It must have succeeded, once, before any Obtain().
+  // comes in segments. It must have succeeded, once, before any Allocate() or Map().
   virtual absl::StatusOr<std::span<std::byte>> Reserve() { return std::span<std::byte>(); }
 
   // Returns the size of segment to allocate for a request of `size`, when the allocator already has
@@ -62,18 +63,28 @@ class Backing {
     return RoundUp(size, traits_.granule);
   }
 
-  // Maps at `address`, or gets a segment if that is null. Returns where the memory is.
-  virtual absl::StatusOr<std::byte*> Obtain(std::byte* address, Bytes size) = 0;
-  // REQUIRES: all work on the memory is complete.
+  // Gets a segment.
+  virtual absl::StatusOr<std::byte*> Allocate(Bytes size) = 0;
+  // Maps a run of the reserved addresses for `blocks`, which may reach beyond it. `limit` is the
+  // allocator's budget.
+  virtual absl::Status Map(std::span<std::byte> /*run*/, const Ranges& /*blocks*/,
+                           Bytes /*limit*/) {
+    return absl::UnimplementedError("this memory comes in segments");
+  }
+  // REQUIRES: all work on the memory is complete, and the range cuts no extent.
   virtual absl::Status GiveBack(std::byte* address, Bytes size) = 0;
 
+  // Read it only where Map() and GiveBack() could be called.
+  const Extents& extents() const { return extents_; }
   virtual Bytes pinned() const { return {}; }
 
  protected:
   explicit Backing(Traits traits) : traits_(std::move(traits)) {}
+  Extents& mutable_extents() { return extents_; }
 
  private:
   const Traits traits_;
+  Extents extents_;
 };
 
 }  // namespace tidegate::internal

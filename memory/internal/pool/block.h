@@ -67,8 +67,8 @@ struct alignas(64) Block {
   // Its neighbours in memory, or the boundaries that stand for them.
   Block* previous = nullptr;
   Block* next = nullptr;
-  // Its neighbours in its size class, or among the pending blocks with its blocker. `next_free` also
-  // chains spare records, and live blocks in a PointerMap.
+  // Its neighbours in its size class, or among the pending blocks with its blocker. `next_free`
+  // also chains spare records, and live blocks in a PointerMap.
   Block* previous_free = nullptr;
   Block* next_free = nullptr;
   Lane* lane = nullptr;
@@ -82,8 +82,8 @@ struct alignas(64) Block {
   // The work on the lane's own stream that may still use a freed block. The rest of its fence is in
   // `others`, which is kept separately because it is usually empty.
   Point own;
-  // For a live block, the allocation's serial number, which tells it from earlier allocations with this
-  // record. For a pending block, its position in the order of frees.
+  // For a live block, the allocation's serial number, which tells it from earlier allocations with
+  // this record. For a pending block, its position in the order of frees.
   uint64_t serial = 0;
   // The label of a live block.
   std::string_view label;

@@ -268,8 +268,8 @@ absl::Status Heap::CheckInvariants(Bytes mapped, Bytes pending) {
     require(block.shared || (block.others.empty() && block.users.empty()), "sharing is noted");
     require(next == &sentinel_ || (next->before() == &block && next->address == block.end()),
             "neighbours adjoin");
-    require(block.lane == nullptr ||
-                (ShardOf(block.previous) == ShardOf(&block) && ShardOf(block.next) == ShardOf(&block)),
+    require(block.lane == nullptr || (ShardOf(block.previous) == ShardOf(&block) &&
+                                      ShardOf(block.next) == ShardOf(&block)),
             "a shard's links stay inside it");
     require(ShardOf(next) != ShardOf(&block) || block.next == next,
             "a boundary is only between shards");

@@ -98,8 +98,9 @@ bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   for (const Point point : fence) {
     // A graph may have taken over the slot of an older block's lane. That block is an input of the
     // graph, which must not reuse it, so the graph's point goes among the `others`.
-    const bool is_own = point.stream() == block->lane->slot() &&
-                        (point == allocation.birth_ || sync_.StateOf(point) != PointState::kInGraph);
+    const bool is_own =
+        point.stream() == block->lane->slot() &&
+        (point == allocation.birth_ || sync_.StateOf(point) != PointState::kInGraph);
     if (is_own) {
       own = point;
     } else {

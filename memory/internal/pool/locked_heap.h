@@ -171,8 +171,8 @@ class ABSL_LOCKABLE LockedHeap {
   const BudgetState& budget_;
   const uint64_t mask_;
   const ProcessStamp process_;
-  // These two change only with every shard locked. The size is that of a small lane's largest block,
-  // or 0 if there are no such lanes.
+  // These two change only with every shard locked. The size is that of a small lane's largest
+  // block, or 0 if there are no such lanes.
   Bytes small_size_;
   bool paused_ = false;
   // The heap's shards, by index.

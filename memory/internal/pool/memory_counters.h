@@ -79,7 +79,9 @@ class MemoryCounters {
   void Shrink(Bytes size);
   Bytes reserved() const { return stats_.reserved; }
   Bytes live() const { return Bytes(Sum(ShardCounters::kLive)); }
-  Bytes pending() const { return Bytes(Sum(ShardCounters::kActive) - Sum(ShardCounters::kAllocated)); }
+  Bytes pending() const {
+    return Bytes(Sum(ShardCounters::kActive) - Sum(ShardCounters::kAllocated));
+  }
 
   // Brings every shard back within its quotas.
   void Rebalance();

@@ -154,7 +154,8 @@ absl::Status Pauser::Resume(absl::Duration timeout) {
 
 absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
   TG_ASSIGN_OR_RETURN(const Bytes pending, placer_.ShedFrozen());
-  const Ranges runs = RunsOf(locked_.Uses());
+  const std::vector<BlockUse> blocks = locked_.Uses();
+  const Ranges runs = RunsOf(blocks);
   needed_ = Bytes();
   for (const std::span<std::byte> run : runs) needed_ += Bytes(run.size());
   device_full_ = false;
@@ -167,9 +168,14 @@ absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
     const Bytes lacking = Excess(needed_, budget_.headroom());
     return Shortfall{lacking, Excess(lacking, pending)};
   }
+  Ranges large;
+  for (const BlockUse& block : blocks) {
+    if (block.size > placer_.backing().traits().granule)
+      large.emplace_back(block.address, block.size.count());
+  }
   Bytes left = needed_;
   for (const std::span<std::byte> run : runs) {
-    if (absl::Status mapped = placer_.MapFrozen(run); !mapped.ok()) {
+    if (absl::Status mapped = placer_.MapFrozen(run, large); !mapped.ok()) {
       budget_.Credit(left);
       if (!absl::IsResourceExhausted(mapped)) return mapped;
       // The device does not say how much it lacks. All that is left to map is sure to be enough.

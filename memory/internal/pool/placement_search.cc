@@ -76,8 +76,8 @@ std::vector<PlacementSearch::Run> PlacementSearch::AllRuns(Filter filter, Bytes 
                                                            const Lane* except) const {
   std::vector<Block*> seeds;
   const auto add = [&](Block* block) {
-    const bool alone =
-        block->before()->state == Block::State::kLive && block->after()->state == Block::State::kLive;
+    const bool alone = block->before()->state == Block::State::kLive &&
+                       block->after()->state == Block::State::kLive;
     if (!alone || block->size >= least) seeds.push_back(block);
   };
   heap_.ForEachHole(add);
@@ -148,7 +148,8 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
 BlockRange PlacementSearch::Interior(const Run& run) const {
   const BlockRange whole = {run.front(), run.front()->address, run.back()->end()};
   if (segments_) return heap_.IsWholeSegment(run.front(), run.back()) ? whole : BlockRange();
-  const BlockRange granules = {whole.first, AlignUp(whole.begin), AlignDown(whole.end)};
+  const BlockRange granules = {whole.first, extents_.RoundUp(AlignUp(whole.begin)),
+                               extents_.RoundDown(AlignDown(whole.end))};
   return granules.begin < granules.end ? granules : BlockRange();
 }
 
@@ -168,7 +169,7 @@ std::vector<BlockRange> PlacementSearch::FindReleasable(Bytes wanted,
   for (; count < ranges.size() && wanted > Bytes(); ++count) {
     BlockRange& range = ranges[count];
     if (!segments_ && range.size() > wanted) {
-      range.begin = AlignDown(range.end - wanted.count());
+      range.begin = extents_.RoundDown(AlignDown(range.end - wanted.count()));
     }
     wanted -= std::min(wanted, range.size());
   }
@@ -203,7 +204,8 @@ ReclaimEstimate PlacementSearch::EstimateReclaim(Bytes size, const LaneId& lane)
     // The granules at the run's ends stay mapped for their live blocks; the rest must be paid for.
     Bytes to_map = interior.size();
     if (!segments_ && interior.first != nullptr) {
-      to_map = std::min(to_map, Bytes(AlignUp(begin + size.count()) - interior.begin));
+      const std::byte* const end = std::max(AlignUp(begin + size.count()), interior.begin);
+      to_map = std::min(to_map, Bytes(end - interior.begin));
     }
     estimate.to_map = std::min(to_map, estimate.to_map.value_or(to_map));
   }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "tidegate/base/bytes.h"
+#include "tidegate/memory/internal/pool/backing.h"
 #include "tidegate/memory/internal/pool/heap.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -43,9 +44,13 @@ struct ReclaimEstimate {
 
 class PlacementSearch {
  public:
-  // `granule` is the unit of mapping; a heap of segments gives them back whole instead.
-  PlacementSearch(const Heap& heap, const SyncManager& sync, Bytes granule)
-      : heap_(heap), sync_(sync), granule_(granule), segments_(!heap.maps_on_demand()) {}
+  // Only FindReleasable() and EstimateReclaim() read the backing's extents.
+  PlacementSearch(const Heap& heap, const SyncManager& sync, const Backing& backing)
+      : heap_(heap),
+        sync_(sync),
+        extents_(backing.extents()),
+        granule_(backing.traits().granule),
+        segments_(!heap.maps_on_demand()) {}
 
   // The best place that needs no wait, looking only around holes and each lane's best block.
   std::optional<Placement> PlaceCheaply(Bytes size, const LaneId& lane, Bytes headroom) const;
@@ -89,7 +94,7 @@ class PlacementSearch {
   std::vector<Run> AllRuns(Filter filter, Bytes least, const Lane* except = nullptr) const;
   std::optional<Placement> BestIn(const std::vector<Run>& runs, Bytes size, const LaneId& lane,
                                   Bytes headroom) const;
-  // The part of a run that can be given back: whole granules, or a whole segment.
+  // The part of a run that can be given back: whole granules and extents, or a whole segment.
   BlockRange Interior(const Run& run) const;
 
   std::byte* AlignUp(std::byte* address) const;
@@ -97,6 +102,7 @@ class PlacementSearch {
 
   const Heap& heap_;
   const SyncManager& sync_;
+  const Extents& extents_;
   const Bytes granule_;
   const bool segments_;
 };

@@ -244,13 +244,15 @@ bool Placer::IsScattered(Bytes size) const {
 absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, Bytes to_map) {
   if (!budget_->TryCharge(to_map)) return false;  // Another pool was quicker.
   const absl::Cleanup refund = [&] { budget_->Credit(to_map); };
+  const Ranges requested = {{claim.pieces.front().block->address, request.size.count()}};
   Fence fence;
   for (auto& [block, mapped] : claim.pieces) {
     fence.Add(block->fence());
     if (mapped) continue;
-    TG_ASSIGN_OR_RETURN(std::byte* const memory, Obtain(request, block->address, block->size));
-    if (memory == nullptr) return false;
-    mapped = true;
+    const absl::Status status =
+        backing_->Map({block->address, block->end()}, requested, budget_->limit());
+    TG_ASSIGN_OR_RETURN(mapped, NoteGrowth(request, block->size, status));
+    if (!mapped) return false;
     to_map -= block->size;
   }
   fence.RemoveIf(
@@ -264,11 +266,10 @@ absl::StatusOr<bool> Placer::TrySegment(Request& request) {
   Bytes size = backing_->PreferredSegment(request.size, reserved_);
   if (request.new_segment || size > Headroom(request)) size = least;
   if (size > Headroom(request) || !budget_->TryCharge(size)) return false;
-  const absl::StatusOr<std::byte*> memory = Obtain(request, nullptr, size);
-  if (memory.value_or(nullptr) == nullptr) {
+  const absl::StatusOr<std::byte*> memory = backing_->Allocate(size);
+  if (absl::StatusOr<bool> grown = NoteGrowth(request, size, memory.status()); !memory.ok()) {
     budget_->Credit(size);
-    TG_RETURN_IF_ERROR(memory.status());
-    return false;
+    return grown;
   }
   const HeapLock lock(locked_);
   Block* free = locked_.heap().Adopt(locked_.heap().AddSegment({*memory, size.count()}),
@@ -278,20 +279,18 @@ absl::StatusOr<bool> Placer::TrySegment(Request& request) {
   return true;
 }
 
-absl::StatusOr<std::byte*> Placer::Obtain(Request& request, std::byte* address, Bytes size) {
-  absl::StatusOr<std::byte*> memory = backing_->Obtain(address, size);
-  if (absl::IsResourceExhausted(memory.status())) {
+absl::StatusOr<bool> Placer::NoteGrowth(Request& request, Bytes size, const absl::Status& status) {
+  if (absl::IsResourceExhausted(status)) {
     // Other programs use part of the device. From here on that limits the request as a budget
     // would.
     request.ceiling = reserved_ + size - traits().granule;
-    return nullptr;
+    return false;
   }
-  if (memory.ok()) {
-    reserved_ += size;
-    const HeapLock lock(locked_);
-    locked_.counters().Grow(size);
-  }
-  return memory;
+  TG_RETURN_IF_ERROR(status);
+  reserved_ += size;
+  const HeapLock lock(locked_);
+  locked_.counters().Grow(size);
+  return true;
 }
 
 absl::StatusOr<Bytes> Placer::Release(Bytes wanted, const BlockRange& keep) {
@@ -448,10 +447,10 @@ absl::Status Placer::UnmapFrozen(std::span<std::byte> run) {
   return absl::OkStatus();
 }
 
-absl::Status Placer::MapFrozen(std::span<std::byte> run) {
+absl::Status Placer::MapFrozen(std::span<std::byte> run, const Ranges& blocks) {
   const Bytes size(run.size());
   const MutexLock placer_lock(mu_);
-  TG_RETURN_IF_ERROR(backing_->Obtain(run.data(), size).status());
+  TG_RETURN_IF_ERROR(backing_->Map(run, blocks, budget_->limit()));
   reserved_ += size;
   absent_ -= size;
   const HeapLock lock(locked_);

@@ -88,7 +88,7 @@ class Placer final : public BudgetClient {
   // These take a whole run of neighbouring blocks. The first credits the budget, and the second
   // REQUIRES that the caller has charged it.
   absl::Status UnmapFrozen(std::span<std::byte> run) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::Status MapFrozen(std::span<std::byte> run) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status MapFrozen(std::span<std::byte> run, const Ranges& blocks) ABSL_LOCKS_EXCLUDED(mu_);
   // Turns into holes what Trim() would unmap, and returns how much more it could once all pending
   // work is complete. REQUIRES: nothing is mapped.
   absl::StatusOr<Bytes> ShedFrozen() ABSL_LOCKS_EXCLUDED(mu_);
@@ -119,8 +119,9 @@ class Placer final : public BudgetClient {
   // false if there is no room after all.
   absl::StatusOr<bool> Prepare(Claim& claim, Request& request, Bytes to_map)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // Gets memory from the backing. Returns null if the system has no room.
-  absl::StatusOr<std::byte*> Obtain(Request& request, std::byte* address, Bytes size)
+  // Counts `size` bytes that the backing was asked for with the result `status`. Returns false if
+  // the system has no room.
+  absl::StatusOr<bool> NoteGrowth(Request& request, Bytes size, const absl::Status& status)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Gives up to about `wanted` free bytes outside `keep` back to the system, and returns how many.
   absl::StatusOr<Bytes> Release(Bytes wanted, const BlockRange& keep)
@@ -142,7 +143,7 @@ class Placer final : public BudgetClient {
   bool in_segments() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return !range_ || range_->empty(); }
   const Backing::Traits& traits() const { return const_backing_.traits(); }
   PlacementSearch search() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(locked_) {
-    return {locked_.heap(), *sync_, traits().granule};
+    return {locked_.heap(), *sync_, const_backing_};
   }
 
   const std::shared_ptr<SyncManager> sync_;

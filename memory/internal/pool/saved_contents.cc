@@ -41,7 +41,7 @@ absl::Status SavedContents::Save(const Ranges& ranges, StreamHandle stream) {
     }
   }
   for (Chunk& chunk : planned) {
-    const absl::StatusOr<std::byte*> host = host_->Obtain(nullptr, InPages(chunk.size));
+    const absl::StatusOr<std::byte*> host = host_->Allocate(InPages(chunk.size));
     if (!host.ok()) return WithContext(host.status(), "the host has no room for the contents");
     std::byte* to = chunk.host = *host;
     for (const std::span<std::byte> part : chunks_.emplace_back(std::move(chunk)).parts) {

@@ -16,11 +16,9 @@
 #include "tidegate/base/bytes.h"
 #include "tidegate/device/backend.h"
 #include "tidegate/memory/internal/pool/backing.h"
+#include "tidegate/memory/internal/pool/extents.h"
 
 namespace tidegate::internal {
-
-// Ranges of device memory that do not overlap, in order of address.
-using Ranges = std::vector<std::span<std::byte>>;
 
 class SavedContents {
  public:

@@ -37,7 +37,9 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   static constexpr size_t kCount = kShardCount;
   static size_t IndexOf(StreamId slot) { return static_cast<size_t>(slot) % kCount; }
   // Private lanes are in the host's shard, since their blocks pass to the host in the end.
-  static size_t IndexOf(const LaneId& id) { return IndexOf(id.is_private() ? StreamId() : id.slot()); }
+  static size_t IndexOf(const LaneId& id) {
+    return IndexOf(id.is_private() ? StreamId() : id.slot());
+  }
 
   // Is told of each range that stops being pending.
   using Listener = std::function<void(const std::byte* address, Bytes size)>;
