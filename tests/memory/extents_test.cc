@@ -1,0 +1,134 @@
+// Large blocks take few physical allocations, and holes can still be given back.
+
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "tidegate/memory/pool.h"
+#include "tidegate/tests/fake_cuda/fake_cuda.h"
+#include "tidegate/tests/support/spy_backend.h"
+#include "tidegate/tests/support/status_matchers.h"
+
+namespace tidegate::test {
+namespace {
+
+// The stand-in refuses to unmap part of a physical allocation, as a real driver does.
+class ExtentsTest : public testing::Test {
+ protected:
+  void TearDown() override {
+    for (const Allocation& block : live_) EXPECT_OK(pool_.Free(block));
+    Trim();
+    EXPECT_EQ(budget_.used(), 0_B);
+    EXPECT_EQ(FakeCuda().CurrentUsage().device_bytes, 0);
+  }
+
+  Allocation Allocate(Bytes size) {
+    return live_.emplace_back(Must(pool_.Allocate(size, stream_)));
+  }
+  void Free(const Allocation& block) {
+    std::erase_if(live_, [&](const Allocation& other) { return other.data() == block.data(); });
+    EXPECT_OK(pool_.Free(block));
+  }
+  Bytes Trim() {
+    EXPECT_OK(sync_->HostWait(stream_));
+    const Bytes released = Must(pool_.Trim());
+    EXPECT_OK(pool_.CheckInvariants());
+    return released;
+  }
+  static int64_t PhysicalAllocations() { return FakeCuda().Calls("cuMemCreate"); }
+
+  std::shared_ptr<SpyBackend> spy_ = std::make_shared<SpyBackend>(
+      Must(OpenFakeCuda({.device_memory = (8_GiB).count(), .granularity = (2_MiB).count()})));
+  std::shared_ptr<SyncManager> sync_ = SyncManager::Create(spy_, {.polling = Polling::kManual});
+  Budget budget_;
+  Pool pool_ = Must(Pool::Create(sync_, budget_));
+  Stream stream_ = Must(sync_->NewStream("a"));
+  std::vector<Allocation> live_;
+};
+
+TEST_F(ExtentsTest, AGibibyteOfLargeBlocksTakesAtMost64PhysicalAllocations) {
+  for (const Bytes size : {16_MiB, 20_MiB, 33_MiB, Bytes(50'000'000), Bytes(130'000'000), 1_GiB}) {
+    const int64_t before = PhysicalAllocations();
+    while (pool_.stats().live + size <= 1_GiB) Allocate(size);
+    EXPECT_LE(PhysicalAllocations() - before, 64) << size;
+    EXPECT_LT(pool_.stats().reserved - pool_.stats().live, 2_MiB) << size;
+    while (!live_.empty()) Free(Allocation(live_.back()));
+    Trim();
+  }
+}
+
+TEST_F(ExtentsTest, ALargeBlockGoesBackBesideItsLiveNeighbours) {
+  Allocate(1_MiB);
+  const Allocation large = Allocate(100_MiB);
+  Allocate(1_MiB);
+  Free(large);
+  // It shares a granule with each neighbour.
+  EXPECT_EQ(Trim(), 98_MiB);
+}
+
+TEST_F(ExtentsTest, AHoleOfOneGranuleBetweenLargeBlocksGoesBack) {
+  Allocate(64_MiB);
+  const Allocation small = Allocate(2_MiB);
+  Allocate(64_MiB);
+  Free(small);
+  EXPECT_EQ(Trim(), 2_MiB);
+}
+
+TEST_F(ExtentsTest, ABlockThatReusesAnExtentKeepsOnlyThatOne) {
+  Free(Allocate(128_MiB));
+  Allocate(1_MiB);
+  EXPECT_EQ(Trim(), 96_MiB);
+}
+
+TEST_F(ExtentsTest, ASmallBudgetIsStillKeptToTheGranule) {
+  ASSERT_OK(budget_.SetLimit(512_MiB));
+  Free(Allocate(128_MiB));
+  Allocate(1_MiB);
+  EXPECT_EQ(Trim(), 126_MiB);
+}
+
+TEST_F(ExtentsTest, LoweringTheBudgetGivesBackWholeExtents) {
+  Free(Allocate(128_MiB));
+  ASSERT_OK(sync_->HostWait(stream_));
+  ASSERT_OK(budget_.SetLimit(120_MiB));
+  EXPECT_EQ(budget_.used(), 96_MiB);
+}
+
+TEST_F(ExtentsTest, AMappingThatFailsHalfWayLeavesNothingMapped) {
+  // The first of the block's two extents is mapped, and the second is refused.
+  spy_->OnNext(Call::kMap, [&](auto forward) {
+    spy_->FailNext(Call::kMap, absl::InternalError("no"));
+    return forward();
+  });
+  EXPECT_ERROR(pool_.Allocate(65_MiB, stream_), kInternal, "no");
+  EXPECT_EQ(FakeCuda().CurrentUsage().device_bytes, 0);
+  EXPECT_EQ(budget_.used(), 0_B);
+  Allocate(65_MiB);
+}
+
+TEST_F(ExtentsTest, ResumingMapsInExtentsToo) {
+  Allocate(1_GiB);
+  ASSERT_OK(pool_.Pause({.keep = false}));
+  const int64_t before = PhysicalAllocations();
+  ASSERT_OK(pool_.Resume());
+  EXPECT_EQ(PhysicalAllocations() - before, 32);
+}
+
+TEST_F(ExtentsTest, RandomRequestsUnderABudgetNeverCutAnExtent) {
+  ASSERT_OK(budget_.SetLimit(2_GiB));
+  std::mt19937 random(testing::UnitTest::GetInstance()->random_seed());
+  for (int round = 0; round < 300; ++round) {
+    const Bytes size(1 + (random() % (uint32_t{1} << (20 + (random() % 10)))));
+    // Each block keeps at most two extents of under 16 MiB that it does not fill.
+    while (pool_.stats().live + size + (live_.size() + 1) * 32_MiB > 2_GiB)
+      Free(Allocation(live_[random() % live_.size()]));
+    Allocate(size);
+    if (round % 16 == 0) Trim();
+  }
+  EXPECT_GT(pool_.stats().shrunk, 0);
+  EXPECT_LE(budget_.peak(), 2_GiB);
+}
+
+}  // namespace
+}  // namespace tidegate::test
