@@ -1,6 +1,7 @@
 // The C interface's pool and arena.
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_format.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
@@ -42,28 +43,6 @@ absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* releas
 
 }  // namespace
 
-[[gnu::noinline]] absl::Status EmbeddedRuntime::LookUpIntoCache(tg_stream native,
-                                                                StreamCache& cache) {
-  const uint64_t version = version_;
-  TG_ASSIGN_OR_RETURN(const StreamRecord record, LookUp(native));
-  cache = {record.lazy ? version : 0, native, record};
-  return absl::OkStatus();
-}
-
-[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::StreamRecord*>
-EmbeddedRuntime::LookUpCached(tg_stream native) {
-  if (native == nullptr) {
-    if (const StreamRecord* const record = null_stream_.load(std::memory_order_acquire)) [[likely]]
-      return record;
-  }
-  static constinit thread_local StreamCache cache;
-  if (cache.version != version_.load(std::memory_order_relaxed) || cache.native != native)
-      [[unlikely]] {
-    TG_RETURN_IF_ERROR(LookUpIntoCache(native, cache));
-  }
-  return &cache.record;
-}
-
 [[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
     Bytes size, std::optional<tg_stream> native) {
   RawPool* pool = &raw_pool_;
@@ -95,22 +74,34 @@ EmbeddedRuntime::LookUpCached(tg_stream native) {
   return FreeSlowly(address, stream != nullptr ? std::optional(*stream) : std::nullopt);
 }
 
+template <typename Try>
+auto EmbeddedRuntime::InAnyPool(Try attempt) {
+  // Listing the other pools takes the runtime's lock.
+  auto result = attempt(raw_pool_);
+  if (result) return result;
+  for (RawPool* pool : OtherPools()) {
+    if ((result = attempt(*pool))) break;
+  }
+  return result;
+}
+
 [[gnu::noinline]] absl::Status EmbeddedRuntime::FreeSlowly(const void* address,
                                                            std::optional<Stream> stream) {
   TG_RETURN_IF_ERROR(process_.Check());
-  for (RawPool* pool : RawPools()) {
-    if (std::optional<absl::Status> freed = pool->Free(address, stream)) return *std::move(freed);
-  }
-  return NotAllocated(address, false);
+  std::optional<absl::Status> freed =
+      InAnyPool([&](RawPool& pool) { return pool.Free(address, stream); });
+  return freed ? *std::move(freed) : NotAllocated(address, false);
 }
 
 absl::StatusOr<EmbeddedRuntime::AllocationRecord> EmbeddedRuntime::Find(const void* address) {
   TG_RETURN_IF_ERROR(process_.Check());
-  for (RawPool* pool : RawPools()) {
-    if (const auto allocation = pool->table().Find(address))
-      return AllocationRecord{&pool->pool(), *allocation};
-  }
-  return NotAllocated(address, false);
+  const auto found = InAnyPool([&](RawPool& pool) -> std::optional<AllocationRecord> {
+    const std::optional<Allocation> allocation = pool.table().Find(address);
+    if (!allocation) return std::nullopt;
+    return AllocationRecord{&pool.pool(), *allocation};
+  });
+  if (!found) return NotAllocated(address, false);
+  return *found;
 }
 
 absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
@@ -120,10 +111,17 @@ absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
   return found.pool->Use(found.allocation, stream);
 }
 
-absl::Status EmbeddedRuntime::RecordStream(const void* address, const Stream& stream) {
+absl::Status EmbeddedRuntime::RecordStream(const void* address, int32_t device, tg_stream native) {
+  if (device == -1 || device == runtime_->device()) {
+    TG_ASSIGN_OR_RETURN(const StreamRecord* const user, LookUpCached(native));
+    if (raw_pool_.table().TryRecordStream(address, user->stream)) [[likely]]
+      return absl::OkStatus();
+  }
+  TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
+  TG_ASSIGN_OR_RETURN(const Stream user, Resolve({native, index}));
   if (address == nullptr) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const AllocationRecord found, Find(address));
-  return found.pool->RecordStream(found.allocation, stream);
+  return found.pool->RecordStream(found.allocation, user);
 }
 
 absl::StatusOr<Allocation> EmbeddedRuntime::AllocationAt(const void* address) {
@@ -132,6 +130,9 @@ absl::StatusOr<Allocation> EmbeddedRuntime::AllocationAt(const void* address) {
 }
 
 absl::StatusOr<void*> EmbeddedRuntime::AllocateOnHost(Bytes size, Bytes alignment) {
+  if (std::has_single_bit(alignment.count()) && alignment <= PinnedArena::kAlignment) {
+    if (void* const address = arena_table_.TryAllocate(size, nullptr)) return address;
+  }
   TG_ASSIGN_OR_RETURN(const Allocation allocation, runtime_->arena().Allocate(size, alignment));
   arena_table_.Add(allocation);
   return allocation.data();
@@ -147,23 +148,27 @@ absl::Status EmbeddedRuntime::UseOnHost(const void* address, tg_stream native) {
   // An earlier stream in the same slot has finished all its work, so it can be dropped.
   std::erase_if(users, [&](const Stream& user) { return user.id() == stream.id(); });
   users.push_back(stream);
+  has_host_users_ = true;
   return absl::OkStatus();
 }
 
 absl::Status EmbeddedRuntime::FreeOnHost(const void* address, Fence uses) {
   if (address == nullptr) return absl::OkStatus();
+  const bool may_have_users = has_host_users_.load(std::memory_order_relaxed);
+  if (uses.empty() && !may_have_users && arena_table_.TryFree(address, nullptr))
+    return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
   for (const Point point : uses) {
     if (sync().StateOf(point) == PointState::kNeverIssued) return sync().Query(point).status();
   }
   const std::optional<Allocation> allocation = arena_table_.Remove(address);
   if (!allocation) return NotAllocated(address, true);
-  SpinLockHolder lock(lock_);
   std::vector<Stream> users;
-  if (!host_users_.empty()) {
+  if (may_have_users) {
+    const SpinLockHolder lock(lock_);
     if (auto node = host_users_.extract(address)) users = std::move(node.mapped());
+    has_host_users_ = !host_users_.empty();
   }
-  lock.Unlock();
   for (const Stream& user : users) uses.Add(sync().Mark(user));
   return runtime_->arena().Free(*allocation, uses);
 }
@@ -202,11 +207,8 @@ tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream) {
 
 tg_status tg_pool_record_stream(tg_runtime* runtime, void* address, int32_t device,
                                 tg_stream stream) {
-  return Guard(On(runtime, [=](EmbeddedRuntime& r) -> absl::Status {
-    TG_ASSIGN_OR_RETURN(const int index, r.DeviceOf(device));
-    TG_ASSIGN_OR_RETURN(const tidegate::Stream user, r.Resolve({stream, index}));
-    return r.RecordStream(address, user);
-  }));
+  return Guard(
+      On(runtime, [=](EmbeddedRuntime& r) { return r.RecordStream(address, device, stream); }));
 }
 
 [[gnu::flatten]] tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream) {

@@ -2,6 +2,7 @@
 
 #include "tidegate/embed/internal/embedded_runtime.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "absl/strings/str_cat.h"
@@ -81,8 +82,8 @@ absl::StatusOr<EmbeddedRuntime::StreamRecord> EmbeddedRuntime::AddRecord(tg_stre
   return streams_[native] = record;
 }
 
-absl::InlinedVector<RawPool*, 8> EmbeddedRuntime::RawPools() {
-  absl::InlinedVector<RawPool*, 8> pools = {&raw_pool_};
+absl::InlinedVector<RawPool*, 8> EmbeddedRuntime::OtherPools() {
+  absl::InlinedVector<RawPool*, 8> pools;
   const SpinLockHolder lock(lock_);
   for (const auto& [device, pool] : other_pools_) pools.push_back(pool.get());
   for (const std::unique_ptr<Tag>& tag : tags_) pools.push_back(&tag->raw);
@@ -131,9 +132,23 @@ absl::StatusOr<EmbeddedRuntime::StreamRecord> EmbeddedRuntime::LookUp(tg_stream 
   return ImportAndRecord({native, device}, imported ? Import::kEager : foreign_streams_);
 }
 
+absl::Status EmbeddedRuntime::LookUpIntoCache(tg_stream native, StreamCache& cache) {
+  const uint64_t version = version_;
+  auto* entry = std::ranges::find_if(cache, [&](const CachedStream& cached) {
+    return cached.version == version && cached.native == native;
+  });
+  if (entry == cache.end()) {
+    TG_ASSIGN_OR_RETURN(const StreamRecord record, LookUp(native));
+    *--entry = {record.lazy ? version : 0, native, record};
+  }
+  std::rotate(cache.begin(), entry, entry + 1);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Stream> EmbeddedRuntime::Resolve(tg_stream native) {
-  TG_ASSIGN_OR_RETURN(const StreamRecord record, LookUp(native));
-  return record.stream;
+  TG_RETURN_IF_ERROR(process_.Check());
+  TG_ASSIGN_OR_RETURN(const StreamRecord* const record, LookUpCached(native));
+  return record->stream;
 }
 
 absl::StatusOr<Stream> EmbeddedRuntime::Resolve(StreamHandle handle) {

@@ -3,6 +3,7 @@
 #ifndef TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
 #define TIDEGATE_EMBED_INTERNAL_EMBEDDED_RUNTIME_H_
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -52,7 +53,7 @@ class EmbeddedRuntime {
   absl::StatusOr<void*> Allocate(Bytes size, std::optional<tg_stream> native);
   absl::Status Use(const void* address, tg_stream native);
   absl::Status Free(const void* address, std::optional<tg_stream> native);
-  absl::Status RecordStream(const void* address, const Stream& stream);
+  absl::Status RecordStream(const void* address, int32_t device, tg_stream native);
   absl::StatusOr<Allocation> AllocationAt(const void* address);
   // The pool of the runtime's own device.
   RawPool& raw_pool() { return raw_pool_; }
@@ -82,21 +83,26 @@ class EmbeddedRuntime {
     Allocation allocation;
   };
 
-  // A thread-local cache of the last lazy stream that was looked up, which saves taking the lock.
-  struct StreamCache {
+  struct CachedStream {
     uint64_t version = 0;
     tg_stream native = nullptr;
     StreamRecord record;
   };
+  // The lazy streams that a thread looked up last, the latest first. It saves taking the lock.
+  using StreamCache = std::array<CachedStream, 4>;
 
   // Looks a stream up through the caches. The result is valid until the calling thread's next call.
   absl::StatusOr<const StreamRecord*> LookUpCached(tg_stream native);
+  // Brings the stream to the front of the cache.
   absl::Status LookUpIntoCache(tg_stream native, StreamCache& cache);
   absl::StatusOr<StreamRecord> ImportAndRecord(StreamHandle handle, Import mode);
   absl::StatusOr<StreamRecord> LookUp(tg_stream native);
   absl::StatusOr<StreamRecord> AddRecord(tg_stream native, StreamRecord record);
-  // Lists the pools of all devices in use and of all tags, starting with the runtime's own.
-  absl::InlinedVector<RawPool*, 8> RawPools();
+  // Returns the first result of `attempt(pool)` that is set, starting with the runtime's own pool.
+  template <typename Try>
+  auto InAnyPool(Try attempt);
+  // Lists the pools of the other devices in use, and of all tags.
+  absl::InlinedVector<RawPool*, 8> OtherPools();
   absl::StatusOr<AllocationRecord> Find(const void* address);
   Tag* TagOrNull(int device, std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   absl::Status FreeSlowly(const void* address, std::optional<Stream> stream);
@@ -126,7 +132,23 @@ class EmbeddedRuntime {
   std::vector<std::unique_ptr<Tag>> tags_ ABSL_GUARDED_BY(lock_);
   // The streams that use the arena's allocations.
   absl::flat_hash_map<const void*, std::vector<Stream>> host_users_ ABSL_GUARDED_BY(lock_);
+  // Whether there are any. It is read without the lock.
+  std::atomic<bool> has_host_users_ = false;
 };
+
+[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::StreamRecord*>
+EmbeddedRuntime::LookUpCached(tg_stream native) {
+  if (native == nullptr) {
+    if (const StreamRecord* const record = null_stream_.load(std::memory_order_acquire)) [[likely]]
+      return record;
+  }
+  static constinit thread_local StreamCache cache;
+  if (cache[0].version != version_.load(std::memory_order_relaxed) || cache[0].native != native)
+      [[unlikely]] {
+    TG_RETURN_IF_ERROR(LookUpIntoCache(native, cache));
+  }
+  return &cache[0].record;
+}
 
 // What a tg_runtime stands for.
 struct RuntimeHandle {

@@ -17,6 +17,7 @@ absl::StatusOr<void*> RawPool::KeepPrivate(const absl::StatusOr<Allocation>& all
   if (allocation->data() == nullptr) return nullptr;
   const MutexLock lock(mu_);
   private_owners_[allocation->data()] = std::move(owner);
+  has_private_owners_ = true;
   table_.Add(*allocation);
   return allocation->data();
 }
@@ -32,8 +33,10 @@ std::optional<absl::Status> RawPool::Free(const void* address, std::optional<Str
       return recorded;
     }
   }
+  if (!has_private_owners_) return pool_.Free(*allocation);
   MutexLock lock(mu_);
   const auto owner = private_owners_.extract(address);
+  has_private_owners_ = !private_owners_.empty();
   lock.Unlock();
   return owner ? owner.mapped()->Free(*allocation) : pool_.Free(*allocation);
 }

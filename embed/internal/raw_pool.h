@@ -3,6 +3,7 @@
 #ifndef TIDEGATE_EMBED_INTERNAL_RAW_POOL_H_
 #define TIDEGATE_EMBED_INTERNAL_RAW_POOL_H_
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -38,8 +39,9 @@ class RawPool {
   Pool pool_;
   PointerTable table_;
 
+  // Whether `private_owners_` has an entry. It is read without the lock.
+  std::atomic<bool> has_private_owners_ = false;
   Mutex mu_;
-
   absl::flat_hash_map<const void*, std::shared_ptr<PrivatePool>> private_owners_
       ABSL_GUARDED_BY(mu_);
 };
