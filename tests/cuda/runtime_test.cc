@@ -131,6 +131,38 @@ class CudaRuntimeTest : public testing::Test {
 TEST_F(CudaRuntimeTest, AGraphOnOneStreamKeepsItsMemory) { CheckGraphKeepsItsMemory(first_); }
 TEST_F(CudaRuntimeTest, AGraphOnTwoStreamsKeepsItsMemory) { CheckGraphKeepsItsMemory(second_); }
 
+TEST_F(CudaRuntimeTest, AGraphThatWasCapturedBeforeAPauseReplaysAfterIt) {
+  Pool pool = Must(runtime_->NewPool());
+  if (Must(pool.Range()).empty()) GTEST_SKIP() << "the device has no virtual memory management";
+  // The weights are dropped after the capture, so only the graph holds them.
+  Blob weights(pool, first_, kSize);
+  ASSERT_OK(Fill(weights, std::byte{7}, first_));
+  const Blob output = Filled(0, first_);
+  ASSERT_OK(sync_.HostWait(first_));
+  GraphCapture capture = Announce({first_});
+  cu_.BeginCapture(first_.native());
+  Blob scratch(pool, first_, kSize);
+  ASSERT_OK(Copy(scratch, weights, first_));
+  ASSERT_OK(Copy(output, scratch, first_));
+  CUgraphExec graph = cu_.EndCapture(first_.native());
+  ASSERT_OK(capture.End());
+  scratch = weights = Blob();
+
+  for (int round = 0; round < 3; ++round) {
+    Replay(capture, graph);
+    ASSERT_OK(pool.Pause());
+    EXPECT_EQ(pool.stats().reserved, 0_B);
+    // Other memory may get the physical pages meanwhile.
+    const Blob other = Must(runtime_->NewBlob(16_MiB, second_));
+    ASSERT_OK(Fill(other, std::byte{9}, second_));
+    ASSERT_OK(pool.Resume());
+    ASSERT_OK(Fill(output, std::byte{0}, first_));
+    Replay(capture, graph);
+    EXPECT_TRUE(Holds(output, 7, first_));
+  }
+  cu_.GraphExecDestroy(graph);
+}
+
 class TracedCudaRuntimeTest : public CudaRuntimeTest {
  protected:
   TracedCudaRuntimeTest() : CudaRuntimeTest({.tracer = Tracer()}) {}

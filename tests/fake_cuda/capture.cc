@@ -123,11 +123,14 @@ void CaptureOperation(const Stream& stream, const Operation& operation) {
   CapturedPosition& end = members()[&stream];
   std::vector<Node>& nodes = end.capture->nodes;
   const Lane lane = end.capture->origin == &stream ? kOriginLane : stream.id;
-  nodes.push_back({.lane = lane,
-                   .after = end.after,
-                   .work = operation.work,
-                   .memory = {operation.memory.begin(), operation.memory.end()},
-                   .footprint = operation.footprint});
+  Node& node = nodes.emplace_back(Node{
+      .lane = lane, .after = end.after, .work = operation.work, .footprint = operation.footprint});
+  for (const std::shared_ptr<Block>& block : operation.memory) {
+    if (!IsMapping(*block)) node.memory.push_back(block);
+  }
+  for (const Access& access : operation.footprint.accesses) {
+    if (FindBlock(access.address, Place::Kind::kMapped)) node.mapped.push_back(access);
+  }
   end.after[lane] = nodes.size() - 1;
 }
 

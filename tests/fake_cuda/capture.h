@@ -33,8 +33,10 @@ struct Node {
   Lane lane = kOriginLane;
   Frontier after;
   std::function<void()> work;
-  // A graph does not keep its memory alive.
+  // A graph does not keep its memory alive. Of mapped memory it knows only the addresses, so a
+  // launch uses whatever is mapped there by then.
   std::vector<std::weak_ptr<Block>> memory;
+  std::vector<Access> mapped;
   Footprint footprint;
 };
 

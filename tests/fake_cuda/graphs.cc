@@ -111,6 +111,11 @@ CUresult GraphLaunch(CUgraphExec handle, CUstream stream) {
       Require(!block.expired(), "the graph uses memory that was given back since its capture");
       launch.memory.push_back(block.lock());
     }
+    for (const Access& access : node.mapped) {
+      const Place place = Locate(access.address, access.size);
+      Require(place.kind == Place::Kind::kMapped, "the graph uses addresses that are not reserved");
+      launch.memory.insert(launch.memory.end(), place.blocks.begin(), place.blocks.end());
+    }
   }
   launch.work = [steps = executable.steps] {
     for (const auto& step : *steps) step();

@@ -313,6 +313,8 @@ FAKE_CUDA_EXPORT(MemHostUnregister, 4000, kRelaxed);
 
 }  // namespace
 
+bool IsMapping(const Block& block) { return block.kind == Kind::kMapped; }
+
 Place Locate(CUdeviceptr address, size_t size) {
   Place place{.address = address, .bytes = Shadow(address), .accessible = true};
   if (Overlapping(memory().regions, address, size) == nullptr &&

@@ -19,6 +19,9 @@ namespace tidegate::fake_cuda {
 
 struct Block;
 
+// Whether cuMemMap made it.
+bool IsMapping(const Block& block);
+
 // What lies behind a range of addresses.
 struct Place {
   enum class Kind : uint8_t { kPageable, kPinned, kPlain, kMapped };

@@ -150,6 +150,34 @@ def test_a_child_that_is_forked_under_a_tag_can_free_and_allocate():
 
 @gpu
 @isolated
+def test_a_graph_that_was_captured_before_a_pause_replays_after_it():
+    install()
+    x = torch.zeros(3 * MIB, device="cuda")
+    with tagged("weights"):
+        weights = torch.full_like(x, 2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), tagged("graph"):
+        y = (x + 1) * weights + 1
+    assert tag_stats()["graph"].reserved_bytes >= 2 * x.nbytes
+
+    for start in range(3):
+        graph.replay()
+        pause("graph", keep=False)
+        pause("weights")
+        assert not any(stats.reserved_bytes for stats in tag_stats().values())
+        others = [new(12 * MIB).fill_(0x7F) for _ in range(4)]
+        resume()
+        x.fill_(start)
+        graph.replay()
+        assert holds(y, (start + 1) * 2 + 1) and all(holds(other, 0x7F) for other in others)
+
+    del graph, y
+    torch.cuda.empty_cache()
+    assert tag_stats()["graph"].reserved_bytes == 0
+
+
+@gpu
+@isolated
 def test_a_capture_cannot_pause_or_resume():
     install()
     with tagged("weights"):
