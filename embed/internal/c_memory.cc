@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "tidegate/embed/internal/embedded_runtime.h"
+#include "tidegate/embed/internal/memory_reports.h"
 
 namespace tidegate::internal {
 namespace {
@@ -13,32 +14,6 @@ absl::Status NotAllocated(const void* address, bool in_arena) {
   return absl::InvalidArgumentError(absl::StrFormat(
       "%p was already freed, or is not the start of an allocation from this runtime's %s", address,
       in_arena ? "arena" : "pool"));
-}
-
-absl::Status WriteStats(const MemoryStats& stats, Bytes budget, tg_memory_stats* to) {
-  return WriteStruct(tg_memory_stats{.live = stats.live.count(),
-                                     .pending = stats.pending.count(),
-                                     .reserved = stats.reserved.count(),
-                                     .peak_live = stats.peak_live.count(),
-                                     .peak_reserved = stats.peak_reserved.count(),
-                                     .allocations = stats.allocations,
-                                     .allocated = stats.allocated.count(),
-                                     .peak_allocated = stats.peak_allocated.count(),
-                                     .peak_active = stats.peak_active.count(),
-                                     .live_blocks = stats.live_blocks,
-                                     .peak_live_blocks = stats.peak_live_blocks,
-                                     .total_requested = stats.total_requested.count(),
-                                     .total_allocated = stats.total_allocated.count(),
-                                     .total_reserved = stats.total_reserved.count(),
-                                     .grown = stats.grown,
-                                     .shrunk = stats.shrunk,
-                                     .budget = budget == Bytes::Unlimited() ? 0 : budget.count()},
-                     to, "tg_memory_stats");
-}
-
-absl::Status WriteTrimmed(const absl::StatusOr<Bytes>& trimmed, uint64_t* released) {
-  if (released != nullptr) *released = trimmed.value_or(Bytes()).count();
-  return trimmed.status();
 }
 
 }  // namespace
