@@ -18,7 +18,7 @@ absl::StatusOr<std::shared_ptr<Backend>> Open(tg_backend table) {
   // Pinning is optional in a table, and the suite pins its host memory.
   if (table.pin == nullptr && table.unpin == nullptr)
     table.pin = table.unpin = [](void*, void*, uint64_t) -> tg_status { return TG_OK; };
-  TG_ASSIGN_OR_RETURN(const auto backend, internal::TableBackend::Create(table));
+  TG_ASSIGN_OR_RETURN(auto backend, internal::TableBackend::Create(table));
   backend->Adopt();
   return backend;
 }
