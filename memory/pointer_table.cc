@@ -35,13 +35,12 @@ Allocation Restored(const LockedHeap& heap, Block* block) {
 // Frees the block at the link, if the fast path applies.
 [[gnu::always_inline]] inline bool FreeAt(Shard& shard, PointerMap& map, Block*& link) {
   shard.AssertHeld();
-  // The free reuses the field that chains the block, so the block leaves the map first.
-  Block* const block = link;
-  map.Remove(link);
-  if (LockedHeap::FreeQuickly(shard, block, block->requested)) [[likely]]
-    return true;
-  map.Add(block);
-  return false;
+  // The free reuses the field that chains the block, so that is read first.
+  Block* const next = link->next_free;
+  if (!LockedHeap::FreeQuickly(shard, link, link->requested)) [[unlikely]]
+    return false;
+  map.Remove(link, next);
+  return true;
 }
 
 }  // namespace
@@ -91,24 +90,23 @@ std::byte* PointerTable::TryAllocate(Bytes size, const Stream* stream) {
   return data;
 }
 
-bool PointerTable::TryFree(const void* address, const Stream* stream) {
+bool PointerTable::TryFreeOn(const void* address, const Stream& stream) {
   const LockedHeap& heap = *heap_;
-  if (!heap.MayBeQuick()) [[unlikely]]
-    return false;
-  if (stream == nullptr) return TryFreeAnywhere(address);
-  const size_t index = LockedHeap::IndexOf(stream);
+  const size_t index = LockedHeap::IndexOf(&stream);
   Shard* const shard = heap.ShardAt(index);
-  if (shard == nullptr) [[unlikely]]
+  if (shard == nullptr || !heap.MayBeQuick()) [[unlikely]]
     return false;
   PointerMap& map = maps_[index];
   const SpinLockHolder lock(*shard);
   Block*& link = map.LinkTo(address);
-  if (link == nullptr || *stream != link->lane->stream) [[unlikely]]
+  if (link == nullptr || stream != link->lane->stream) [[unlikely]]
     return false;
   return FreeAt(*shard, map, link);
 }
 
-[[gnu::noinline, gnu::flatten]] bool PointerTable::TryFreeAnywhere(const void* address) {
+[[gnu::flatten]] bool PointerTable::TryFreeAnywhere(const void* address) {
+  if (!heap_->MayBeQuick()) [[unlikely]]
+    return false;
   return WithBlock(address, [](Shard& shard, PointerMap& map, Block*& link) {
     return FreeAt(shard, map, link);
   });
@@ -141,7 +139,7 @@ std::optional<Allocation> PointerTable::Remove(const void* address) {
   if (!heap_->process().valid()) return std::nullopt;
   return WithBlock(address, [&](Shard&, PointerMap& map, Block*& link) {
     const std::optional allocation = Restored(*heap_, link);
-    map.Remove(link);
+    map.Remove(link, link->next_free);
     return allocation;
   });
 }

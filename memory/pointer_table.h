@@ -38,7 +38,9 @@ class PointerTable {
   std::byte* TryAllocate(Bytes size, const Stream* stream);
   // Does Remove() and then Pool::Free(). Unless `stream` is null, it must be the block's own.
   // Returns false if the fast path does not apply.
-  bool TryFree(const void* address, const Stream* stream);
+  bool TryFree(const void* address, const Stream* stream) {
+    return stream != nullptr ? TryFreeOn(address, *stream) : TryFreeAnywhere(address);
+  }
   // Does Find() and then Pool::RecordStream(). Returns false if the fast path does not apply.
   // REQUIRES: `stream` is one of the allocator's SyncManager.
   bool TryRecordStream(const void* address, const Stream& stream);
@@ -56,6 +58,7 @@ class PointerTable {
   // under that shard's lock. Otherwise returns a default value.
   template <typename Use>
   auto WithBlock(const void* address, Use use);
+  bool TryFreeOn(const void* address, const Stream& stream);
   bool TryFreeAnywhere(const void* address);
 
   // Shares the ownership of the whole allocator.

@@ -18,35 +18,35 @@ absl::Status NotAllocated(const void* address, bool in_arena) {
 
 }  // namespace
 
-[[gnu::always_inline]] inline absl::StatusOr<void*> EmbeddedRuntime::Allocate(
-    Bytes size, std::optional<tg_stream> native) {
-  RawPool* pool = &raw_pool_;
-  const Stream* stream = nullptr;
-  if (native) {
-    TG_ASSIGN_OR_RETURN(const StreamRecord* const on, LookUpCached(*native));
-    pool = on->pool;
-    stream = &on->stream;
-  }
-  if (void* const address = pool->table().TryAllocate(size, stream)) [[likely]]
-    return address;
-  // The stream is copied out of the thread's cache, because an evictor that calls back in could
-  // overwrite the cache during this call.
-  return pool->Allocate(size, stream != nullptr ? std::optional(*stream) : std::nullopt);
+[[gnu::always_inline]] inline void* EmbeddedRuntime::TryAllocate(Bytes size,
+                                                                 std::optional<tg_stream> native) {
+  if (!native) return raw_pool_.table().TryAllocate(size, nullptr);
+  const StreamRecord* const on = AtHand(*native);
+  return on != nullptr ? on->pool->table().TryAllocate(size, &on->stream) : nullptr;
 }
 
-[[gnu::always_inline]] inline absl::Status EmbeddedRuntime::Free(const void* address,
-                                                                 std::optional<tg_stream> native) {
-  if (address == nullptr) return absl::OkStatus();
-  RawPool* pool = &raw_pool_;
-  const Stream* stream = nullptr;
-  if (native) {
-    TG_ASSIGN_OR_RETURN(const StreamRecord* const on, LookUpCached(*native));
-    pool = on->pool;
-    stream = &on->stream;
-  }
-  if (pool->table().TryFree(address, stream)) [[likely]]
-    return absl::OkStatus();
-  return FreeSlowly(address, stream != nullptr ? std::optional(*stream) : std::nullopt);
+[[gnu::always_inline]] inline bool EmbeddedRuntime::TryFree(const void* address,
+                                                            std::optional<tg_stream> native) {
+  if (!native) return raw_pool_.table().TryFree(address, nullptr);
+  const StreamRecord* const on = AtHand(*native);
+  return on != nullptr && on->pool->table().TryFree(address, &on->stream);
+}
+
+[[gnu::always_inline]] inline bool EmbeddedRuntime::TryRecordStream(const void* address,
+                                                                    int32_t device,
+                                                                    tg_stream native) {
+  const StreamRecord* const user = AtHand(native);
+  return user != nullptr && (device == -1 || device == runtime_->device()) &&
+         raw_pool_.table().TryRecordStream(address, user->stream);
+}
+
+absl::StatusOr<void*> EmbeddedRuntime::Allocate(Bytes size, std::optional<tg_stream> native) {
+  if (!native) return raw_pool_.Allocate(size, std::nullopt);
+  TG_ASSIGN_OR_RETURN(const StreamRecord* const on, LookUpCached(*native));
+  if (void* const address = TryAllocate(size, native)) return address;
+  // The stream is passed as a copy, because an evictor that calls back in could overwrite the
+  // thread's cache during this call.
+  return on->pool->Allocate(size, on->stream);
 }
 
 template <typename Try>
@@ -55,14 +55,20 @@ auto EmbeddedRuntime::InAnyPool(Try attempt) {
   auto result = attempt(raw_pool_);
   if (result) return result;
   for (RawPool* pool : OtherPools()) {
-    if ((result = attempt(*pool))) break;
+    result = attempt(*pool);
+    if (result) break;
   }
   return result;
 }
 
-[[gnu::noinline]] absl::Status EmbeddedRuntime::FreeSlowly(const void* address,
-                                                           std::optional<Stream> stream) {
+absl::Status EmbeddedRuntime::Free(const void* address, std::optional<tg_stream> native) {
+  if (address == nullptr) return absl::OkStatus();
   TG_RETURN_IF_ERROR(process_.Check());
+  std::optional<Stream> stream;
+  if (native) {
+    TG_ASSIGN_OR_RETURN(stream, Resolve(*native));
+    if (TryFree(address, native)) return absl::OkStatus();
+  }
   std::optional<absl::Status> freed =
       InAnyPool([&](RawPool& pool) { return pool.Free(address, stream); });
   return freed ? *std::move(freed) : NotAllocated(address, false);
@@ -87,14 +93,9 @@ absl::Status EmbeddedRuntime::Use(const void* address, tg_stream native) {
 }
 
 absl::Status EmbeddedRuntime::RecordStream(const void* address, int32_t device, tg_stream native) {
-  if (device == -1 || device == runtime_->device()) {
-    TG_ASSIGN_OR_RETURN(const StreamRecord* const user, LookUpCached(native));
-    if (raw_pool_.table().TryRecordStream(address, user->stream)) [[likely]]
-      return absl::OkStatus();
-  }
   TG_ASSIGN_OR_RETURN(const int index, DeviceOf(device));
   TG_ASSIGN_OR_RETURN(const Stream user, Resolve({native, index}));
-  if (address == nullptr) return absl::OkStatus();
+  if (address == nullptr || TryRecordStream(address, device, native)) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const AllocationRecord found, Find(address));
   return found.pool->RecordStream(found.allocation, user);
 }
@@ -168,12 +169,54 @@ tg_status OnPool(tg_runtime* handle, int32_t device, Body body) {
   }));
 }
 
+// Runs `quick`, and then `general` unless that returned true. The first deals in no statuses, whose
+// handling would take a fifth of an allocation's time.
+template <typename Quick, typename General>
+[[gnu::always_inline]] inline tg_status QuicklyOr(tg_runtime* handle, Quick quick,
+                                                  General general) noexcept {
+  try {
+    const auto* const runtime = tidegate::internal::runtimes.FindOrNull(handle);
+    if (runtime != nullptr && quick(*runtime->embedded)) [[likely]]
+      return TG_OK;
+  } catch (...) {
+    return tidegate::internal::ReportException();
+  }
+  return general();
+}
+
+[[gnu::noinline]] tg_status AllocateSlowly(tg_runtime* runtime, Bytes size,
+                                           std::optional<tg_stream> stream, void** address) {
+  return Guard(address, On(runtime, [=](EmbeddedRuntime& r) { return r.Allocate(size, stream); }));
+}
+
+[[gnu::noinline]] tg_status FreeSlowly(tg_runtime* runtime, void* address,
+                                       std::optional<tg_stream> stream) {
+  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, stream); }));
+}
+
+[[gnu::always_inline]] inline tg_status Allocate(tg_runtime* runtime, Bytes size,
+                                                 std::optional<tg_stream> stream, void** address) {
+  return QuicklyOr(
+      runtime,
+      [=](EmbeddedRuntime& r) {
+        if (address == nullptr) return false;
+        *address = r.TryAllocate(size, stream);
+        return *address != nullptr;
+      },
+      [=] { return AllocateSlowly(runtime, size, stream, address); });
+}
+
+[[gnu::always_inline]] inline tg_status Free(tg_runtime* runtime, void* address,
+                                             std::optional<tg_stream> stream) {
+  return QuicklyOr(
+      runtime, [=](EmbeddedRuntime& r) { return r.TryFree(address, stream); },
+      [=] { return FreeSlowly(runtime, address, stream); });
+}
+
 }  // namespace
 
-[[gnu::flatten]] tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream,
-                                            void** address) {
-  return Guard(address,
-               On(runtime, [=](EmbeddedRuntime& r) { return r.Allocate(Bytes(size), stream); }));
+tg_status tg_pool_allocate(tg_runtime* runtime, uint64_t size, tg_stream stream, void** address) {
+  return Allocate(runtime, Bytes(size), stream, address);
 }
 
 tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream) {
@@ -182,23 +225,24 @@ tg_status tg_pool_use(tg_runtime* runtime, void* address, tg_stream stream) {
 
 tg_status tg_pool_record_stream(tg_runtime* runtime, void* address, int32_t device,
                                 tg_stream stream) {
-  return Guard(
-      On(runtime, [=](EmbeddedRuntime& r) { return r.RecordStream(address, device, stream); }));
+  return QuicklyOr(
+      runtime, [=](EmbeddedRuntime& r) { return r.TryRecordStream(address, device, stream); },
+      [=] {
+        return Guard(On(
+            runtime, [=](EmbeddedRuntime& r) { return r.RecordStream(address, device, stream); }));
+      });
 }
 
-[[gnu::flatten]] tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream) {
-  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, stream); }));
+tg_status tg_pool_free(tg_runtime* runtime, void* address, tg_stream stream) {
+  return Free(runtime, address, stream);
 }
 
-[[gnu::flatten]] tg_status tg_pool_allocate_sync(tg_runtime* runtime, uint64_t size,
-                                                 void** address) {
-  return Guard(address, On(runtime, [=](EmbeddedRuntime& r) {
-                 return r.Allocate(Bytes(size), std::nullopt);
-               }));
+tg_status tg_pool_allocate_sync(tg_runtime* runtime, uint64_t size, void** address) {
+  return Allocate(runtime, Bytes(size), std::nullopt, address);
 }
 
-[[gnu::flatten]] tg_status tg_pool_free_sync(tg_runtime* runtime, void* address) {
-  return Guard(On(runtime, [=](EmbeddedRuntime& r) { return r.Free(address, std::nullopt); }));
+tg_status tg_pool_free_sync(tg_runtime* runtime, void* address) {
+  return Free(runtime, address, std::nullopt);
 }
 
 tg_status tg_pool_set_budget(tg_runtime* runtime, int32_t device, uint64_t budget) {

@@ -132,7 +132,10 @@ absl::StatusOr<EmbeddedRuntime::StreamRecord> EmbeddedRuntime::LookUp(tg_stream 
   return ImportAndRecord({native, device}, imported ? Import::kEager : foreign_streams_);
 }
 
-absl::Status EmbeddedRuntime::LookUpIntoCache(tg_stream native, StreamCache& cache) {
+absl::StatusOr<const EmbeddedRuntime::StreamRecord*> EmbeddedRuntime::LookUpCached(
+    tg_stream native) {
+  if (const StreamRecord* const record = AtHand(native)) return record;
+  StreamCache& cache = cache_;
   const uint64_t version = version_;
   auto* entry = std::ranges::find_if(cache, [&](const CachedStream& cached) {
     return cached.version == version && cached.native == native;
@@ -142,7 +145,7 @@ absl::Status EmbeddedRuntime::LookUpIntoCache(tg_stream native, StreamCache& cac
     *--entry = {record.lazy ? version : 0, native, record};
   }
   std::rotate(cache.begin(), entry, entry + 1);
-  return absl::OkStatus();
+  return &cache[0].record;
 }
 
 absl::StatusOr<Stream> EmbeddedRuntime::Resolve(tg_stream native) {

@@ -48,11 +48,15 @@ class EmbeddedRuntime {
   absl::StatusOr<Stream> Resolve(StreamHandle handle);
   absl::Status Retire(tg_stream native);
 
-  // With no stream, Allocate() and Free() are the synchronous forms. They are defined in
-  // c_memory.cc, so that the C functions there can inline them.
+  // With no stream, these four are the synchronous forms. The first two are the fast paths of the
+  // others, and return null or false if they have done nothing. They are defined in c_memory.cc, so
+  // that the C functions there can inline them.
+  void* TryAllocate(Bytes size, std::optional<tg_stream> native);
+  bool TryFree(const void* address, std::optional<tg_stream> native);
   absl::StatusOr<void*> Allocate(Bytes size, std::optional<tg_stream> native);
-  absl::Status Use(const void* address, tg_stream native);
   absl::Status Free(const void* address, std::optional<tg_stream> native);
+  absl::Status Use(const void* address, tg_stream native);
+  bool TryRecordStream(const void* address, int32_t device, tg_stream native);
   absl::Status RecordStream(const void* address, int32_t device, tg_stream native);
   absl::StatusOr<Allocation> AllocationAt(const void* address);
   // The pool of the runtime's own device.
@@ -91,10 +95,11 @@ class EmbeddedRuntime {
   // The lazy streams that a thread looked up last, the latest first. It saves taking the lock.
   using StreamCache = std::array<CachedStream, 4>;
 
-  // Looks a stream up through the caches. The result is valid until the calling thread's next call.
+  // The results of these two are valid until the calling thread's next call.
+  // Returns the record if it is the null stream's or at the front of the cache, and otherwise null.
+  const StreamRecord* AtHand(tg_stream native) const;
+  // Finds any stream's record, and leaves it at hand if the stream is lazy.
   absl::StatusOr<const StreamRecord*> LookUpCached(tg_stream native);
-  // Brings the stream to the front of the cache.
-  absl::Status LookUpIntoCache(tg_stream native, StreamCache& cache);
   absl::StatusOr<StreamRecord> ImportAndRecord(StreamHandle handle, Import mode);
   absl::StatusOr<StreamRecord> LookUp(tg_stream native);
   absl::StatusOr<StreamRecord> AddRecord(tg_stream native, StreamRecord record);
@@ -105,7 +110,8 @@ class EmbeddedRuntime {
   absl::InlinedVector<RawPool*, 8> OtherPools();
   absl::StatusOr<AllocationRecord> Find(const void* address);
   Tag* TagOrNull(int device, std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
-  absl::Status FreeSlowly(const void* address, std::optional<Stream> stream);
+
+  static constinit thread_local StreamCache cache_;
 
   const ProcessStamp process_;
   const std::unique_ptr<Runtime> runtime_;
@@ -136,18 +142,15 @@ class EmbeddedRuntime {
   std::atomic<bool> has_host_users_ = false;
 };
 
-[[gnu::always_inline]] inline absl::StatusOr<const EmbeddedRuntime::StreamRecord*>
-EmbeddedRuntime::LookUpCached(tg_stream native) {
-  if (native == nullptr) {
-    if (const StreamRecord* const record = null_stream_.load(std::memory_order_acquire)) [[likely]]
-      return record;
-  }
-  static constinit thread_local StreamCache cache;
-  if (cache[0].version != version_.load(std::memory_order_relaxed) || cache[0].native != native)
-      [[unlikely]] {
-    TG_RETURN_IF_ERROR(LookUpIntoCache(native, cache));
-  }
-  return &cache[0].record;
+inline constinit thread_local EmbeddedRuntime::StreamCache EmbeddedRuntime::cache_{};
+
+[[gnu::always_inline]] inline const EmbeddedRuntime::StreamRecord* EmbeddedRuntime::AtHand(
+    tg_stream native) const {
+  if (native == nullptr) return null_stream_.load(std::memory_order_acquire);
+  const CachedStream& front = cache_[0];
+  const bool hit =
+      front.native == native && front.version == version_.load(std::memory_order_relaxed);
+  return hit ? &front.record : nullptr;
 }
 
 // What a tg_runtime stands for.

@@ -40,13 +40,19 @@ class HandleTable {
         absl::StrCat("no more than ", kSlots, " ", Object::kKind, " handles can be open at once"));
   }
 
-  absl::StatusOr<Object*> Find(const Handle* handle) const {
+  Object* FindOrNull(const Handle* handle) const {
     const auto bits = reinterpret_cast<uintptr_t>(handle);
     Slot& slot = slots_[bits % kSlots];
     if (bits == 0 || std::atomic_ref(slot.handle).load(std::memory_order_acquire) != bits)
         [[unlikely]]
-      return NotOpen(handle);
+      return nullptr;
     return std::atomic_ref(slot.object).load(std::memory_order_relaxed);
+  }
+
+  absl::StatusOr<Object*> Find(const Handle* handle) const {
+    if (Object* const object = FindOrNull(handle)) [[likely]]
+      return object;
+    return NotOpen(handle);
   }
 
   // Destroys the object.

@@ -124,6 +124,14 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
 
 absl::StatusOr<Allocation> Allocator::AllocateForHost(Bytes size, Bytes alignment,
                                                       const AllocateOptions& options) {
+  const auto slowly = [&] { return AllocateForHostSlowly(size, alignment, options); };
+  const bool aligned_anyway =
+      std::has_single_bit(alignment.count()) && alignment <= backing().traits().alignment;
+  return aligned_anyway ? QuicklyOr(size, nullptr, options, slowly) : slowly();
+}
+
+absl::StatusOr<Allocation> Allocator::AllocateForHostSlowly(Bytes size, Bytes alignment,
+                                                            const AllocateOptions& options) {
   TG_RETURN_IF_ERROR(process().Check());
   if (!std::has_single_bit(alignment.count()) || alignment > 1_GiB) {
     return absl::InvalidArgumentError(absl::StrCat("an alignment of ", alignment.count(),

@@ -68,6 +68,12 @@ class Allocator {
   const ProcessStamp& process() const { return locked_.process(); }
 
  private:
+  // Takes the fast path if it can, and otherwise returns `otherwise()`. A null stream is the host.
+  template <typename Otherwise>
+  absl::StatusOr<Allocation> QuicklyOr(Bytes size, const Stream* stream,
+                                       const AllocateOptions& options, Otherwise otherwise);
+  absl::StatusOr<Allocation> AllocateForHostSlowly(Bytes size, Bytes alignment,
+                                                   const AllocateOptions& options);
   absl::StatusOr<Allocation> AllocateSlowly(Bytes size, const Stream& stream,
                                             const AllocateOptions& options);
   // These tell the race checker and the tracer.
@@ -85,20 +91,26 @@ class Allocator {
 
 // The fast paths are defined here so that Pool's methods inline them.
 
-[[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::Allocate(
-    Bytes size, const Stream& stream, const AllocateOptions& options) {
-  Shard* const shard = locked_.ShardAt(LockedHeap::IndexOf(&stream));
+template <typename Otherwise>
+[[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::QuicklyOr(
+    Bytes size, const Stream* stream, const AllocateOptions& options, Otherwise otherwise) {
+  Shard* const shard = locked_.ShardAt(LockedHeap::IndexOf(stream));
   if (shard != nullptr && locked_.MayBeQuick()) [[likely]] {
     SpinLockHolder lock(*shard);
     Point birth;
-    if (Block* const block = locked_.AllocateQuickly(*shard, size, &stream, birth)) [[likely]] {
+    if (Block* const block = locked_.AllocateQuickly(*shard, size, stream, birth)) [[likely]] {
       block->label = options.label;
-      const Allocation allocation = locked_.AllocationOf(block, block->address, size, birth);
       locked_.FinishAllocating(*shard, lock);
-      return allocation;
+      // Nobody else changes a live block's address or serial number.
+      return locked_.AllocationOf(block, block->address, size, birth);
     }
   }
-  return AllocateSlowly(size, stream, options);
+  return otherwise();
+}
+
+[[gnu::always_inline]] inline absl::StatusOr<Allocation> Allocator::Allocate(
+    Bytes size, const Stream& stream, const AllocateOptions& options) {
+  return QuicklyOr(size, &stream, options, [&] { return AllocateSlowly(size, stream, options); });
 }
 
 [[gnu::always_inline]] inline absl::Status Allocator::Free(const Allocation& allocation,

@@ -36,10 +36,10 @@ class alignas(128) PointerMap {
     Push(block);
   }
 
-  // REQUIRES: the link is not null.
-  void Remove(Block*& link) {
+  // Removes the block at `link`, whose `next_free` was `next`.
+  void Remove(Block*& link, Block* next) {
     ++room_;
-    link = link->next_free;
+    link = next;
   }
 
  private:
