@@ -341,7 +341,8 @@ typedef struct tg_allocation_info {
   size_t struct_size;
   // The size that was requested.
   uint64_t size;
-  // The allocation's serial number in its pool, from 1, as `allocations` counts them.
+  // It is above the pool's `allocations` as read before this allocation, and no more than they are
+  // afterwards. Allocations on different streams can have the same number.
   uint64_t number;
 } tg_allocation_info;
 

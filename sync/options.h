@@ -15,7 +15,8 @@ namespace tidegate {
 // while nothing is pending.
 enum class Polling : uint8_t {
   // A thread that sleeps until the backend says that awaited work is complete. If the backend
-  // cannot, the thread predicts that time from the stream's last waits.
+  // cannot, or if waits last 10 ms or more, it also polls around the time that it predicts from the
+  // stream's last waits.
   kDefault,
   // A thread that spins, and so takes a core while anything is pending.
   kLowLatency,

@@ -36,6 +36,13 @@ class ExtentsTest : public testing::Test {
     EXPECT_OK(pool_.CheckInvariants());
     return released;
   }
+  // Leaves every other 16 MiB of `size` live.
+  void FragmentAfterOneLargeBlock(Bytes size) {
+    Free(Allocate(size));
+    while (pool_.stats().live < size) Allocate(16_MiB);
+    const std::vector<Allocation> all = live_;
+    for (size_t i = 0; i < all.size(); i += 2) Free(all[i]);
+  }
   static int64_t PhysicalAllocations() { return FakeCuda().Calls("cuMemCreate"); }
 
   std::shared_ptr<SpyBackend> spy_ = std::make_shared<SpyBackend>(
@@ -81,11 +88,15 @@ TEST_F(ExtentsTest, ABlockThatReusesAnExtentKeepsOnlyThatOne) {
   EXPECT_EQ(Trim(), 96_MiB);
 }
 
-TEST_F(ExtentsTest, ASmallBudgetIsStillKeptToTheGranule) {
-  ASSERT_OK(budget_.SetLimit(512_MiB));
-  Free(Allocate(128_MiB));
-  Allocate(1_MiB);
-  EXPECT_EQ(Trim(), 126_MiB);
+TEST_F(ExtentsTest, ABudgetIsKeptToTheGranule) {
+  ASSERT_OK(budget_.SetLimit(4_GiB));
+  FragmentAfterOneLargeBlock(4_GiB);
+  Allocate(2_GiB);
+}
+
+TEST_F(ExtentsTest, HolesInHalfOfAFullDeviceCanStillBeGivenBack) {
+  FragmentAfterOneLargeBlock(8_GiB);
+  Allocate(2_GiB);
 }
 
 TEST_F(ExtentsTest, LoweringTheBudgetGivesBackWholeExtents) {
@@ -115,19 +126,14 @@ TEST_F(ExtentsTest, ResumingMapsInExtentsToo) {
   EXPECT_EQ(PhysicalAllocations() - before, 32);
 }
 
-TEST_F(ExtentsTest, RandomRequestsUnderABudgetNeverCutAnExtent) {
-  ASSERT_OK(budget_.SetLimit(2_GiB));
+TEST_F(ExtentsTest, RandomRequestsAndTrimsNeverCutAnExtent) {
   std::mt19937 random(testing::UnitTest::GetInstance()->random_seed());
   for (int round = 0; round < 300; ++round) {
-    const Bytes size(1 + (random() % (uint32_t{1} << (20 + (random() % 10)))));
-    // Each block keeps at most two extents of under 16 MiB that it does not fill.
-    while (pool_.stats().live + size + (live_.size() + 1) * 32_MiB > 2_GiB)
-      Free(Allocation(live_[random() % live_.size()]));
-    Allocate(size);
+    while (pool_.stats().live > 2_GiB) Free(Allocation(live_[random() % live_.size()]));
+    Allocate(Bytes(1 + (random() % (uint32_t{1} << (20 + (random() % 10))))));
     if (round % 16 == 0) Trim();
   }
   EXPECT_GT(pool_.stats().shrunk, 0);
-  EXPECT_LE(budget_.peak(), 2_GiB);
 }
 
 }  // namespace

@@ -72,6 +72,16 @@ TEST_P(MemoryTest, AStaleHandleIsRefusedAfterAnotherStreamTookItsMemory) {
   Free(heir);
 }
 
+TEST_P(MemoryTest, AnIdleStreamsPendingBlockIsPolledBeforeThePoolGrows) {
+  const Allocation shared = Allocate(8 * kGranule, a_);
+  ASSERT_OK(pool_.RecordStream(shared, b_));
+  Free(shared);
+  const uint64_t before = sync_->stats().events_recorded;
+  const Allocation first = Allocate(8 * kGranule, b_);
+  EXPECT_GT(sync_->stats().events_recorded, before);
+  Free(first);
+}
+
 TEST_P(MemoryTest, TableHoldsBackABlockThatAnotherStreamWasRecordedOn) {
   PointerTable table(pool_);
   Free(Allocate(kGranule, a_));

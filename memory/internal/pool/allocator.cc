@@ -95,7 +95,6 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   if (size == Bytes() || size > kLargestRequest ||
       reinterpret_cast<uintptr_t>(address) % backing().traits().alignment.count() != 0)
     return NotFreedThere(address, size);
-  TG_RETURN_IF_ERROR(placer_.CheckNotFrozen());
   const LaneId lane = {.graph = owner};
   std::byte* const end = address + locked_.Aligned(size).count();
   Allocation allocation;
@@ -103,6 +102,7 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   Shard& shard = locked_.OpenShard(lane);
   while (true) {
     HeapLock lock(locked_);
+    TG_RETURN_IF_ERROR(placer_.CheckNotFrozen());
     Heap& heap = locked_.heap();
     const std::vector<Block*> freed =
         PlacementSearch(heap, *sync_, backing()).FindFreedBy(lane, address, end);

@@ -63,7 +63,7 @@ class DeviceBacking final : public Backing {
     };
     const auto map_all = [&] {
       for (const std::span<std::byte> extent :
-           has_extents_ ? Extents::Plan(run, blocks, traits().granule, limit, traits().capacity)
+           has_extents_ ? extents().Plan(run, blocks, traits().granule, limit, traits().capacity)
                         : Ranges()) {
         TG_RETURN_IF_ERROR(map_up_to(extent.data(), /*as_extent=*/false));
         TG_RETURN_IF_ERROR(map_up_to(extent.data() + extent.size(), /*as_extent=*/true));

@@ -6,13 +6,13 @@
 namespace tidegate::internal {
 
 Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granule, Bytes limit,
-                     Bytes capacity) {
-  // Smaller blocks reuse an extent later, and any of them keeps all of it mapped. So an extent is a
-  // small part of what the pool may have. Each has from `usual` granules to under twice as many.
+                     Bytes capacity) const {
+  // Each extent has from `usual` granules to under twice as many, unless its block is smaller.
   const uint64_t unit = granule.count();
-  const uint64_t usual = std::min({32_MiB, limit / 256, capacity / 64}).count() / unit;
+  const uint64_t usual = std::min(32_MiB, capacity / 64).count() / unit;
   Ranges extents;
-  if (usual < 2) return extents;
+  if (limit != Bytes::Unlimited() || usual < 2) return extents;
+  uint64_t allowed = Excess(capacity / 2, total_).count() / unit;
   for (const std::span<std::byte> block : blocks) {
     // The granules of the run that the block covers wholly.
     const ptrdiff_t offset = block.data() - run.data();
@@ -22,6 +22,8 @@ Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granu
     if (last < first + 2) continue;
     for (uint64_t left = std::max<uint64_t>((last - first) / usual, 1); left > 0; --left) {
       const uint64_t granules = (last - first) / left;
+      if (granules > allowed) return extents;
+      allowed -= granules;
       extents.push_back(run.subspan(first * unit, granules * unit));
       first += granules;
     }
@@ -31,11 +33,15 @@ Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granu
 
 void Extents::Add(std::span<std::byte> extent) {
   starts_[extent.data() + extent.size()] = extent.data();
+  total_ += Bytes(extent.size());
 }
 
 void Extents::Remove(std::span<std::byte> range) {
-  starts_.erase(starts_.upper_bound(range.data()),
-                starts_.upper_bound(range.data() + range.size()));
+  auto extent = starts_.upper_bound(range.data());
+  while (extent != starts_.end() && extent->first <= range.data() + range.size()) {
+    total_ -= Bytes(extent->first - extent->second);
+    extent = starts_.erase(extent);
+  }
 }
 
 std::byte* Extents::RoundDown(std::byte* address) const {

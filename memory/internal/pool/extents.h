@@ -1,10 +1,13 @@
 // The runs of granules that are mapped as one physical allocation each.
 //
 // On a GPU each physical allocation takes three driver calls, so a large block is mapped in a few
-// extents instead of many granules. The price is that an extent can only be given back whole. So an
-// extent lies inside the block that it was mapped for, and goes back with it whatever its
-// neighbours do. Small blocks, and the granules that blocks share, are mapped one at a time.
-// Thread-compatible.
+// extents instead of many granules. An extent lies inside the block that it was mapped for, and so
+// goes back with it whatever its neighbours do. Small blocks, and the granules that blocks share,
+// are mapped one at a time.
+//
+// The price is that an extent can only be given back whole. Once smaller blocks reuse it, any one
+// of them keeps all of it mapped. So a pool with a budget, which is promised to the granule, maps
+// no extents, and any other pool fills at most half of its device with them. Thread-compatible.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_EXTENTS_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_EXTENTS_H_
@@ -24,9 +27,9 @@ using Ranges = std::vector<std::span<std::byte>>;
 class Extents {
  public:
   // Chooses the extents with which to map `run` for `blocks`. `limit` is the pool's budget and
-  // `capacity` its device's memory; the smaller they are, the smaller the extents.
-  static Ranges Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granule, Bytes limit,
-                     Bytes capacity);
+  // `capacity` its device's memory.
+  Ranges Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granule, Bytes limit,
+              Bytes capacity) const;
 
   void Add(std::span<std::byte> extent);
   // Forgets the extents in the range.
@@ -39,6 +42,7 @@ class Extents {
  private:
   // The start of each extent, by its end.
   absl::btree_map<std::byte*, std::byte*> starts_;
+  Bytes total_;
 };
 
 }  // namespace tidegate::internal

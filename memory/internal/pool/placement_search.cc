@@ -51,9 +51,12 @@ PlacementSearch::Readiness PlacementSearch::ReadinessOf(const Block* block,
 bool PlacementSearch::IsCheap(const Block* block, const LaneId& lane) const {
   const Readiness readiness = ReadinessOf(block, lane);
   if (readiness > Readiness::kOrdered) return false;
+  if (IsHole(block)) return true;
+  // A thread that is allocating right now would soon take the memory back, and each time stops all.
+  if (block->lane->shard->busy() && block->lane->slot() != lane.slot()) return false;
   // A small lane takes less than two granules in advance for its next blocks. Anything larger is
   // fair to take from it.
-  return IsHole(block) || lane.small || !block->lane->small || block->size >= 2 * granule_;
+  return lane.small || !block->lane->small || block->size >= 2 * granule_;
 }
 
 std::vector<PlacementSearch::Run> PlacementSearch::RunsAround(const std::vector<Block*>& seeds,

@@ -84,8 +84,8 @@ class PlacementSearch {
   using Filter = absl::FunctionRef<bool(const Block*)>;
 
   Readiness ReadinessOf(const Block* block, const LaneId& lane) const;
-  // Whether the lane can take the block without a wait, and without putting a large block among
-  // small ones.
+  // Whether the lane can take the block without a wait, without taking it from a busy thread, and
+  // without putting a large block among small ones.
   bool IsCheap(const Block* block, const LaneId& lane) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);

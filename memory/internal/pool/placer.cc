@@ -191,7 +191,22 @@ absl::StatusOr<bool> Placer::TryIndex(Request& request) {
 absl::Status Placer::PollCandidates(const Request& request) {
   Fence candidates;
   HeapLock lock(locked_);
-  locked_.heap().ReclaimPending();
+  for (const auto& shard : locked_.heap().shards()) {
+    shard->Watch();
+    shard->ReclaimPending();
+    // A stream that has stopped allocating never polls for its own pending blocks.
+    if (shard.get() == request.shard ||
+        !shard->pacer().WorthTrying(shard->counters().pending(), reserved_))
+      continue;
+    candidates.Add(shard->pending_fence());
+    shard->pacer().NotePoll(reserved_);
+  }
+  if (!candidates.empty()) {
+    lock.Unlock();
+    TG_RETURN_IF_ERROR(Poll(std::exchange(candidates, {})));
+    lock.Lock();
+    locked_.heap().ReclaimPending();
+  }
   locked_.heap().ForEachCandidate(request.size, [&](const Block* block) {
     if (block->lane->slot() != request.lane.slot()) candidates.Add(block->fence());
   });

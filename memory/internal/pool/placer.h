@@ -130,7 +130,7 @@ class Placer final : public BudgetClient {
   // Asks the driver about each point, so that what has finished becomes known as complete.
   absl::Status Poll(const Fence& fence) ABSL_LOCKS_EXCLUDED(locked_);
   // Finds out whether another stream is done with a block that would do for the request.
-  absl::Status PollCandidates(const Request& request) ABSL_LOCKS_EXCLUDED(locked_);
+  absl::Status PollCandidates(const Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status PollEverything() ABSL_LOCKS_EXCLUDED(locked_);
   // Returns a fence that covers all freed blocks, leaving out the free index of `except`.
   Fence FreedFence(const Lane* except = nullptr) ABSL_LOCKS_EXCLUDED(locked_);

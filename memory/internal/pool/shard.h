@@ -149,6 +149,9 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   // The free block next to the unmapped tail, if it is this shard's. It is kept out of the index
   // and used last. Growth then packs as well as one block reserved in advance would.
   Block* top() const { return top_; }
+  // Whether the shard has allocated since Watch(), which shows that another thread is using it.
+  void Watch() { watched_serial_ = counters_.last_serial(); }
+  bool busy() const { return counters_.last_serial() != watched_serial_; }
   // These take a free or pending block out of its list, and put it into the list for its state.
   void Detach(Block* block);
   void Attach(Block* block);
@@ -208,6 +211,7 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   std::vector<Lane*> lanes_with_pending_;
   Fence pending_fence_;
   uint64_t pending_serial_ = 0;
+  uint64_t watched_serial_ = 0;
 };
 
 }  // namespace tidegate::internal
