@@ -206,6 +206,20 @@ void Reserved(Benchmark& benchmark, Report& report) {
   }
 }
 
+void Grow(Benchmark& benchmark, Report& report) {
+  if (benchmark.runner.gpu().has_value()) return;  // A real driver does not count its calls.
+  for (const size_t size : {4 * kMiB, 16 * kMiB, size_t{50'000'000}, 256 * kMiB}) {
+    Figures created;
+    for (const AllocatorSpec& spec : {kTidegate, kExpandable, kCppPool}) {
+      if (const auto calls = benchmark.runner.RunWithin(spec, Growth(size, 1024 * kMiB), {}))
+        created[spec.name] = CallsOf(*calls, Call::kCreate);
+    }
+    AddRow(report,
+           {"growth", "Physical allocations for a GiB with no budget, by the blocks' size", 0},
+           {absl::StrCat(Bytes(size)), created});
+  }
+}
+
 // In whole MiB, by bisection: the work fits in the result, and not in 1 MiB less.
 size_t SmallestBudget(TrialRunner& runner, const AllocatorSpec& spec, const Work& work,
                       Bytes live) {
@@ -265,6 +279,7 @@ std::span<const Experiment> Experiments() {
       {"streams", "A second stream that lags, and the calls for a dependency edge", Streams},
       {"shared", "The same time with every block on that stream", AllShared},
       {"reserved", "Peak reserved memory with no budget", Reserved},
+      {"growth", "The physical allocations that growing by a GiB takes", Grow},
       {"budget", "The smallest budget in which each trace completes", Budgets},
   });
   return kAll;

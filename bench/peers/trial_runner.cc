@@ -102,7 +102,7 @@ Usage TrialRunner::Use(const AllocatorSpec& spec, const Work& work) {
 }
 
 std::optional<CallCounts> TrialRunner::RunWithin(const AllocatorSpec& spec, const Work& work,
-                                                 size_t budget) {
+                                                 std::optional<size_t> budget) {
   return Ask<std::optional<CallCounts>>(spec, work, {Measure::kRunOnce, budget});
 }
 

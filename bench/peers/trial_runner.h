@@ -40,7 +40,8 @@ class TrialRunner {
   // These are Trial's three measures.
   double Nanoseconds(const AllocatorSpec& spec, const Work& work);
   Usage Use(const AllocatorSpec& spec, const Work& work);
-  std::optional<CallCounts> RunWithin(const AllocatorSpec& spec, const Work& work, size_t budget);
+  std::optional<CallCounts> RunWithin(const AllocatorSpec& spec, const Work& work,
+                                      std::optional<size_t> budget);
 
  private:
   struct Request;

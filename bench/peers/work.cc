@@ -86,6 +86,14 @@ Work ReplayWithLaggingStream(AllocationList trace, uint64_t lag, size_t one_in) 
   return work;
 }
 
+Work Growth(size_t size, size_t total) {
+  Work work = {.shape = {.slots = total / size, .streams = 1, .repeats = false}};
+  Steps& steps = work.passes.emplace_back();
+  for (uint32_t slot = 0; slot < work.shape.slots; ++slot)
+    steps.push_back({{size, slot}, Kind::kAllocate});
+  return work;
+}
+
 Work OverLiveBlocks(Work work, size_t count, bool holes) {
   std::mt19937_64 dice = SameDiceEveryRun();
   Steps frees;

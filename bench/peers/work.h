@@ -47,8 +47,11 @@ size_t CountSteps(const Steps& steps, Step::Kind kind);
 // Each thread replays the whole trace, on streams of its own. Empty blocks are left out.
 Work Replay(const tools::AllocationList& trace, size_t threads = 1);
 
-// A random tenth of the blocks is also used on one more stream.
+// A random one in `one_in` of the blocks is also used on one more stream.
 Work ReplayWithLaggingStream(tools::AllocationList trace, uint64_t lag, size_t one_in);
+
+// Allocates as many blocks of `size` as fit in `total`, and frees none.
+Work Growth(size_t size, size_t total);
 
 // Small blocks are allocated first and stay live. With `holes`, each has a free one after it.
 Work OverLiveBlocks(Work work, size_t count, bool holes);

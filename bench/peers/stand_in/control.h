@@ -21,6 +21,8 @@ enum class Call : uint8_t {
   kWait,
   // Reads or sets the thread's context, device or capture mode, or asks if a stream is capturing.
   kContext,
+  // Makes a physical allocation for mapping.
+  kCreate,
   kUnmap,
   kOther,
 };

@@ -133,8 +133,9 @@ const std::map<std::string_view, void*>& Functions() {
                     return CUDA_SUCCESS;
                   }),
       TG_FUNCTION(MemAddressFree, 10020, kCountOther),
-      TG_FUNCTION(MemCreate, 10020,
-                  [](CUmemGenericAllocationHandle* out, auto...) { return Answer(out, 1); }),
+      TG_FUNCTION(
+          MemCreate, 10020,
+          [](CUmemGenericAllocationHandle* out, auto...) { return Answer(out, 1, Call::kCreate); }),
       TG_FUNCTION(MemMap, 10020, kCountOther),
       TG_FUNCTION(MemSetAccess, 10020, kCountOther),
       TG_FUNCTION(MemRelease, 10020, kCountOther),
