@@ -10,7 +10,7 @@ torch       170  PyTorch on the pool, against the results on its own allocator: 
                  out of memory, streams, graphs, torch.compile, sharing and a late install
 runtime      30  Graph capture, foreign streams, fork and exit, through the whole library
 shared       60  PyTorch, CuPy and Numba in one process, and RMM if it is there: kernels on each
-                 other's arrays, reuse across streams, and out of memory under one budget
+                 other's arrays, reuse across streams, frees in a capture, and one budget
 peers        60  The pool's time and reserved memory on four traces, beside PyTorch's allocator
                  with and without expandable segments, RMM and cudaMallocAsync. Needs CUDA 13
 empty        60  The time of torch.empty, beside PyTorch's allocator in those two forms

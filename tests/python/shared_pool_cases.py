@@ -133,6 +133,14 @@ def test_garbage_is_collected_before_running_out(library):
     assert MAKERS[library](MOST) is not None
 
 
+@pytest.mark.parametrize("library", ["cupy", "numba", "rmm"])
+def test_what_pytorch_freed_on_an_external_stream_is_shared(library):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        MAKERS["torch"](MOST)
+    assert MAKERS[library](MOST) is not None
+
+
 @pytest.mark.parametrize("library", MAKERS)
 def test_an_empty_array_takes_nothing(library):
     empty = MAKERS[library](0)
@@ -333,6 +341,78 @@ def test_an_array_may_die_while_cupy_captures_its_stream(non_blocking):
     assert result.get(stream).all()
     pool.trim()
     assert live() == MIB
+
+
+BYSTANDERS = {
+    "numba": lambda: MAKERS["numba"](MIB),
+    "stream": lambda: MAKERS["cupy"](MIB),
+    "thread": lambda: on_another_thread(lambda: MAKERS["cupy"](MIB)),
+    "trim": pool.trim,
+}
+
+
+@pytest.mark.parametrize("bystander", BYSTANDERS)
+@pytest.mark.parametrize("library", ["cupy", "numba"])
+@pytest.mark.parametrize("ptds", [False, True])
+def test_a_free_during_a_capture_waits_for_its_end(ptds, library, bystander):
+    with cupy.cuda.Stream(ptds=ptds, non_blocking=True) as stream:
+        dropped, result = MAKERS[library](MIB), cupy.zeros(MIB, "uint8")
+        stream.begin_capture()
+        fill(result.data.ptr, stream.ptr, MIB)
+        del dropped
+    with cupy.cuda.Stream(non_blocking=True):
+        BYSTANDERS[bystander]()
+    stream.end_capture().launch(stream)
+    assert result.get(stream).all()
+    pool.trim()
+    assert live() == MIB
+
+
+def test_a_stream_may_be_destroyed_after_a_free_during_its_capture():
+    resource, stream = rmm.mr.get_current_device_resource(), cupy.cuda.Stream(non_blocking=True)
+    address = resource.allocate(MOST, RmmStream(stream))
+    fill(address, stream.ptr)
+    stream.begin_capture()
+    resource.deallocate(address, MOST, RmmStream(stream))
+    pool.trim()
+    stream.end_capture()
+    before = emulated_gpu.calls()
+    del stream
+    assert (emulated_gpu.calls() - before)["cudaStreamDestroy"] == 1
+    pool.trim()
+    reuse_in_pytorch()
+
+
+def test_a_free_that_the_driver_refuses_is_made_later():
+    unseen, array = cupy.cuda.Stream(non_blocking=True), cuda.device_array(MIB, "uint8")
+    address = pool.allocate(MIB, None)
+    unseen.begin_capture()
+    with pytest.raises(tidegate.Error, match="cuCtxRecordEvent"):
+        pool.free(address, [], whole_gpu=True)
+    other = cupy.empty(MIB, "uint8")
+    assert live() == 3 * MIB
+    with pytest.raises(runtime.CUDARuntimeError, match="Invalidated"):
+        unseen.end_capture()
+    del array, other
+    pool.trim()
+    assert live() == 0
+
+
+def test_a_graph_from_before_the_install_keeps_its_temporaries():
+    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        result = cupy.zeros(MIB, "uint8")
+        stream.begin_capture()
+        temporary = cupy.empty(MIB, "uint8")
+        fill(temporary.data.ptr, stream.ptr, MIB)
+        result.data.copy_from_device_async(temporary.data, MIB)
+        del temporary
+        graph = stream.end_capture()
+    before = emulated_gpu.calls()
+    tidegate.cupy.install_allocator()
+    assert (emulated_gpu.calls() - before)["cudaFree"] == 0
+    graph.launch(stream)
+    assert result.get(stream).all()
 
 
 def test_cupy_shares_with_other_processes_only_what_is_outside_the_pool():

@@ -11,6 +11,7 @@ from tidegate._errors import Error
 NULL_STREAM, LEGACY_STREAM, PER_THREAD_STREAM = 0, 1, 2
 
 _LEGACY_STREAM_FORM = 1
+_STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_MODE_RELAXED = 2
 
@@ -28,6 +29,7 @@ _VERSIONS = {
     "cuEventRecord": 2000,
     "cuGetErrorName": 6000,
     "cuInit": 2000,
+    "cuStreamCreate": 2000,
     "cuStreamIsCapturing": 10000,
     "cuStreamWaitEvent": 3020,
     "cuThreadExchangeStreamCaptureMode": 10010,
@@ -111,6 +113,13 @@ class Context:
 
     def __exit__(self, *exception: object) -> None:
         _call("cuCtxPopCurrent", byref(c_void_p()))
+
+    def new_stream(self) -> int:
+        """A non-blocking stream, which is never destroyed."""
+        stream = c_void_p()
+        with RelaxedCapture():
+            _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
+        return stream.value or 0
 
     def is_capturing(self, stream: int) -> bool:
         """For the legacy stream, whether a stream that it would wait for is."""

@@ -8,6 +8,10 @@ stream is touched only in a call that names it, and it reuses what it has freed 
 A free whose streams are unknown, or may be gone, makes a proxy wait for the whole GPU. That does
 not block the host. The memory is then pending, and any library's allocation can wait for it.
 
+No event may be recorded for a free during a graph's capture, so that free is postponed. The
+capturing stream may be gone by the time anyone could ask it whether the capture has ended. So a
+stream of our own, its witness, joins the capture with no work, and is asked in its place.
+
 Nothing here takes a lock, because the garbage collector may start a free inside any other call.
 """
 
@@ -35,6 +39,11 @@ _MOST_PROXIES = 32
 _RUN_AHEAD = 128 << 20
 
 
+def _identity(stream: int) -> tuple[int, int | None]:
+    """The per-thread handle names a different stream on each thread."""
+    return stream, threading.get_ident() if stream == PER_THREAD_STREAM else None
+
+
 class Pool:
     """The pool that serves a GPU. All the libraries that are installed on it share it."""
 
@@ -44,7 +53,8 @@ class Pool:
         self._process = os.getpid()
         self._proxies: dict[int | None, int] = {}
         self._slots: dict[tuple[int, int | None], int] = {}
-        # What was freed during a graph's capture, in which no event may be recorded.
+        self._witnesses: dict[tuple[int, int | None], int] = {}
+        # The addresses whose free could not record its events. They wait for the whole GPU later.
         self._postponed: collections.deque[int] = collections.deque()
         # The bytes allocated with no stream since the point was recorded.
         self._ahead = 0
@@ -80,8 +90,7 @@ class Pool:
         slot = None
         if stream is not None:
             known = self._slots
-            thread = threading.get_ident() if stream == PER_THREAD_STREAM else None
-            slot = known.setdefault((stream, thread), len(known) % _MOST_PROXIES)
+            slot = known.setdefault(_identity(stream), len(known) % _MOST_PROXIES)
         if slot not in self._proxies:
             created = _c.Pointer()
             api.tg_stream_create(self.runtime, -1, b"proxy", ctypes.byref(created))
@@ -102,12 +111,12 @@ class Pool:
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream is in a graph's capture. The legacy stream never is."""
         self.require_own_process()
-        return stream not in _LEGACY and self._any_capturing([stream])
+        return stream not in _LEGACY and bool(self._capturing([stream]))
 
-    def _any_capturing(self, streams: Iterable[int]) -> bool:
-        """Here the legacy stream tells of the captures of all blocking streams."""
+    def _capturing(self, streams: Iterable[int]) -> list[int]:
+        """Those that are in a capture. Here the legacy stream stands for all blocking streams."""
         with self._context:
-            return any(map(self._context.is_capturing, streams))
+            return list(filter(self._context.is_capturing, streams))
 
     def _pytorch_stream(self) -> tuple[int, ...]:
         """Its current stream, unless that is the default one."""
@@ -116,6 +125,13 @@ class Pool:
             return ()
         stream = cuda.current_stream(self._device).cuda_stream
         return () if stream == NULL_STREAM else (stream,)
+
+    def _streams_that_may_capture(self) -> list[int]:
+        """Those to ask before a wait for the whole GPU, which would break any stream's capture."""
+        streams = [NULL_STREAM, *self._pytorch_stream(), *self._witnesses.copy().values()]
+        if current := getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None):
+            streams.append(current(self._device).ptr)
+        return streams
 
     def allocate(self, size: int, stream: int | None) -> int:
         """Memory for later work on the stream, which must not be capturing, or with None on any.
@@ -128,7 +144,14 @@ class Pool:
             return self._allocate(size, stream)
         except BudgetError:
             gc.collect()
+        self._empty_pytorchs_cache()
         return self._allocate(size, stream)
+
+    def _empty_pytorchs_cache(self) -> None:
+        """The allocator for PyTorch keeps back what external streams and dead MemPools freed."""
+        cuda = sys.modules.get("torch.cuda") if "tidegate.torch" in sys.modules else None
+        if cuda and cuda.is_initialized() and not self._capturing(self._streams_that_may_capture()):
+            cuda.empty_cache()
 
     def _allocate(self, size: int, stream: int | None) -> int:
         address = _c.Pointer()
@@ -168,26 +191,66 @@ class Pool:
         users = {*streams, *self._pytorch_stream()}
         if users <= _LEGACY and not whole_gpu:
             api.tg_pool_free(self.runtime, address, NULL_STREAM)
-        elif self._any_capturing(users | {NULL_STREAM} if whole_gpu else users):
-            self._postponed.append(address)
-        else:
-            self._free_after(address, [None] if whole_gpu else users)
+            return
+        proxies = None
+        try:
+            asked = users.union(self._streams_that_may_capture()) if whole_gpu else users
+            if capturing := self._capturing(asked):
+                self._witness(capturing)
+            else:
+                proxies = self._proxies_after([None] if whole_gpu else users)
+        finally:
+            if proxies is None:  # There is a capture, or the driver failed.
+                self._postponed.append(address)
+        if proxies is not None:
+            self._free_after(address, proxies)
 
-    def _free_after(self, address: int, streams: Iterable[int | None]) -> None:
-        # On an error the memory stays allocated, since nobody knows when its work ends.
+    def _witness(self, capturing: Iterable[int]) -> None:
+        """Forks each stream's capture to its witness and joins it again, which adds no node."""
+        with self._context:
+            for stream in {*capturing} - _LEGACY - {*self._witnesses.copy().values()}:
+                key = _identity(stream)
+                if key not in self._witnesses:
+                    self._witnesses.setdefault(key, self._context.new_stream())
+                witness = self._witnesses[key]
+                if not self._context.is_capturing(witness):
+                    # This fails if the capture is broken already, which its owner will be told.
+                    with contextlib.suppress(Error):
+                        self._context.make_wait(witness, stream)
+                        self._context.make_wait(stream, witness)
+
+    def _proxies_after(self, streams: Iterable[int | None]) -> list[int]:
+        """Makes each stream's proxy wait for the stream's work so far, and returns the proxies."""
+        proxies = []
         for stream in streams:
-            proxy = self._proxy(stream)
+            proxies.append(proxy := self._proxy(stream))
             if proxy != NULL_STREAM:
                 with self._context:
                     self._context.make_wait(proxy, stream)
+        return proxies
+
+    def _free_after(self, address: int, proxies: Iterable[int]) -> None:
+        for proxy in proxies:
             api.tg_pool_record_stream(self.runtime, address, -1, proxy)
         api.tg_pool_free_sync(self.runtime, address)
 
     def _free_postponed(self) -> None:
-        if self._postponed and not self._any_capturing([NULL_STREAM, *self._pytorch_stream()]):
+        if not self._postponed or self.is_inherited():
+            return
+        # They are taken first, since the wait below does not cover what is postponed after it.
+        taken = []
+        try:
             with contextlib.suppress(IndexError):
                 while True:
-                    self._free_after(self._postponed.popleft(), [None])
+                    taken.append(self._postponed.popleft())
+            # An error here is not the caller's, whose own call will report a failed GPU.
+            with contextlib.suppress(Error):
+                if not self._capturing(self._streams_that_may_capture()):
+                    proxies = self._proxies_after([None])
+                    while taken:
+                        self._free_after(taken.pop(), proxies)
+        finally:
+            self._postponed.extend(taken)
 
     def holds(self, address: int) -> bool:
         """Whether the address is in memory that the pool has mapped."""

@@ -89,14 +89,6 @@ def _explain_ipc(pools: dict[int, Pool]) -> None:
     cupy.cuda.runtime.ipcGetMemHandle = refuse_or_export
 
 
-def _hook(pools: dict[int, Pool]) -> None:
-    cupy.cuda.set_allocator(_Allocator(pools))
-    _explain_ipc(pools)
-    for device in pools.keys() & _driver.started_devices():
-        with cupy.cuda.Device(device):
-            cupy.get_default_memory_pool().free_all_blocks()
-
-
 def install_allocator(
     budget: int | float | str | None = None, *, devices: Sequence[int | str] | None = None
 ) -> dict[int, Pool]:
@@ -115,5 +107,7 @@ def install_allocator(
     """
     installed = isinstance(cupy.cuda.get_allocator(), _Allocator)
     pools = _pool.pools_for("CuPy", budget, devices, installed=installed)
-    _hook(pools)
+    # The earlier pool keeps its free blocks, since a captured graph's temporaries are among them.
+    cupy.cuda.set_allocator(_Allocator(pools))
+    _explain_ipc(pools)
     return dict(pools)
