@@ -111,10 +111,14 @@ use_checkout_package() {
 }
 
 emulate() {
+  local array_libraries=false
+  if [[ ${1:-} == --array-libraries ]]; then array_libraries=true && shift; fi
   (($# > 0)) || die "name a program: ./dev emulate SCRIPT [ARGS...], or -m MODULE [ARGS...]"
   ensure_emulated_gpu
-  ensure_array_libraries
-  export PYTHONPATH=$TIDEGATE_ARRAY_LIBRARIES${PYTHONPATH:+:$PYTHONPATH}
+  if $array_libraries; then
+    ensure_array_libraries
+    export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$TIDEGATE_ARRAY_LIBRARIES
+  fi
   scratch=$(mktemp -d "$CACHE/emulate.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   use_checkout_package "$scratch"
