@@ -9,6 +9,7 @@
 #include "tidegate/base/status.h"
 #include "tidegate/device/cuda/cuda_backend.h"
 #include "tidegate/device/host/host_backend.h"
+#include "tidegate/runtime/internal/environment.h"
 
 namespace tidegate {
 namespace {
@@ -21,7 +22,11 @@ absl::StatusOr<DeviceChoice> ChooseHost(std::optional<Bytes> granule, std::strin
 }
 
 absl::StatusOr<DeviceChoice> ChooseCuda(int device, std::optional<Bytes> granule) {
-  TG_ASSIGN_OR_RETURN(auto backend, OpenCudaBackend({.granule = granule}));
+  CudaOptions options{.granule = granule};
+  TG_ASSIGN_OR_RETURN(
+      options.blocking_events,
+      internal::EnvironmentSwitch("TIDEGATE_CUDA_WAKE_UPS", options.blocking_events));
+  TG_ASSIGN_OR_RETURN(auto backend, OpenCudaBackend(options));
   if (device >= backend->device_count()) {
     return absl::InvalidArgumentError(absl::StrCat(
         "there is no cuda:", device, ": the last is cuda:", backend->device_count() - 1));

@@ -1,25 +1,11 @@
 #include "tidegate/runtime/runtime.h"
 
-#include <cstdlib>
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "absl/strings/str_cat.h"
-#include "tidegate/base/internal/quote.h"
+#include "tidegate/runtime/internal/environment.h"
 
 namespace tidegate {
-namespace {
-
-// A misspelt value is refused, since a run that checked nothing would pass for a clean one.
-absl::StatusOr<bool> EnvironmentAsksForChecks() {
-  const char* const variable = std::getenv("TIDEGATE_CHECK");
-  const std::string_view value = variable == nullptr ? "" : variable;
-  if (value.empty() || value == "0" || value == "1") return value == "1";
-  return absl::InvalidArgumentError(
-      absl::StrCat("TIDEGATE_CHECK is ", internal::Quote(value), ". Set it to 1 or 0."));
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(std::string_view device,
                                                        const RuntimeOptions& options) {
@@ -30,7 +16,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(std::string_view device,
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(DeviceChoice device,
                                                        const RuntimeOptions& options) {
   if (device.backend == nullptr) return absl::InvalidArgumentError("the backend is null");
-  TG_ASSIGN_OR_RETURN(const bool check_all, EnvironmentAsksForChecks());
+  TG_ASSIGN_OR_RETURN(const bool check_all, internal::EnvironmentSwitch("TIDEGATE_CHECK", false));
   // The tracer is wrapped first, so that the checker sees none of the tracer's own calls.
   if (options.tracer) device.backend = options.tracer->Wrap(device.backend);
   std::shared_ptr<Checker> checker;

@@ -8,7 +8,10 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <optional>
 #include <thread>
@@ -304,9 +307,41 @@ TEST_F(CudaRuntimeTest, AForkedChildGetsErrorsAndTheParentGoesOn) {
 
 TEST(CudaRuntimeDeathTest, ExitWithReleasesPendingIsClean) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  for (int run = 0; run < 100; ++run) {
+  // A real driver is slow to start.
+  const int runs = Driver() == FakeCudaPath() ? 100 : 5;
+  for (int run = 0; run < runs; ++run) {
     ASSERT_EXIT(ExitWithReleasesPending(), testing::ExitedWithCode(0), "");
   }
+}
+
+bool HasWakerThread() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(thread.path() / "comm") >> name;
+    if (name == "tidegate-waker") return true;
+  }
+  return false;
+}
+
+// Exits while a thread of the library's sleeps in the driver. The work outlasts the library's wait
+// for that thread. It is no gate, because a real driver's teardown may wait for it to end.
+[[noreturn]] void ExitBehindLongWork() {
+  const std::unique_ptr<Runtime> runtime = OpenRuntime();  // exit() leaves it open.
+  const Stream stream = Must(runtime->NewStream("busy"));
+  SyncManager& sync = runtime->sync();
+  const auto work = [] { std::this_thread::sleep_for(std::chrono::seconds(3)); };
+  // The release must never run. If no thread comes to wait for it, it does, and the test fails.
+  const bool ok = runtime->backend().RunOnHost(stream.handle(), work).ok() &&
+                  sync.ReleaseWhenComplete(sync.Mark(stream), [] { _exit(2); }).ok();
+  while (ok && !HasWakerThread()) std::this_thread::yield();
+  // This gives the thread time to enter the driver.
+  const bool waits = absl::IsDeadlineExceeded(sync.HostWait(stream, absl::Milliseconds(20)));
+  std::exit(ok && waits ? 0 : 1);  // NOLINT(concurrency-mt-unsafe)
+}
+
+TEST(CudaRuntimeDeathTest, ExitWhileAReleaseWaitsBehindLongWorkIsClean) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(ExitBehindLongWork(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

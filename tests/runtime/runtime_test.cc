@@ -1,7 +1,10 @@
 #include "tidegate/runtime/runtime.h"
 
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <future>
+#include <iostream>
 #include <memory>
 #include <string>
 
@@ -39,6 +42,39 @@ TEST(RuntimeTest, BadDevicesAreRefused) {
   EXPECT_ERROR(Runtime::Open(DeviceChoice()), kInvalidArgument, "null");
   EXPECT_ERROR(Runtime::Open("host", {.granule = 5000_B}), kInvalidArgument, "granule");
   EXPECT_FALSE(Runtime::Open(DeviceChoice{Must(OpenHostBackend()), 1}).ok());
+}
+
+// Prints whether a device that is opened by name offers wake-ups, or why it cannot be opened.
+[[noreturn]] void ReportWakeUps(const char* device, const char* setting) {
+  if (setting == nullptr) {
+    unsetenv("TIDEGATE_CUDA_WAKE_UPS");
+  } else {
+    setenv("TIDEGATE_CUDA_WAKE_UPS", setting, 1);
+  }
+  if (const auto runtime = Runtime::Open(device); runtime.ok()) {
+    Backend& backend = (*runtime)->backend();
+    std::cerr << "wake-ups: " << backend.WakeOnCompletion(Must(backend.CreateEvent(0)), [] {});
+  } else {
+    std::cerr << runtime.status();
+  }
+  std::_Exit(0);
+}
+
+TEST(RuntimeDeathTest, TheEnvironmentTurnsCudasWakeUpsOff) {
+  // Each case is a new process, which finds the stand-in under the driver's name.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const char* const variable = std::getenv("LD_LIBRARY_PATH");
+  const std::string earlier = variable == nullptr ? "" : variable;
+  const std::string folder = std::filesystem::path(FakeCudaPath()).parent_path();
+  setenv("LD_LIBRARY_PATH", (folder + ":" + earlier).c_str(), 1);
+  const testing::ExitedWithCode ends(0);
+  for (const char* device : {"cuda", "auto"}) {
+    EXPECT_EXIT(ReportWakeUps(device, nullptr), ends, "wake-ups: 1");
+    EXPECT_EXIT(ReportWakeUps(device, "1"), ends, "wake-ups: 1");
+    EXPECT_EXIT(ReportWakeUps(device, "0"), ends, "wake-ups: 0");
+    EXPECT_EXIT(ReportWakeUps(device, "off"), ends, R"(TIDEGATE_CUDA_WAKE_UPS is "off")");
+  }
+  setenv("LD_LIBRARY_PATH", earlier.c_str(), 1);
 }
 
 TEST(RuntimeTest, OptionsReachThePoolAndTheArena) {
