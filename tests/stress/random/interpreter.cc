@@ -51,7 +51,7 @@ Interpreter::Interpreter(const Program& program, const Conditions& conditions)
       dice_(~program.sim.seed),
       sim_(SimBackend::Open(program.sim).value()),
       backend_(sim_),
-      budget_(program.budget, *this) {
+      budget_(program.sim.has_extents ? Bytes::Unlimited() : program.budget, *this) {
   sim_->FailCall(conditions.failing_call, conditions.failure);
   if (conditions.check) {
     backend_ = Checker::Create(backend_, {.on_race = [this](const Race& race) {

@@ -20,13 +20,13 @@ struct KindInfo {
 constexpr std::array kKinds = {TG_STEP_KINDS(TG_INFO)};
 #undef TG_INFO
 
-Program ChooseMachine(SplitMix64& dice) {
+Program ChooseMachine(SplitMix64& dice, bool has_extents) {
   Program program;
   SimOptions& sim = program.sim;
   sim.seed = dice.Next();
   sim.devices = dice.OneIn(4) ? 2 : 1;
   sim.granule = Bytes(256 << dice.Below(3));
-  sim.can_map = !dice.OneIn(4);
+  sim.can_map = !dice.OneIn(3);
   sim.host_accessible = dice.OneIn(4);
   program.budget = sim.granule * (2 + dice.Below(10));
   // Wrapped memory is outside the budget, so at times the device runs out first.
@@ -34,8 +34,14 @@ Program ChooseMachine(SplitMix64& dice) {
   program.evicts = dice.OneIn(2);
   program.ends_abruptly = dice.OneIn(3);
   program.separates_small_blocks = dice.OneIn(2);
-  // Half of all programs, since a quarter cannot map.
-  sim.has_extents = !dice.OneIn(3);
+  if (has_extents) {
+    sim.can_map = sim.has_extents = true;
+    // An extent takes a block of several granules, and a device of 128 or more. Small granules keep
+    // both cheap.
+    sim.granule = 256_B;
+    program.budget = sim.granule * (8 + dice.Below(8));
+    sim.memory = sim.granule * (128 + 64 * dice.Below(2));
+  }
   return program;
 }
 
@@ -65,14 +71,14 @@ void AddSteps(Program& program, SplitMix64& dice, size_t count, bool skewed) {
 
 Program Generate(uint64_t seed) {
   SplitMix64 dice(seed);
-  Program program = ChooseMachine(dice);
+  Program program = ChooseMachine(dice, /*has_extents=*/dice.OneIn(3));
   AddSteps(program, dice, 10 + dice.Below(70), /*skewed=*/true);
   return program;
 }
 
-Program GenerateWithEverything(uint64_t seed, size_t steps) {
+Program GenerateWithEverything(uint64_t seed, size_t steps, bool has_extents) {
   SplitMix64 dice(seed);
-  Program program = ChooseMachine(dice);
+  Program program = ChooseMachine(dice, has_extents);
   program.sim.devices = 2;
   program.sim.host_accessible = false;  // Or the arena would not pin.
   program.evicts = true;

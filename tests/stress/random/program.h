@@ -69,7 +69,8 @@ struct Program {
   static constexpr size_t kSlots = 5;
 
   SimOptions sim;
-  // Shared by all devices' pools.
+  // Shared by all devices' pools. Only a pool with no limit maps extents, so on devices that have
+  // them the limit comes and goes with the SetLimit steps.
   Bytes budget;
   bool separates_small_blocks = false;
   bool evicts = false;
@@ -81,7 +82,7 @@ struct Program {
 // Each seed has its own mix of steps, so that what a usual mix hides comes up too.
 Program Generate(uint64_t seed);
 // Every kind of step at its usual rate, on two devices. REQUIRES: as many steps as kinds.
-Program GenerateWithEverything(uint64_t seed, size_t steps);
+Program GenerateWithEverything(uint64_t seed, size_t steps, bool has_extents);
 
 std::string ToString(const Program& program);
 

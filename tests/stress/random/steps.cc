@@ -173,6 +173,8 @@ absl::Status Interpreter::Trim(const Step& /*step*/) {
 }
 
 absl::Status Interpreter::SetLimit(const Step& step) {
+  if (program_.sim.has_extents && step.variant % 3 == 0)
+    return budget_.SetLimit(Bytes::Unlimited());
   return budget_.SetLimit(step.variant % 2 == 0 ? program_.budget
                                                 : program_.budget - Bytes(step.size));
 }
