@@ -192,6 +192,44 @@ TEST_P(MappingTest, AResumeEvictsOnlyIfThatCanHelp) {
   Free(weights);
 }
 
+TEST_P(MappingTest, TimeoutsHoldWhileAnotherThreadResumes) {
+  Limit(kGranule);
+  const Allocation weights = Allocate(kGranule, a_);
+  Put(weights, 6, a_);
+  ASSERT_OK(pool_.Pause());
+  Pool other = Must(Pool::Create(sync_, budget_));
+  const Allocation cached = Must(other.AllocateSync(kGranule));
+  const Budget::EvictorId evictor = budget_.AddEvictor([&](Bytes) {
+    std::thread([&] {
+      EXPECT_ERROR(pool_.Pause(kPauseNoWait), kDeadlineExceeded, "another thread");
+      EXPECT_ERROR(pool_.Resume(absl::Milliseconds(1)), kDeadlineExceeded, "another thread");
+    }).join();
+    EXPECT_OK(other.Free(cached));
+    return kGranule;
+  });
+  EXPECT_OK(pool_.Resume());
+  budget_.RemoveEvictor(evictor);
+  EXPECT_EQ(ValueOf(Peek(weights, a_)), 6);
+  Free(weights);
+}
+
+TEST_P(MappingTest, APauseWaitsForOneThatIsUnderWay) {
+  const Allocation weights = Allocate(kGranule, a_);
+  const Point work = StartHostWork();
+  std::thread first([&] { EXPECT_OK(pool_.Pause({.uses = work})); });
+  while (!pool_.paused()) std::this_thread::yield();
+  std::thread second([&] {
+    EXPECT_OK(pool_.Pause({.timeout = absl::InfiniteDuration()}));
+    EXPECT_EQ(budget_.used(), 0_B);
+  });
+  EXPECT_ERROR(pool_.Pause({.timeout = absl::Milliseconds(1)}), kDeadlineExceeded,
+               "another thread");
+  EXPECT_OK(sync_->Complete(work));
+  first.join();
+  second.join();
+  Free(weights);
+}
+
 TEST_P(MappingTest, ARequestWaitsForAPauseThatIsUnderWay) {
   Limit(kGranule);
   const Allocation weights = Allocate(kGranule, a_);

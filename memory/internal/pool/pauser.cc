@@ -47,22 +47,45 @@ Pauser::~Pauser() {
   }
 }
 
-absl::Status Pauser::CheckCaller(const char* verb) const {
+bool Pauser::Turn::Take(Clock& clock, absl::Duration timeout) {
+  Backoff backoff(clock, given_, timeout);
+  while (!TryTake()) {
+    if (!backoff.Pause(/*will_be_notified=*/true)) return false;
+  }
+  return true;
+}
+
+void Pauser::Turn::Give() {
+  taken_.store(false, std::memory_order_release);
+  given_.Notify();
+}
+
+absl::StatusOr<absl::Duration> Pauser::TakeTurn(const char* verb, absl::Duration timeout) {
   TG_RETURN_IF_ERROR(locked_.process().Check());
-  if (!CallbackScope::active()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("a callback or evictor may not ", verb, " a pool, since that waits"));
+  if (CallbackScope::active()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a callback or evictor may not ", verb, " a pool, since that waits"));
+  }
+  if (turn_.TryTake()) return timeout;
+  Clock& clock = *sync_.options().clock;
+  const absl::Duration start = clock.Now();
+  if (turn_.Take(clock, timeout))
+    return std::max(timeout - (clock.Now() - start), absl::ZeroDuration());
+  return absl::DeadlineExceededError(
+      absl::StrCat("cannot ", verb, " the pool within ", absl::FormatDuration(timeout),
+                   ": another thread is pausing, resuming or trimming it"));
 }
 
 absl::Status Pauser::Pause(const PauseOptions& options) {
-  TG_RETURN_IF_ERROR(CheckCaller("pause"));
-  const MutexLock lock(mu_);
+  TG_ASSIGN_OR_RETURN(const absl::Duration timeout, TakeTurn("pause", options.timeout));
+  const absl::Cleanup give = [this] { turn_.Give(); };
+  turn_.AssertHeld();
   if (still_mapped_) return UnmapAll();
 
   pausing_ = true;
   const absl::Cleanup done = [this] { pausing_ = false; };
   TG_RETURN_IF_ERROR(placer_.Freeze());
-  absl::Status status = AwaitWork(options);
+  absl::Status status = AwaitWork(options.uses, timeout);
   if (status.ok() && options.keep) status = Save();
   if (!status.ok()) {
     // If this fails too, copies may still be reading the memory, so the pool stays frozen.
@@ -75,7 +98,7 @@ absl::Status Pauser::Pause(const PauseOptions& options) {
   return UnmapAll();
 }
 
-absl::Status Pauser::AwaitWork(const PauseOptions& options) {
+absl::Status Pauser::AwaitWork(const Fence& uses, absl::Duration timeout) {
   Fence work;
   {
     const SpinLockHolder lock(work_lock_);
@@ -89,12 +112,12 @@ absl::Status Pauser::AwaitWork(const PauseOptions& options) {
     }
   }
   for (const Stream& user : users) work.Add(sync_.Mark(user));
-  for (const Point point : options.uses) {
+  for (const Point point : uses) {
     if (sync_.StateOf(point) == PointState::kNeverIssued) return sync_.Query(point).status();
   }
-  work.Add(options.uses);
+  work.Add(uses);
   work.Add(copies_);
-  return sync_.HostWait(work, options.timeout);
+  return sync_.HostWait(work, timeout);
 }
 
 absl::Status Pauser::Save() {
@@ -129,15 +152,16 @@ absl::Status Pauser::UnmapAll() {
 }
 
 absl::Status Pauser::Resume(absl::Duration timeout) {
-  TG_RETURN_IF_ERROR(CheckCaller("resume"));
-  const MutexLock lock(mu_);
+  TG_ASSIGN_OR_RETURN(timeout, TakeTurn("resume", timeout));
+  const absl::Cleanup give = [this] { turn_.Give(); };
+  turn_.AssertHeld();
   if (!still_mapped_) return placer_.frozen() ? Thaw() : absl::OkStatus();
   TG_RETURN_IF_ERROR(UnmapAll());
 
   needed_ = Bytes();
   device_full_ = false;
-  const auto attempt = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return TryToMap(); };
-  const auto describe = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+  const auto attempt = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_) { return TryToMap(); };
+  const auto describe = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_) {
     return absl::StrCat(
         "cannot resume ", needed_ > Bytes() ? absl::StrCat(needed_) : std::string("a pool"), " in ",
         placer_.backing().traits().name, device_full_ ? ", which has no room for it" : "");
@@ -200,8 +224,9 @@ absl::Status Pauser::Thaw() {
 }
 
 void Pauser::Trim() {
-  if (!mu_.TryLock()) return;
-  const MutexLock lock(mu_, std::adopt_lock);
+  if (!turn_.TryTake()) return;
+  const absl::Cleanup give = [this] { turn_.Give(); };
+  turn_.AssertHeld();
   if (!still_mapped_ || saved_ == nullptr || !sync_.IsComplete(copies_)) return;
   saved_->KeepOnly(HeldRanges(locked_.Uses()));
   saved_size_ = saved_->size();
@@ -212,16 +237,6 @@ void Pauser::NoteWork(const Fence& work) {
   const size_t before = work_.size();
   work_.Add(work);
   if (work_.size() > before) work_.RemoveIf([this](Point p) { return sync_.IsComplete(p); });
-}
-
-std::optional<Ranges> Pauser::still_mapped() {
-  const MutexLock lock(mu_);
-  return still_mapped_;
-}
-
-Fence Pauser::copies() {
-  const MutexLock lock(mu_);
-  return copies_;
 }
 
 bool Pauser::IsHeld(const BlockUse& block) const {

@@ -23,7 +23,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "tidegate/base/internal/mutex.h"
+#include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/spin_lock.h"
 #include "tidegate/memory/internal/pool/budget_state.h"
 #include "tidegate/memory/internal/pool/locked_heap.h"
@@ -45,13 +45,13 @@ class Pauser {
   ~Pauser();
 
   // These are as in Pool.
-  absl::Status Pause(const PauseOptions& options) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::Status Resume(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status Pause(const PauseOptions& options) ABSL_LOCKS_EXCLUDED(turn_);
+  absl::Status Resume(absl::Duration timeout) ABSL_LOCKS_EXCLUDED(turn_);
   Bytes saved() const { return saved_size_; }
 
-  // Drops the saved contents of blocks that have been freed, unless another thread is pausing or
-  // resuming.
-  void Trim() ABSL_LOCKS_EXCLUDED(mu_);
+  // Drops the saved contents of blocks that have been freed, unless a pause or a resume is under
+  // way. An evictor may call it from inside Resume().
+  void Trim();
 
   // Makes later pauses wait for work that the heap does not know of, such as that of a blob's view.
   void NoteWork(const Fence& work) ABSL_LOCKS_EXCLUDED(work_lock_);
@@ -61,22 +61,41 @@ class Pauser {
 
   // For the pool's destructor: what is still mapped in spite of a pause, and the pauser's own work
   // on the memory. The first is unset if nothing has been unmapped.
-  std::optional<Ranges> still_mapped() ABSL_LOCKS_EXCLUDED(mu_);
-  Fence copies() ABSL_LOCKS_EXCLUDED(mu_);
+  std::optional<Ranges> still_mapped() const ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return still_mapped_;
+  }
+  Fence copies() const ABSL_NO_THREAD_SAFETY_ANALYSIS { return copies_; }
 
  private:
-  absl::Status CheckCaller(const char* verb) const;
-  absl::Status AwaitWork(const PauseOptions& options) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // The right to change the pauser's state. Its holder waits and runs evictors, so unlike a mutex
+  // it may be tried by the thread that has it, and a wait for it has a timeout.
+  class ABSL_LOCKABLE Turn {
+   public:
+    bool TryTake() { return !taken_.exchange(true, std::memory_order_acquire); }
+    // False if the timeout passes first.
+    bool Take(Clock& clock, absl::Duration timeout);
+    void Give();
+    void AssertHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {}
+
+   private:
+    std::atomic<bool> taken_ = false;
+    Notifier given_;
+  };
+
+  // Takes the turn, and returns what is left of the timeout.
+  absl::StatusOr<absl::Duration> TakeTurn(const char* verb, absl::Duration timeout);
+  absl::Status AwaitWork(const Fence& uses, absl::Duration timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
+  absl::Status Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   // Runs `submit` with a stream of its own, and waits for that stream.
   absl::Status RunCopies(absl::FunctionRef<absl::Status(StreamHandle)> submit)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   // Unmaps what is still mapped. After an error it can be called again.
-  absl::Status UnmapAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status UnmapAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   // Maps all that the blocks need, or nothing. Returns nothing if it did.
-  absl::StatusOr<std::optional<Shortfall>> TryToMap() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::StatusOr<std::optional<Shortfall>> TryToMap() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   // Lets the pool run again. REQUIRES: its memory is mapped and holds its contents.
-  absl::Status Thaw() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Thaw() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
 
   // Whether the block's contents matter: it is live, or a graph that uses it may be launched again.
   bool IsHeld(const BlockUse& block) const;
@@ -95,15 +114,15 @@ class Pauser {
   std::atomic<Bytes> saved_size_;
 
   // Held for the whole of a pause or a resume, and taken before the placer's lock.
-  Mutex mu_;
+  Turn turn_;
   // Set while the pool is paused. It is empty, except after an error or during a call.
-  std::optional<Ranges> still_mapped_ ABSL_GUARDED_BY(mu_);
-  std::unique_ptr<SavedContents> saved_ ABSL_GUARDED_BY(mu_);
+  std::optional<Ranges> still_mapped_ ABSL_GUARDED_BY(turn_);
+  std::unique_ptr<SavedContents> saved_ ABSL_GUARDED_BY(turn_);
   // The copies to and from `saved_`. They are complete unless waiting for them failed.
-  Fence copies_ ABSL_GUARDED_BY(mu_);
+  Fence copies_ ABSL_GUARDED_BY(turn_);
   // What the last attempt to resume needed, and whether the device itself refused it.
-  Bytes needed_ ABSL_GUARDED_BY(mu_);
-  bool device_full_ ABSL_GUARDED_BY(mu_) = false;
+  Bytes needed_ ABSL_GUARDED_BY(turn_);
+  bool device_full_ ABSL_GUARDED_BY(turn_) = false;
 
   SpinLock work_lock_;
   Fence work_ ABSL_GUARDED_BY(work_lock_);
