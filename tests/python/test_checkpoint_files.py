@@ -17,6 +17,7 @@ import torch
 import transformers
 from devices import DEVICE
 from isolation import isolated
+from tidegate.torch._mapped_files import MappedFile
 from torch import nn
 
 WIDTH, DEPTH = 512, 20
@@ -174,6 +175,18 @@ def test_a_save_with_no_room_beside_the_checkpoint_loses_nothing(tmp_path):
     assert caught.value.errno == errno.EFBIG
     assert (path.read_bytes() == old) is True and os.listdir(tmp_path) == [path.name]
     assert torch.equal(output_of(model), expected)
+
+
+@isolated
+def test_a_mapped_checkpoint_is_written_through_another_of_its_names(tmp_path):
+    path, link = tmp_path / "weights", tmp_path / "second name"
+    path.write_bytes(bytes([7]) * 8192)
+    os.link(path, link)
+    mapped = MappedFile(str(path)).storage(0, 8192)
+    assert not open_files(tmp_path)
+    link.write_bytes(b"new")
+    assert link.read_bytes() == b"new" and path.stat().st_size == 8192
+    assert mapped.tolist() == [7] * 8192
 
 
 @isolated

@@ -41,7 +41,10 @@ def _is_in_use(path: bytes, status: os.stat_result) -> bool:
             if os.path.samestat(os.fstat(int(descriptor)), status):
                 return True
     with open("/proc/self/maps", "rb") as maps:
-        return b" %b\n" % path in maps.read()
+        mappings = [line.rstrip(b"\n").split(maxsplit=5) for line in maps]
+    # The file may be mapped under another of its names. On Btrfs and overlays the device here is
+    # not the one that stat() gives, nor always the inode. A wrong match costs only a copy.
+    return any(int(fields[4]) == status.st_ino or fields[5:] == [path] for fields in mappings)
 
 
 def _replace_with_copy(path: bytes, status: os.stat_result) -> None:
