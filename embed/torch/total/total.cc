@@ -40,6 +40,14 @@ void ForgetTotalsInChild() {
   }
 }
 
+// The budget that the pool would have without a total. That is `earlier` while the pool has the
+// total's `limit`. Any other budget has been set since, as by a memory fraction.
+size_t AllocatorsBudget(tg_runtime* runtime, size_t limit, size_t earlier) {
+  tg_memory_stats stats = {.struct_size = sizeof(stats)};
+  if (tg_pool_stats(runtime, -1, &stats) != TG_OK) return earlier;
+  return stats.budget == limit ? earlier : stats.budget;
+}
+
 }  // namespace
 
 Total::Total(c10::Device device, Supply& supply, tg_runtime* runtime)
@@ -131,6 +139,7 @@ std::string Total::Explain(size_t size) { return ExplainTotal(*this, size); }
 
 void Total::SetLimit(size_t limit, size_t plan_above, size_t outside) {
   const std::scoped_lock lock(lock_);
+  budget_after_ = AllocatorsBudget(swapper_.runtime(), room_.limit(), budget_after_);
   room_.ShrinkTo(limit, nullptr);
   tg_status status = TG_OK;
   // The buffers may lie in more granules than they fill.
@@ -161,6 +170,7 @@ void Total::Join(size_t budget_after) {
 void Total::Leave() {
   const std::scoped_lock lock(lock_);
   if (--members_ > 0) return;
+  budget_after_ = AllocatorsBudget(swapper_.runtime(), room_.limit(), budget_after_);
   tg_pool_set_budget(swapper_.runtime(), -1, budget_after_);
   room_.SetLimit(kNoLimit, kNoLimit);
 }

@@ -103,7 +103,7 @@ class Total:
         try:
             self.set_limit(limit, is_explicit or (self.is_explicit and not is_first))
         except BaseException:
-            self.leave(member)
+            member.leave()
             raise
         if is_first:
             self.end_step()
@@ -111,14 +111,6 @@ class Total:
 
     def new_member(self, budget: int | None) -> "Member":
         return Member(self, budget, self._allocators_budget())
-
-    def leave(self, member: "Member") -> None:
-        """After the last member, the pool has the allocator's own budget again."""
-        allowed = self._allocators_budget()
-        member.leave()
-        # The memory fraction may have been set since the first member joined.
-        if not self.has_members and self.pool.budget() != allowed:
-            self.pool.runtime.set_budget(allowed)
 
     def set_limit(self, limit: int, is_explicit: bool) -> None:
         """Takes a result of limit_for()."""
@@ -258,6 +250,7 @@ class Member:
         call("total_join", total, self, c_uint64(budget or 0), c_uint64(budget_after))
 
     def leave(self) -> None:
+        """After the last member, the pool has the allocator's own budget again."""
         self._handle = None
 
     def take(self, storage: UntypedStorage, name: str, kept: bool) -> bool:

@@ -101,7 +101,7 @@ class TotalResidence(Residence):
         if budget != self.member.budget:
             former, self.member = self.member, self.total.new_member(budget)
             self._fingerprint = None
-            self.total.leave(former)
+            former.leave()
 
     def set_limit(self, model: nn.Module, total_budget: int | None, budget: int | None) -> None:
         """Changes the total, unless the model's weights alone rule either number out."""
@@ -153,7 +153,7 @@ class TotalResidence(Residence):
                         repoint(storage, Sources({}).on_device(storage, origin))
                 for weight in weights:
                     self._move_if_empty(weight.tensor, self._origin_of(weight))
-            self.total.leave(self.member)
+            self.member.leave()
             self.total.dissolve()
 
     def _place(self, weights: list[Weight], sources: Sources) -> None:
