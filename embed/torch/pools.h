@@ -89,9 +89,15 @@ class Pools {
 
   // Call it after allocating or freeing tagged memory. The peak of a sum is not the sum of the
   // peaks, so the peaks are taken over each period in which the tags' memory stands still.
-  void NoteChange() {
+  [[gnu::noinline]] void NoteChange() {
     const MutexLock lock(mu_);
     Update();
+  }
+
+  // Call it after allocating untagged memory.
+  void NoteAllocation() {
+    if (peaks_hidden_.load(std::memory_order_relaxed)) [[unlikely]]
+      NoteChange();
   }
 
   tg_memory_stats Stats() {
@@ -107,7 +113,7 @@ class Pools {
     Check(tg_pool_reset_peaks(runtime_, -1));
     if (!has_tags()) return;
     const MutexLock lock(mu_);
-    all_ = tagged_ = {};
+    all_ = own_ = tagged_ = {};
     Update();
   }
 
@@ -156,41 +162,46 @@ class Pools {
       to.*field += more.*field;
   }
 
-  // Raises the peaks of `to` to those of `own`, with the tags' memory on top.
-  static void RaisePeaks(tg_memory_stats& to, const tg_memory_stats& own,
-                         const tg_memory_stats& tagged) {
-    const auto raise = [](uint64_t& peak, uint64_t level) { peak = std::max(peak, level); };
-    raise(to.peak_live, own.peak_live + tagged.live);
-    raise(to.peak_allocated, own.peak_allocated + tagged.allocated);
-    raise(to.peak_active, own.peak_active + tagged.allocated + tagged.pending);
-    raise(to.peak_reserved, own.peak_reserved + tagged.reserved);
-    raise(to.peak_live_blocks, own.peak_live_blocks + tagged.live_blocks);
-  }
-
-  // Ends a period, and begins the next.
+  // Ends a period, and begins the next. It only reads the runtime's peaks, which have other
+  // readers.
   void Update() TG_LOCKS_REQUIRED(mu_) {
-    tg_memory_stats own = {.struct_size = sizeof(own)};
+    using S = tg_memory_stats;
+    S own = {.struct_size = sizeof(own)};
     tg_pool_stats(runtime_, -1, &own);
-    tg_pool_reset_peaks(runtime_, -1);
-    tg_memory_stats next = {.struct_size = sizeof(next)};
-    tg_pool_stats(runtime_, -1, &next);
-    const tg_memory_stats before = std::exchange(tagged_, resumed_);
+    const S before = std::exchange(tagged_, resumed_);
     for (const Tag* tag = newest(); tag != nullptr; tag = tag->older) Add(tagged_, StatsOf(*tag));
 
-    RaisePeaks(next, next, tagged_);
-    RaisePeaks(next, own, before);
-    RaisePeaks(next, all_, {});
+    S next = own;
     Add(next, tagged_);
+    bool hidden = false;
+    const auto follow = [&, &all = all_, &tagged = tagged_, &seen = own_](uint64_t S::* peak,
+                                                                          auto level) {
+      next.*peak = std::max(all.*peak, level(next));
+      // A peak that has changed was reached in this period.
+      if (own.*peak != seen.*peak) next.*peak = std::max(next.*peak, own.*peak + level(before));
+      hidden = hidden || own.*peak + level(tagged) > next.*peak;
+    };
+    follow(&S::peak_live, [](const S& s) { return s.live; });
+    follow(&S::peak_allocated, [](const S& s) { return s.allocated; });
+    follow(&S::peak_active, [](const S& s) { return s.allocated + s.pending; });
+    follow(&S::peak_reserved, [](const S& s) { return s.reserved; });
+    follow(&S::peak_live_blocks, [](const S& s) { return s.live_blocks; });
     all_ = next;
+    own_ = own;
+    peaks_hidden_.store(hidden, std::memory_order_relaxed);
   }
 
   tg_runtime* const runtime_;
   std::atomic<const Tag*> newest_ = nullptr;
+  // Whether a peak of the runtime's pool dates from when the tags held less. The sum can then reach
+  // a new peak without changing that one, so each allocation ends a period.
+  std::atomic<bool> peaks_hidden_ = false;
 
   Mutex mu_;
   std::forward_list<Tag> tags_ TG_GUARDED_BY(mu_);
-  // The figures of all pools, and of the tags' alone, at the last Update().
+  // The figures of all pools, of the runtime's own and of the tags', at the last Update().
   tg_memory_stats all_ TG_GUARDED_BY(mu_){};
+  tg_memory_stats own_ TG_GUARDED_BY(mu_){};
   tg_memory_stats tagged_ TG_GUARDED_BY(mu_){};
   // What resuming has added to the totals.
   tg_memory_stats resumed_ TG_GUARDED_BY(mu_){};

@@ -122,10 +122,51 @@ def test_mistakes_are_named():
         pause("cache", False)
     assert not tag_stats()["cache"].paused
 
-    handle = offload(torch.nn.Linear(4, 4), total_budget="64MiB", device=DEVICE)
-    with pytest.raises(Error, match="total budget"), tagged("cache"):
+
+def under_a_total(model):
+    return offload(model, total_budget="64MiB", device=DEVICE)
+
+
+@isolated
+def test_tags_and_totals_take_turns():
+    install()
+    model = torch.nn.Linear(4, 4)
+    handle = under_a_total(model)
+    with pytest.raises(Error, match="under a total budget"), tagged("cache"):
         pass
     handle.remove()
+
+    with tagged("cache"):
+        with pytest.raises(Error, match=r"in tagged\('cache'\)"):
+            under_a_total(model)
+        cache = new(4 * MIB, DEVICE).fill_(7)
+    for change, reserved in (pause, 0), (resume, 4 * MIB):
+        change()
+        assert tag_stats()["cache"].reserved_bytes == reserved
+        with pytest.raises(Error, match="the tag 'cache' holds memory"):
+            under_a_total(model)
+    assert holds(cache, 7)
+    del cache
+    assert under_a_total(model).stats()["total_budget_bytes"] == 64 * MIB
+
+
+@isolated
+def test_peaks_count_the_tags_and_leave_those_of_the_shared_pool_alone():
+    pool = install()
+    new(16 * MIB, DEVICE)
+    with tagged("cache"):
+        cache = new(12 * MIB, DEVICE)
+    assert pool.stats()["peak_live_bytes"] == 16 * MIB
+    # This is a peak of the sum, though not of the untagged memory.
+    new(8 * MIB, DEVICE)
+    del cache
+    assert pool.stats()["peak_live_bytes"] == 20 * MIB
+    # CuPy, Numba and RMM read these.
+    shared = pool.runtime.pool_stats()
+    assert shared.peak_live == 16 * MIB <= shared.peak_reserved
+    pool.reset_peaks()
+    new(2 * MIB, DEVICE)
+    assert pool.stats()["peak_live_bytes"] == 2 * MIB
 
 
 def free_and_allocate(inherited):

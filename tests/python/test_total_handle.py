@@ -364,6 +364,25 @@ def test_a_memory_fraction_outlasts_the_total():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("changed_again", [False, True])
+@isolated
+def test_a_memory_fraction_outlasts_a_model_that_is_collected(changed_again):
+    (pool,) = tidegate.torch.install_allocator(devices=[DEVICE]).values()
+    offload(models := [Net(depth=1)], "1GiB")
+    torch.cuda.set_per_process_memory_fraction(1 / 256)
+    allowed = pool.budget()
+    if changed_again:
+        offload(models, allowed // 2)
+        ones(4 * MIB)
+        torch.cuda.empty_cache()
+        assert pool.budget() <= allowed // 2
+    del models
+    gc.collect()
+    assert not list(tidegate.torch._total.totals())
+    assert pool.budget() == allowed
+
+
+@pytest.mark.gpu
 @isolated
 def test_a_graph_keeps_what_it_has_captured():
     offload(model := Net())

@@ -43,7 +43,7 @@ class CpuAllocator final : public c10::Allocator, public Supply {
   Pools& pools() { return pools_; }
 
   void SetTag(std::string tag) {
-    if (!tag.empty()) AddTag(tag);
+    if (!tag.empty()) pools_.FindOrAdd(tag);
     const int change = static_cast<int>(!tag.empty()) - static_cast<int>(!current_tag.empty());
     current_tag = std::move(tag);
     detours_ += change;
@@ -62,6 +62,7 @@ class CpuAllocator final : public c10::Allocator, public Supply {
     void* data = nullptr;
     const tg_status status = tg_pool_allocate_sync(runtime_, size, &data);
     if (status == TG_OK) {
+      pools_.NoteAllocation();
       c10::profiledCPUMemoryReporter().New(data, size);
     } else if (status == TG_FAILED_PRECONDITION || status == TG_DEVICE_FAILED) {
       if (!expired_.exchange(true)) ++detours_;
@@ -121,13 +122,6 @@ class CpuAllocator final : public c10::Allocator, public Supply {
     return data;
   }
 
-  const Tag& AddTag(const std::string& name) {
-    TORCH_CHECK(
-        overseer_ == nullptr,
-        "Tidegate: memory cannot be tagged under a total budget, which moves tensors itself");
-    return pools_.FindOrAdd(name);
-  }
-
   // FromPool() for when the runtime has expired, or some thread has a tag.
   [[gnu::noinline]] void* Detour(size_t size) {
     if (expired_) return nullptr;
@@ -136,7 +130,7 @@ class CpuAllocator final : public c10::Allocator, public Supply {
     if (tg_tag_create(runtime_, -1, current_tag.c_str()) != TG_OK) return FromPool(size);
     void* data = nullptr;
     const tg_status status =
-        tg_tag_allocate_sync(runtime_, AddTag(current_tag).name.c_str(), size, &data);
+        tg_tag_allocate_sync(runtime_, pools_.FindOrAdd(current_tag).name.c_str(), size, &data);
     if (status == TG_OUT_OF_MEMORY) ThrowOutOfMemory(size, tg_last_error());
     Check(status);
     pools_.NoteChange();

@@ -111,6 +111,8 @@ void* GpuPool::TryMakingRoom(size_t size, cudaStream_t stream, std::optional<Mem
   Overseer* const overseer = overseer_;
   // Nothing can be evicted during a capture, since that records events.
   if (overseer == nullptr || mempools_.capturing()) return TryAllocate(size, stream, route, tag);
+  // The overseer outlasts its total, and there are tags only while none is in force.
+  if (tag != nullptr) return TryAllocate(size, stream, route, tag);
   if (!route) return overseer->Allocate(size, stream);
   if (void* const address = TryAllocate(size, stream, route)) return address;
   // A mempool's blocks never move, but others can make way for them.
@@ -136,7 +138,11 @@ void* GpuPool::TryAllocate(size_t size, cudaStream_t stream, std::optional<Mempo
     status = tg_pool_allocate(runtime_, size, stream, &address);
   }
   if (status != TG_OUT_OF_MEMORY && status != TG_TIMEOUT) Check(status);
-  if (tag != nullptr) pools_.NoteChange();
+  if (tag != nullptr) {
+    pools_.NoteChange();
+  } else {
+    pools_.NoteAllocation();
+  }
   if (address != nullptr) NoteAllocation(address, size, stream, route.value_or(MempoolId()));
   return address;
 }
@@ -253,8 +259,6 @@ void GpuPool::CountTaggingThreads(int change) {
 }
 
 const Tag& GpuPool::AddTag(const std::string& name) {
-  TORCH_CHECK(overseer_ == nullptr,
-              "Tidegate: memory cannot be tagged under a total budget, which moves tensors itself");
   Start();
   return pools_.FindOrAdd(name);
 }
@@ -328,12 +332,14 @@ void GpuPool::SetMemoryFraction(double fraction) {
   const MutexLock lock(mu_);
   // A budget of 0 would mean none.
   wanted_budget_ = std::max<uint64_t>(1, fraction * device_memory_);
+  budget_is_due_ = true;
   ApplyBudget();
 }
 
 void GpuPool::ApplyBudget() {
-  if (!wanted_budget_) return;
+  if (!wanted_budget_ || !budget_is_due_) return;
   tg_status status = tg_pool_set_budget(runtime_, -1, *wanted_budget_);
+  budget_is_due_ = status != TG_OK;
   if (status == TG_OUT_OF_MEMORY)
     status = tg_pool_set_budget(runtime_, -1, pools_.Stats().reserved);
   Check(status);

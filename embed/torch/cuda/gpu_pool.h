@@ -46,8 +46,10 @@ class GpuPool final : public Supply {
   void* Allocate(size_t size, TorchStream stream) {
     void* address = nullptr;
     if (CanUseFastPath() && !stream.external &&
-        tg_pool_allocate(runtime_, size, stream.handle, &address) == TG_OK) [[likely]]
+        tg_pool_allocate(runtime_, size, stream.handle, &address) == TG_OK) [[likely]] {
+      pools_.NoteAllocation();
       return address;
+    }
     return AllocateSlowly(size, stream);
   }
 
@@ -148,6 +150,8 @@ class GpuPool final : public Supply {
   // The budget that the memory fraction asks for. It may be less than the live memory, which the
   // pool's real budget cannot be.
   std::optional<uint64_t> wanted_budget_ TG_GUARDED_BY(mu_);
+  // Whether the pool has yet to get that budget. Once it has, a total may lower it.
+  bool budget_is_due_ TG_GUARDED_BY(mu_) = false;
 };
 
 }  // namespace tidegate::pytorch

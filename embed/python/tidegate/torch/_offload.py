@@ -9,7 +9,7 @@ from torch import nn
 
 from tidegate._runtime import runtime_of
 from tidegate._tracer import open_tracer
-from tidegate.torch import _total
+from tidegate.torch import _tags, _total
 from tidegate.torch._budget import Policy
 from tidegate.torch._budget_handle import BudgetHandle
 from tidegate.torch._budget_residence import BudgetResidence
@@ -234,6 +234,7 @@ def _offload_module(options: Options, model: nn.Module, checkpoint: Path | None)
 
 
 def _open_total(device: torch.device, trace: bool) -> _total.Total:
+    _tags.check_no_tags(device)
     total = _total.open_total(device, trace)
     watch_borrowers()
     watch_steps()

@@ -5,12 +5,14 @@ import ctypes
 import dataclasses
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
+
+import torch
 
 from tidegate import _abi, _c
 from tidegate._errors import Error
-from tidegate.torch import _allocator, _extension
+from tidegate.torch import _allocator, _extension, _total
 
 _Kind = Literal["cpu", "cuda"]
 
@@ -18,6 +20,8 @@ _Kind = Literal["cpu", "cuda"]
 _known: dict[int, dict[str, set[_Kind]]] = {}
 # Each thread's present tag, under the name of the kind of device.
 _current = threading.local()
+# The process, kind of device and tag of each block of tagged() that any thread is in.
+_blocks: list[tuple[int, _Kind, str]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +66,39 @@ def _set_tag(kind: _Kind, tag: str) -> None:
 
 
 @contextlib.contextmanager
+def _excluding_totals(kind: _Kind, tag: str) -> Iterator[None]:
+    """A total moves tensors itself, and can neither count tagged ones nor make room for them."""
+    block = os.getpid(), kind, tag
+    with _total.changing:
+        for total in _total.totals():
+            if total.device.type == kind:
+                raise Error(
+                    f"memory cannot be tagged while {total.device} is under a total budget, which "
+                    "moves tensors itself. Call remove() on the models' handles first"
+                )
+        _blocks.append(block)
+    try:
+        yield
+    finally:
+        _blocks.remove(block)
+
+
+def check_no_tags(device: torch.device) -> None:
+    """Raises if tags rule out a total on the device. Hold `_total.changing`."""
+    refusal = f"{device} cannot have a total budget, which moves tensors itself,"
+    for process, kind, tag in list(_blocks):
+        if (process, kind) == (os.getpid(), device.type):
+            raise Error(f"{refusal} while a thread is in tagged({tag!r}). Leave that block first")
+    pool = _allocator.installed_pools().get("cpu" if device.type == "cpu" else device.index)
+    for tag in list(_tags()):
+        if pool is not None and _stats_of(tag, [pool]).live_bytes:
+            raise Error(
+                f"{refusal} while the tag {tag!r} holds memory there. Delete its tensors and "
+                "graphs first, or give offload() only a budget"
+            )
+
+
+@contextlib.contextmanager
 def tagged(tag: str | None, *, device: _Kind | None = None) -> Iterator[None]:
     """Tags the memory that this thread allocates in the block, so that it can be paused.
 
@@ -71,19 +108,20 @@ def tagged(tag: str | None, *, device: _Kind | None = None) -> Iterator[None]:
             allocator is installed for GPUs.
 
     Raises:
-        tidegate.Error: `install_allocator()` has not been called.
+        tidegate.Error: `install_allocator()` has not been called, or a total budget is in force.
     """
     if tag is not None:
         _check_name(tag)
     kind = _choose_kind(device)
     outer = getattr(_current, kind, "")
-    try:
-        _set_tag(kind, tag or "")
-        if tag is not None:
-            _tags().setdefault(tag, set()).add(kind)
-        yield
-    finally:
-        _set_tag(kind, outer)
+    with contextlib.nullcontext() if tag is None else _excluding_totals(kind, tag):
+        try:
+            _set_tag(kind, tag or "")
+            if tag is not None:
+                _tags().setdefault(tag, set()).add(kind)
+            yield
+        finally:
+            _set_tag(kind, outer)
 
 
 def _select(names: tuple[str, ...]) -> list[tuple[str, _Kind]]:
@@ -121,9 +159,9 @@ def resume(*tags: str) -> None:
         _extension.call(kind, f"tg_pytorch_{kind}_resume", _c.text(tag))
 
 
-def _stats_of(tag: str) -> TagStats:
+def _stats_of(tag: str, pools: Iterable[_allocator.Pool]) -> TagStats:
     paused, live, reserved, saved = False, 0, 0, 0
-    for pool in _allocator.installed_pools().values():
+    for pool in pools:
         info, stats = _abi.tg_tag_info(), _abi.tg_memory_stats()
         with contextlib.suppress(FileNotFoundError):  # This device does not have the tag.
             _c.api.tg_tag_describe(pool.runtime, -1, _c.text(tag), ctypes.byref(info))
@@ -137,4 +175,5 @@ def _stats_of(tag: str) -> TagStats:
 
 def tag_stats() -> dict[str, TagStats]:
     """Every tag that `tagged()` has been given, with its state and its sizes."""
-    return {tag: _stats_of(tag) for tag in list(_tags())}
+    pools = _allocator.installed_pools().values()
+    return {tag: _stats_of(tag, pools) for tag in list(_tags())}
