@@ -72,7 +72,8 @@ void AddSteps(Program& program, SplitMix64& dice, size_t count, bool skewed) {
 Program Generate(uint64_t seed) {
   SplitMix64 dice(seed);
   Program program = ChooseMachine(dice, /*has_extents=*/dice.OneIn(3));
-  AddSteps(program, dice, 10 + dice.Below(70), /*skewed=*/true);
+  // With no limit fewer steps are refused, so a shorter program does as much work.
+  AddSteps(program, dice, 10 + dice.Below(program.sim.has_extents ? 40 : 70), /*skewed=*/true);
   return program;
 }
 
