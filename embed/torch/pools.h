@@ -171,11 +171,13 @@ class Pools {
     const S before = std::exchange(tagged_, resumed_);
     for (const Tag* tag = newest(); tag != nullptr; tag = tag->older) Add(tagged_, StatsOf(*tag));
 
+    const S tagged = tagged_;
+    const S all = all_;
+    const S seen = std::exchange(own_, own);
     S next = own;
     Add(next, tagged_);
     bool hidden = false;
-    const auto follow = [&, &all = all_, &tagged = tagged_, &seen = own_](uint64_t S::* peak,
-                                                                          auto level) {
+    const auto follow = [&](uint64_t S::* peak, auto level) {
       next.*peak = std::max(all.*peak, level(next));
       // A peak that has changed was reached in this period.
       if (own.*peak != seen.*peak) next.*peak = std::max(next.*peak, own.*peak + level(before));
@@ -187,7 +189,6 @@ class Pools {
     follow(&S::peak_reserved, [](const S& s) { return s.reserved; });
     follow(&S::peak_live_blocks, [](const S& s) { return s.live_blocks; });
     all_ = next;
-    own_ = own;
     peaks_hidden_.store(hidden, std::memory_order_relaxed);
   }
 
