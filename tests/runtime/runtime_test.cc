@@ -44,6 +44,8 @@ TEST(RuntimeTest, BadDevicesAreRefused) {
   EXPECT_FALSE(Runtime::Open(DeviceChoice{Must(OpenHostBackend()), 1}).ok());
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs while the environment changes.
+
 // Prints whether a device that is opened by name offers wake-ups, or why it cannot be opened.
 [[noreturn]] void ReportWakeUps(const char* device, const char* setting) {
   if (setting == nullptr) {
@@ -76,6 +78,8 @@ TEST(RuntimeDeathTest, TheEnvironmentTurnsCudasWakeUpsOff) {
   }
   setenv("LD_LIBRARY_PATH", earlier.c_str(), 1);
 }
+
+// NOLINTEND(concurrency-mt-unsafe)
 
 TEST(RuntimeTest, OptionsReachThePoolAndTheArena) {
   const auto runtime = Must(Runtime::Open(
