@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "tidegate/memory/internal/pool/allocator.h"
 #include "tidegate/memory/internal/pool/pointer_map.h"
@@ -65,7 +66,7 @@ template <typename Use>
     Block*& link = maps_[index].LinkTo(address);
     if (link == nullptr) [[unlikely]]
       continue;
-    if (several && index != static_cast<size_t>(first)) last_shard = index;
+    if (several && std::cmp_not_equal(index, first)) last_shard = index;
     return use(shard, maps_[index], link);
   }
   return Result();

@@ -7,6 +7,7 @@
 #include "gtest/gtest.h"
 #include "tidegate/memory/pool.h"
 #include "tidegate/tests/fake_cuda/fake_cuda.h"
+#include "tidegate/tests/support/gate.h"
 #include "tidegate/tests/support/spy_backend.h"
 #include "tidegate/tests/support/status_matchers.h"
 
@@ -82,28 +83,45 @@ TEST_F(ExtentsTest, AHoleOfOneGranuleBetweenLargeBlocksGoesBack) {
   EXPECT_EQ(Trim(), 2_MiB);
 }
 
-TEST_F(ExtentsTest, ABlockThatReusesAnExtentKeepsOnlyThatOne) {
-  Free(Allocate(128_MiB));
-  Allocate(1_MiB);
-  EXPECT_EQ(Trim(), 96_MiB);
+TEST_F(ExtentsTest, ASmallBlockAtAFreedBlocksAddressKeepsOnlyItsGranule) {
+  const Allocation large = Allocate(128_MiB);
+  Free(large);
+  EXPECT_EQ(Allocate(1_KiB).data(), large.data());
+  Trim();
+  EXPECT_EQ(pool_.stats().reserved, 2_MiB);
+  EXPECT_EQ(pool_.stats().peak_reserved, 128_MiB);
 }
 
-TEST_F(ExtentsTest, ABudgetIsKeptToTheGranule) {
-  ASSERT_OK(budget_.SetLimit(4_GiB));
-  FragmentAfterOneLargeBlock(4_GiB);
-  Allocate(2_GiB);
-}
-
-TEST_F(ExtentsTest, HolesInHalfOfAFullDeviceCanStillBeGivenBack) {
+TEST_F(ExtentsTest, AllHolesInAFullDeviceCanBeGivenBack) {
   FragmentAfterOneLargeBlock(8_GiB);
-  Allocate(2_GiB);
+  Allocate(4_GiB);
 }
 
-TEST_F(ExtentsTest, LoweringTheBudgetGivesBackWholeExtents) {
+TEST_F(ExtentsTest, ALaterBudgetIsKeptToTheGranule) {
+  FragmentAfterOneLargeBlock(1_GiB);
+  EXPECT_OK(budget_.SetLimit(512_MiB));
+}
+
+TEST_F(ExtentsTest, ALargeBlockThatComesAndGoesIsMappedAgainOnlyOnce) {
   Free(Allocate(128_MiB));
+  Free(Allocate(128_MiB));
+  const int64_t before = spy_->calls();
+  Free(Allocate(128_MiB));
+  EXPECT_EQ(spy_->calls(), before);
+  EXPECT_EQ(pool_.stats().peak_reserved, 128_MiB);
+}
+
+TEST_F(ExtentsTest, ASpentExtentStaysMappedWhileItsWorkRuns) {
+  const Allocation large = Allocate(64_MiB);
+  Gate gate(*spy_, stream_.handle());
+  Free(large);
+  const Allocation next = Must(pool_.Allocate(64_MiB, stream_, {.timeout = absl::ZeroDuration()}));
+  live_.push_back(next);
+  EXPECT_EQ(pool_.stats().reserved, 128_MiB);
+  gate.Open();
   ASSERT_OK(sync_->HostWait(stream_));
-  ASSERT_OK(budget_.SetLimit(120_MiB));
-  EXPECT_EQ(budget_.used(), 96_MiB);
+  EXPECT_EQ(Allocate(1_MiB).data(), large.data());
+  EXPECT_EQ(pool_.stats().reserved, 66_MiB);
 }
 
 TEST_F(ExtentsTest, AMappingThatFailsHalfWayLeavesNothingMapped) {
@@ -118,12 +136,17 @@ TEST_F(ExtentsTest, AMappingThatFailsHalfWayLeavesNothingMapped) {
   Allocate(65_MiB);
 }
 
-TEST_F(ExtentsTest, ResumingMapsInExtentsToo) {
+TEST_F(ExtentsTest, ResumingMapsInExtentsEvenWithinABudget) {
+  ASSERT_OK(budget_.SetLimit(1_GiB));
   Allocate(1_GiB);
   ASSERT_OK(pool_.Pause({.keep = false}));
   const int64_t before = PhysicalAllocations();
   ASSERT_OK(pool_.Resume());
   EXPECT_EQ(PhysicalAllocations() - before, 32);
+  Free(Allocation(live_[0]));
+  Allocate(1_KiB);
+  Trim();
+  EXPECT_EQ(budget_.used(), 2_MiB);
 }
 
 TEST_F(ExtentsTest, RandomRequestsAndTrimsNeverCutAnExtent) {

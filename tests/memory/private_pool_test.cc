@@ -152,7 +152,6 @@ TEST_P(MemoryTest, AGraphDoesNotReuseAnInputFromARetiredStream) {
 
 TEST_P(MemoryTest, APrivatePoolKeepsNoMoreOfARetiredStreamsMemoryThanItUsed) {
   if (pool_.Range().value().empty()) GTEST_SKIP() << "a segment is given back only as a whole";
-  Limit(16 * kGranule);  // A pool with a budget maps no extents.
   const Allocation live = Allocate(4 * kGranule, a_);
   Free(Allocate(4 * kGranule, a_));
   Finish(a_);

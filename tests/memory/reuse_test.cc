@@ -257,6 +257,7 @@ TEST_P(MemoryTest, AfterASearchInVainLanesMergeOnceThePoolHasGrown) {
 }
 
 TEST_P(MemoryTest, PendingBlocksShareTheirEvents) {
+  Limit(kDeviceMemory);  // So that the first block gets no extents, which would be mapped again.
   // Each is over 1% of the pool, and the pool has room for all.
   constexpr int kBlocks = 80;
   Free(Allocate(kBlocks * kGranule, a_));

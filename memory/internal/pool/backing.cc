@@ -21,8 +21,7 @@ class DeviceBacking final : public Backing {
       : Backing(std::move(traits)),
         backend_(backend),
         device_(device),
-        mapping_unit_(info.can_map ? std::optional(info.granule) : std::nullopt),
-        has_extents_(info.has_extents) {}
+        mapping_unit_(info.can_map ? std::optional(info.granule) : std::nullopt) {}
 
   ~DeviceBacking() override {
     if (reservation_.empty() || mapped_ > Bytes()) return;
@@ -49,7 +48,7 @@ class DeviceBacking final : public Backing {
     return backend_.Allocate(device_, size);
   }
 
-  absl::Status Map(std::span<std::byte> run, const Ranges& blocks, Bytes limit) override {
+  absl::Status Map(std::span<std::byte> run, const Ranges& blocks) override {
     std::byte* done = run.data();
     const auto map_up_to = [&](std::byte* end, bool as_extent) {
       const Bytes size(end - done);
@@ -63,8 +62,8 @@ class DeviceBacking final : public Backing {
     };
     const auto map_all = [&] {
       for (const std::span<std::byte> extent :
-           has_extents_ ? extents().Plan(run, blocks, traits().granule, limit, traits().capacity)
-                        : Ranges()) {
+           traits().has_extents ? Extents::Plan(run, blocks, traits().granule, traits().capacity)
+                                : Ranges()) {
         TG_RETURN_IF_ERROR(map_up_to(extent.data(), /*as_extent=*/false));
         TG_RETURN_IF_ERROR(map_up_to(extent.data() + extent.size(), /*as_extent=*/true));
       }
@@ -91,7 +90,6 @@ class DeviceBacking final : public Backing {
   const int device_;
   // Unset if the device cannot map.
   const std::optional<Bytes> mapping_unit_;
-  const bool has_extents_;
   std::span<std::byte> reservation_;
   Bytes mapped_;
 };
@@ -194,7 +192,8 @@ absl::StatusOr<std::unique_ptr<Backing>> Backing::ForDevice(Backend& backend, in
                    .alignment = options.alignment,
                    .granule = granule,
                    .capacity = info.memory,
-                   .small_size = options.separate_small_blocks ? granule / 8 : Bytes()};
+                   .small_size = options.separate_small_blocks ? granule / 8 : Bytes(),
+                   .has_extents = info.has_extents};
   return std::make_unique<DeviceBacking>(backend, device, std::move(traits), info);
 }
 

@@ -37,6 +37,7 @@ class Backing {
     Bytes capacity;
     // Blocks up to this size are kept apart from larger ones, if memory is mapped on demand.
     Bytes small_size;
+    bool has_extents = false;
   };
 
   // Maps on demand if the device can and an address range is to be had; otherwise, segments.
@@ -65,10 +66,8 @@ class Backing {
 
   // Gets a segment.
   virtual absl::StatusOr<std::byte*> Allocate(Bytes size) = 0;
-  // Maps a run of the reserved addresses for `blocks`, which may reach beyond it. `limit` is the
-  // allocator's budget.
-  virtual absl::Status Map(std::span<std::byte> /*run*/, const Ranges& /*blocks*/,
-                           Bytes /*limit*/) {
+  // Maps a run of the reserved addresses. `blocks`, which may reach beyond it, can get extents.
+  virtual absl::Status Map(std::span<std::byte> /*run*/, const Ranges& /*blocks*/) {
     return absl::UnimplementedError("this memory comes in segments");
   }
   // REQUIRES: all work on the memory is complete, and the range cuts no extent.

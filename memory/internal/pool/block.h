@@ -59,7 +59,7 @@ struct alignas(64) Block {
   }
 
   // Updates `shared`. Call it after changing `others` or `users`.
-  void NoteSharing() { shared = born_private || !others.empty() || !users.empty(); }
+  void NoteSharing() { shared = born_private || has_extents || !others.empty() || !users.empty(); }
 
   // Merging with a neighbour reads only this first cache line of it, unless other streams used it.
   std::byte* address = nullptr;
@@ -73,10 +73,12 @@ struct alignas(64) Block {
   Block* next_free = nullptr;
   Lane* lane = nullptr;
   State state = State::kUnused;
-  // False only if `others` and `users` are empty.
+  // False only if `others` and `users` are empty, and the next two are false.
   bool shared = false;
   // Whether a live block was allocated in a private lane. Otherwise false.
   bool born_private = false;
+  // Whether a live block is mapped in extents. Otherwise false.
+  bool has_extents = false;
   uint16_t size_class = 0;
 
   // The work on the lane's own stream that may still use a freed block. The rest of its fence is in

@@ -5,15 +5,26 @@
 
 namespace tidegate::internal {
 
-Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granule, Bytes limit,
-                     Bytes capacity) const {
-  // Each extent has from `usual` granules to under twice as many, unless its block is smaller.
+namespace {
+
+// Each extent has from this many granules to under twice as many, unless its block is smaller.
+uint64_t UsualGranules(Bytes granule, Bytes capacity) {
+  return std::max<uint64_t>(std::min(32_MiB, capacity / 64).count() / granule.count(), 4);
+}
+
+}  // namespace
+
+Bytes Extents::LeastBlock(Bytes granule, Bytes capacity) {
+  return UsualGranules(granule, capacity) / 2 * granule;
+}
+
+Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granule,
+                     Bytes capacity) {
   const uint64_t unit = granule.count();
-  const uint64_t usual = std::min(32_MiB, capacity / 64).count() / unit;
+  const uint64_t usual = UsualGranules(granule, capacity);
   Ranges extents;
-  if (limit != Bytes::Unlimited() || usual < 2) return extents;
-  uint64_t allowed = Excess(capacity / 2, total_).count() / unit;
   for (const std::span<std::byte> block : blocks) {
+    if (Bytes(block.size()) < LeastBlock(granule, capacity)) continue;
     // The granules of the run that the block covers wholly.
     const ptrdiff_t offset = block.data() - run.data();
     const ptrdiff_t end = std::clamp<ptrdiff_t>(offset + std::ssize(block), 0, std::ssize(run));
@@ -22,8 +33,6 @@ Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granu
     if (last < first + 2) continue;
     for (uint64_t left = std::max<uint64_t>((last - first) / usual, 1); left > 0; --left) {
       const uint64_t granules = (last - first) / left;
-      if (granules > allowed) return extents;
-      allowed -= granules;
       extents.push_back(run.subspan(first * unit, granules * unit));
       first += granules;
     }
@@ -33,15 +42,16 @@ Ranges Extents::Plan(std::span<std::byte> run, const Ranges& blocks, Bytes granu
 
 void Extents::Add(std::span<std::byte> extent) {
   starts_[extent.data() + extent.size()] = extent.data();
-  total_ += Bytes(extent.size());
 }
 
 void Extents::Remove(std::span<std::byte> range) {
-  auto extent = starts_.upper_bound(range.data());
-  while (extent != starts_.end() && extent->first <= range.data() + range.size()) {
-    total_ -= Bytes(extent->first - extent->second);
-    extent = starts_.erase(extent);
-  }
+  starts_.erase(starts_.upper_bound(range.data()),
+                starts_.upper_bound(range.data() + range.size()));
+}
+
+bool Extents::Overlap(std::byte* begin, const std::byte* end) const {
+  const auto next = starts_.upper_bound(begin);
+  return next != starts_.end() && next->second < end;
 }
 
 std::byte* Extents::RoundDown(std::byte* address) const {

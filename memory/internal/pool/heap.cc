@@ -11,6 +11,12 @@ const Shard* ShardOf(const Block* block) {
   return block->lane != nullptr ? block->lane->shard : nullptr;
 }
 
+void ForEachPending(const Lane& lane, Heap::Visitor visit) {
+  for (const auto& [blocker, first] : lane.pending) {
+    for (Block* block = first; block != nullptr; block = block->next_free) visit(block);
+  }
+}
+
 }  // namespace
 
 Shard& Heap::AddShard(size_t index) {
@@ -241,11 +247,19 @@ void Heap::ForEachFreed(Visitor visit, const Lane* except) const {
   for (const auto& shard : shards_) {
     for (const auto& lane : shard->lanes()) {
       if (lane.get() != except) lane->index.ForEach(visit);
-      for (const auto& [blocker, first] : lane->pending) {
-        for (Block* block = first; block != nullptr; block = block->next_free) visit(block);
-      }
+      ForEachPending(*lane, visit);
     }
     if (shard->top() != nullptr) visit(shard->top());
+  }
+}
+
+void Heap::ForEachSpent(Visitor visit) const {
+  for (const auto& shard : shards_) {
+    const Lane* const lane = shard->spent_lane();
+    if (lane == nullptr) continue;
+    lane->index.ForEach(visit);
+    ForEachPending(*lane, visit);
+    if (shard->top() != nullptr && shard->top()->lane == lane) visit(shard->top());
   }
 }
 

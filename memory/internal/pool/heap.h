@@ -70,7 +70,8 @@ class Heap {
   // Turns a claim into one free block of `lane`, and returns it. REQUIRES: all of it is mapped, and
   // its fence is ordered on `lane`.
   Block* Adopt(const Claim& claim, Lane& lane);
-  // The same, but it merges with no neighbour, so the caller must Take() all of it.
+  // The same, but it merges with no neighbour, so the caller must Take() from it, and merge any
+  // rest.
   Block* AdoptAlone(const Claim& claim, Lane& lane);
   // Turns a claim into a hole, or forgets its segment. REQUIRES: its memory has gone back to the
   // system.
@@ -84,6 +85,8 @@ class Heap {
   void ForEachCandidate(Bytes size, Visitor visit) const;
   // Visits the free and the pending blocks, leaving out the free index of `except`.
   void ForEachFreed(Visitor visit, const Lane* except = nullptr) const;
+  // Visits the blocks of the spent lanes.
+  void ForEachSpent(Visitor visit) const;
   void ForEachBlock(absl::FunctionRef<void(const Block&)> visit);
 
   absl::Status CheckInvariants(Bytes mapped, Bytes pending);

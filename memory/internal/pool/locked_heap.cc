@@ -1,6 +1,7 @@
 #include "tidegate/memory/internal/pool/locked_heap.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace tidegate::internal {
 
@@ -75,7 +76,7 @@ absl::InlinedVector<Stream, 3> LockedHeap::UsersOf(const Block& block) {
 }
 
 bool LockedHeap::FreeShared(Shard& shard, Block* block, Bytes requested, Point own) {
-  if (block->born_private || !block->others.empty()) return false;
+  if (block->born_private || block->has_extents || !block->others.empty()) return false;
   for (const Stream& user : block->users) {
     const Point mark = user.TryMark();
     if (mark == Point() || mark.stream() == own.stream()) {
@@ -94,6 +95,7 @@ bool LockedHeap::FreeShared(Shard& shard, Block* block, Bytes requested, Point o
 
 bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   Block* const block = allocation.block_;
+  if (std::exchange(block->has_extents, false)) block->lane = &SpentLaneOf(*block->lane->shard);
   Point own;
   for (const Point point : fence) {
     // A graph may have taken over the slot of an older block's lane. That block is an input of the
@@ -114,6 +116,26 @@ bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   Shard& shard = *block->lane->shard;
   shard.counters().Remove(allocation.size_, block->size);
   return shard.Release(block);
+}
+
+Lane& LockedHeap::SpentLaneOf(Shard& shard) {
+  spent_ = Spent::kNew;
+  return shard.OpenSpentLane();
+}
+
+Ranges LockedHeap::MarkForExtents(Bytes least) {
+  Ranges marked;
+  HeapLock lock(*this);
+  for (const auto& shard : heap_.shards()) {
+    shard->records().ForEach([&](Block& block) {
+      if (block.state != Block::State::kLive || block.born_private || block.size < least) return;
+      block.has_extents = block.shared = true;
+      marked.emplace_back(block.address, block.end());
+    });
+  }
+  lock.Unlock();
+  std::ranges::sort(marked, {}, [](std::span<std::byte> range) { return range.data(); });
+  return marked;
 }
 
 void LockedHeap::AddRange(std::span<std::byte> range, Bytes small_size) {

@@ -24,6 +24,7 @@
 #include "tidegate/base/internal/spin_lock.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/internal/pool/budget_state.h"
+#include "tidegate/memory/internal/pool/extents.h"
 #include "tidegate/memory/internal/pool/heap.h"
 #include "tidegate/memory/internal/pool/memory_counters.h"
 #include "tidegate/memory/internal/pool/shard.h"
@@ -150,6 +151,17 @@ class ABSL_LOCKABLE LockedHeap {
   // While this is set, no block is handed out.
   void SetPaused(bool paused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { paused_ = paused; }
 
+  // --- Extents
+
+  // Whether a spent lane may hold extents, and if so, whether some came since the Placer waited.
+  enum class Spent : uint8_t { kNone, kAwaited, kNew };
+  Spent spent() const { return spent_.load(std::memory_order_relaxed); }
+  void SetSpent(Spent spent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { spent_ = spent; }
+  // Returns the lane for extents that have lost their block. REQUIRES: the shard's lock.
+  Lane& SpentLaneOf(Shard& shard);
+  // Notes that the live blocks from this size up are about to get extents, and lists them.
+  Ranges MarkForExtents(Bytes least) ABSL_LOCKS_EXCLUDED(this);
+
   // --- Reports
 
   MemoryStats stats() ABSL_LOCKS_EXCLUDED(this);
@@ -181,6 +193,7 @@ class ABSL_LOCKABLE LockedHeap {
 
   // Is taken before the shards' locks, and guards the list of them.
   alignas(128) SpinLock lock_;
+  std::atomic<Spent> spent_ = Spent::kNone;
   MemoryCounters counters_;
   Heap heap_;
 };

@@ -178,8 +178,7 @@ absl::Status Pauser::Resume(absl::Duration timeout) {
 
 absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
   TG_ASSIGN_OR_RETURN(const Bytes pending, placer_.ShedFrozen());
-  const std::vector<BlockUse> blocks = locked_.Uses();
-  const Ranges runs = RunsOf(blocks);
+  const Ranges runs = RunsOf(locked_.Uses());
   needed_ = Bytes();
   for (const std::span<std::byte> run : runs) needed_ += Bytes(run.size());
   device_full_ = false;
@@ -192,11 +191,11 @@ absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
     const Bytes lacking = Excess(needed_, budget_.headroom());
     return Shortfall{lacking, Excess(lacking, pending)};
   }
-  Ranges large;
-  for (const BlockUse& block : blocks) {
-    if (block.size > placer_.backing().traits().granule)
-      large.emplace_back(block.address, block.size.count());
-  }
+  const Backing::Traits& traits = placer_.backing().traits();
+  const Ranges large =
+      traits.has_extents
+          ? locked_.MarkForExtents(Extents::LeastBlock(traits.granule, traits.capacity))
+          : Ranges();
   Bytes left = needed_;
   for (const std::span<std::byte> run : runs) {
     if (absl::Status mapped = placer_.MapFrozen(run, large); !mapped.ok()) {

@@ -52,6 +52,7 @@ bool PlacementSearch::IsCheap(const Block* block, const LaneId& lane) const {
   const Readiness readiness = ReadinessOf(block, lane);
   if (readiness > Readiness::kOrdered) return false;
   if (IsHole(block)) return true;
+  if (HasExtents(block)) return false;
   // A thread that is allocating right now would soon take the memory back, and each time stops all.
   if (block->lane->shard->busy() && block->lane->slot() != lane.slot()) return false;
   // A small lane takes less than two granules in advance for its next blocks. Anything larger is
@@ -107,7 +108,9 @@ std::optional<Placement> PlacementSearch::PlaceAcrossLanes(Bytes size, const Lan
 
 std::optional<Placement> PlacementSearch::PlaceAnywhere(Bytes size, const LaneId& lane,
                                                         Bytes headroom) const {
-  const auto usable = [&](const Block* b) { return ReadinessOf(b, lane) <= Readiness::kAfterWait; };
+  const auto usable = [&](const Block* b) {
+    return ReadinessOf(b, lane) <= Readiness::kAfterWait && !HasExtents(b);
+  };
   return BestIn(AllRuns(usable, size), size, lane, headroom);
 }
 
@@ -177,6 +180,15 @@ std::vector<BlockRange> PlacementSearch::FindReleasable(Bytes wanted,
     wanted -= std::min(wanted, range.size());
   }
   ranges.resize(count);
+  return ranges;
+}
+
+std::vector<BlockRange> PlacementSearch::FindSpent() const {
+  std::vector<BlockRange> ranges;
+  heap_.ForEachSpent([&](Block* block) {
+    if (HasExtents(block) && ReadinessOf(block, LaneId()) == Readiness::kComplete)
+      ranges.push_back(Interior({block}));
+  });
   return ranges;
 }
 

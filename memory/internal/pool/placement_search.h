@@ -44,7 +44,7 @@ struct ReclaimEstimate {
 
 class PlacementSearch {
  public:
-  // Only FindReleasable() and EstimateReclaim() read the backing's extents.
+  // All but FindFreedBy() read the backing's extents.
   PlacementSearch(const Heap& heap, const SyncManager& sync, const Backing& backing)
       : heap_(heap),
         sync_(sync),
@@ -61,6 +61,12 @@ class PlacementSearch {
 
   // Returns ranges of up to about `wanted` bytes that can be given back now, outside `keep`.
   std::vector<BlockRange> FindReleasable(Bytes wanted, const BlockRange& keep) const;
+
+  // Returns the ranges with spent extents that can be given back now.
+  std::vector<BlockRange> FindSpent() const;
+  bool HasExtents(const Block* block) const {
+    return extents_.Overlap(block->address, block->end());
+  }
 
   // Returns the blocks that cover [begin, end) if the private lane has freed all of that range, and
   // otherwise none.

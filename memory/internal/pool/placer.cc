@@ -60,6 +60,7 @@ absl::Status Placer::Serve(Request request) {
     TG_ASSIGN_OR_RETURN(const bool met, TryIndex(request));
     if (met) return absl::OkStatus();
   }
+  if (locked_.spent() != LockedHeap::Spent::kNone) TG_RETURN_IF_ERROR(ReturnSpent(request));
   request.ceiling = traits().capacity;
   const auto attempt = [&] {
     const MutexLock lock(mu_);
@@ -88,6 +89,33 @@ absl::Status Placer::Serve(Request request) {
     return absl::ResourceExhaustedError(budget_->Explain(what));
   }
   return budget_->Serve({attempt, describe, this, request.options.timeout});
+}
+
+absl::Status Placer::ReturnSpent(const Request& request) {
+  constexpr absl::Duration kLongestWait = absl::Seconds(1);
+  // A private lane may be a capture's, during which the host must not wait.
+  const bool may_wait = !request.options.opportunistic && !request.lane.is_private();
+  Fence work;
+  HeapLock lock(locked_);
+  const bool waits = may_wait && locked_.spent() == LockedHeap::Spent::kNew;
+  if (waits) locked_.SetSpent(LockedHeap::Spent::kAwaited);
+  locked_.heap().ForEachSpent([&](const Block* block) { work.Add(block->fence()); });
+  lock.Unlock();
+  TG_RETURN_IF_ERROR(Poll(work));
+  work.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
+  if (waits) sync_->HostWait(work, std::min(kLongestWait, request.options.timeout)).IgnoreError();
+
+  const MutexLock placer_lock(mu_);
+  if (frozen()) return absl::OkStatus();
+  TG_ASSIGN_OR_RETURN(const Bytes released,
+                      Release([](const PlacementSearch& search) { return search.FindSpent(); }));
+  bool left = false;
+  lock.Lock();
+  const PlacementSearch after = search();
+  locked_.heap().ForEachSpent([&](const Block* block) { left |= after.HasExtents(block); });
+  if (!left) locked_.SetSpent(LockedHeap::Spent::kNone);
+  reuses_large_blocks_ |= left || released > Bytes();
+  return absl::OkStatus();
 }
 
 absl::Status Placer::ReserveOnce() {
@@ -240,13 +268,24 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
 
   lock.Lock();
   Lane& lane = request.shard->OpenLane(request.lane);
-  if (ready.value_or(false)) {
-    locked_.HandOut(request.lane, locked_.heap().Adopt(claim, lane), request.size,
-                    request.options.label, request.allocation);
-  } else {
-    locked_.heap().Restore(claim, &lane);
+  const bool has_extents = backing_->extents().Overlap(best->range.begin, best->range.end);
+  if (!ready.value_or(false)) {
+    locked_.heap().Restore(claim, has_extents ? &locked_.SpentLaneOf(*request.shard) : &lane);
+    return ready;
   }
-  return ready;
+  // A block with extents must start where they were planned for it.
+  Block* const free =
+      has_extents ? locked_.heap().AdoptAlone(claim, lane) : locked_.heap().Adopt(claim, lane);
+  locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
+  if (has_extents) {
+    Block* const block = LockedHeap::BlockOf(request.allocation);
+    block->has_extents = block->shared = true;
+    if (free != block) {
+      request.shard->Detach(free);
+      request.shard->MergeAndLink(free);
+    }
+  }
+  return true;
 }
 
 bool Placer::IsScattered(Bytes size) const {
@@ -259,13 +298,15 @@ bool Placer::IsScattered(Bytes size) const {
 absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, Bytes to_map) {
   if (!budget_->TryCharge(to_map)) return false;  // Another pool was quicker.
   const absl::Cleanup refund = [&] { budget_->Credit(to_map); };
-  const Ranges requested = {{claim.pieces.front().block->address, request.size.count()}};
+  // Within a budget, blocks are reused soon, and a graph reuses its own at once.
+  Ranges requested;
+  if (!reuses_large_blocks_ && budget_->limit() == Bytes::Unlimited() && !request.lane.is_private())
+    requested.emplace_back(claim.pieces.front().block->address, request.size.count());
   Fence fence;
   for (auto& [block, mapped] : claim.pieces) {
     fence.Add(block->fence());
     if (mapped) continue;
-    const absl::Status status =
-        backing_->Map({block->address, block->end()}, requested, budget_->limit());
+    const absl::Status status = backing_->Map({block->address, block->end()}, requested);
     TG_ASSIGN_OR_RETURN(mapped, NoteGrowth(request, block->size, status));
     if (!mapped) return false;
     to_map -= block->size;
@@ -309,12 +350,18 @@ absl::StatusOr<bool> Placer::NoteGrowth(Request& request, Bytes size, const absl
 }
 
 absl::StatusOr<Bytes> Placer::Release(Bytes wanted, const BlockRange& keep) {
+  return Release(
+      [&](const PlacementSearch& search) { return search.FindReleasable(wanted, keep); });
+}
+
+absl::StatusOr<Bytes> Placer::Release(
+    absl::FunctionRef<std::vector<BlockRange>(const PlacementSearch&)> find) {
   // The blocks leave the index before the lock is dropped, so that nobody allocates them. The
   // budget is credited only after the memory is gone.
   std::vector<std::pair<BlockRange, Claim>> claims;
   {
     const HeapLock lock(locked_);
-    for (const BlockRange& range : search().FindReleasable(wanted, keep)) {
+    for (const BlockRange& range : find(search())) {
       claims.emplace_back(range, locked_.heap().ClaimRange(range.first, range.begin, range.end));
     }
   }
@@ -398,7 +445,10 @@ absl::StatusOr<Bytes> Placer::Trim() {
   TG_RETURN_IF_ERROR(Poll(queued));
   queued.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
   sync_->HostWait(queued, kGrace).IgnoreError();
-  return Shrink(Bytes::Unlimited());
+  absl::StatusOr<Bytes> released = Shrink(Bytes::Unlimited());
+  const MutexLock lock(mu_);
+  reuses_large_blocks_ = false;
+  return released;
 }
 
 absl::StatusOr<Bytes> Placer::Shrink(Bytes wanted) {
@@ -465,7 +515,7 @@ absl::Status Placer::UnmapFrozen(std::span<std::byte> run) {
 absl::Status Placer::MapFrozen(std::span<std::byte> run, const Ranges& blocks) {
   const Bytes size(run.size());
   const MutexLock placer_lock(mu_);
-  TG_RETURN_IF_ERROR(backing_->Map(run, blocks, budget_->limit()));
+  TG_RETURN_IF_ERROR(backing_->Map(run, blocks));
   reserved_ += size;
   absent_ -= size;
   const HeapLock lock(locked_);

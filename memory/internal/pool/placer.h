@@ -112,6 +112,10 @@ class Placer final : public BudgetClient {
   // Allocates a new segment, for a backing that cannot map.
   absl::StatusOr<bool> TrySegment(Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  // Unmaps the spent extents, so that a request can have their addresses. It waits for their work,
+  // but only once and briefly. If that is not enough, the pool grows as it would around any pending
+  // block.
+  absl::Status ReturnSpent(const Request& request) ABSL_LOCKS_EXCLUDED(mu_);
   // Whether to search across lanes before growing. Blocks of different lanes do not merge, so when
   // much is free, it may be in pieces that would fit `size` together.
   bool IsScattered(Bytes size) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_, locked_);
@@ -125,6 +129,11 @@ class Placer final : public BudgetClient {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Gives up to about `wanted` free bytes outside `keep` back to the system, and returns how many.
   absl::StatusOr<Bytes> Release(Bytes wanted, const BlockRange& keep)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The same for the ranges that `find` returns.
+  absl::StatusOr<Bytes> Release(
+      absl::FunctionRef<std::vector<BlockRange>(const PlacementSearch&)> find)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Asks the driver about each point, so that what has finished becomes known as complete.
@@ -162,6 +171,9 @@ class Placer final : public BudgetClient {
   // The pool's size when a search across lanes last failed. That search visits every free block,
   // so the pool grows by 1/16 before it searches again.
   Bytes reserved_at_failed_search_ ABSL_GUARDED_BY(mu_);
+  // Whether an extent has been spent since the last Trim(). Large blocks then come and go, and
+  // would each be mapped twice, so they get no extents.
+  bool reuses_large_blocks_ ABSL_GUARDED_BY(mu_) = false;
   // It is read without the lock, but changes only under it.
   std::atomic<bool> frozen_ = false;
   // The bytes of the heap's blocks that a pause has unmapped.

@@ -38,6 +38,14 @@ Lane& Shard::OpenLane(const LaneId& id) {
   return lane;
 }
 
+Lane& Shard::OpenSpentLane() {
+  if (spent_ == nullptr) {
+    spent_ = lanes_.emplace_back(std::make_unique<Lane>()).get();
+    spent_->shard = this;
+  }
+  return *spent_;
+}
+
 void Shard::GiveToHost(const Lane& lane) {
   Lane& host = OpenLane(LaneId());
   records_.ForEach([&](Block& block) {
@@ -71,11 +79,11 @@ Block* Shard::MergeAndLink(Block* block) {
   return merged;
 }
 
-void Shard::MergeOthers(Block* block, Block* neighbour) {
-  block->others.Add(neighbour->others);
-  neighbour->others.Clear();
-  block->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
-  block->NoteSharing();
+void Shard::MergeOthers(Block* to, Block* from) {
+  to->others.Add(from->others);
+  from->others.Clear();
+  to->others.RemoveIf([this](Point point) { return sync_.IsComplete(point); });
+  to->NoteSharing();
 }
 
 bool Shard::DeferIfUnordered(Block* block) {

@@ -67,6 +67,9 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   // else.
   Lane& OpenLane(const LaneId& id);
   const std::vector<std::unique_ptr<Lane>>& lanes() const { return lanes_; }
+  // The lane for freed blocks that have extents. Nobody allocates from it.
+  Lane& OpenSpentLane();
+  const Lane* spent_lane() const { return spent_; }
 
   // --- Allocating and freeing
 
@@ -192,8 +195,8 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
     }
   }
 
-  // Moves the neighbour's `others` to `block`.
-  void MergeOthers(Block* block, Block* neighbour);
+  // Moves the `others` of one block to its neighbour.
+  void MergeOthers(Block* to, Block* from);
   // Makes the block pending and returns true, unless its fence is ordered on its lane.
   bool DeferIfUnordered(Block* block);
   // Moves all of the lane's blocks to the host's. REQUIRES: its slot's work is complete.
@@ -209,6 +212,7 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   const Listener& on_reclaim_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::vector<Lane*> lanes_with_pending_;
+  Lane* spent_ = nullptr;
   Fence pending_fence_;
   uint64_t pending_serial_ = 0;
   uint64_t watched_serial_ = 0;
