@@ -58,6 +58,8 @@ bundle_gpu_check() {
   for place in "${!GPU_CHECK_FILES[@]}"; do
     install "$(built "${GPU_CHECK_FILES[$place]}")" "$draft/$place"
   done
+  # This keeps the bundle within its limit. The test suites and the command keep their symbols.
+  binutils strip "$draft"/bin/{bench,make_checkpoint,thrust_scan,train_linear}
   bundle_libraries "$draft/lib" "$draft"/*/*
   check_stands_alone "$draft" "$draft"/{bin,stand-in}/*
   bundle_peers "$draft/peers"
