@@ -1,8 +1,10 @@
 """Tagged memory, which can be paused and resumed."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -295,3 +297,18 @@ def test_a_tag_covers_every_gpu_and_leaves_the_cpu_alone():
     assert all(holds(tensor, 4) for tensor in tensors)
     with pytest.raises(Error, match="would take its tag away"):
         tensors[0].untyped_storage()._share_cuda_()
+
+
+@gpu
+@isolated
+def test_a_model_that_transformers_loads_in_the_block_has_the_tag():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    install()
+    config = GPT2Config(n_layer=2, n_head=2, n_embd=32, vocab_size=64)
+    with tempfile.TemporaryDirectory() as folder:
+        GPT2LMHeadModel(config).save_pretrained(folder)
+        with tagged("weights"):
+            model = GPT2LMHeadModel.from_pretrained(folder, device_map=str(DEVICE))
+    assert tag_stats()["weights"].live_bytes >= sum(p.nbytes for p in model.parameters())
+    assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ

@@ -23,6 +23,7 @@ from tidegate.torch._host_memory import HostOptions, release_freed_memory
 from tidegate.torch._mapped_files import MappedFile, drop_read_only_pages, extent_of
 from tidegate.torch._pager import Pager, is_paged
 from tidegate.torch._raw_pointers import storage_of, watch_addresses
+from tidegate.torch._serial_loading import serial_loading
 from tidegate.torch._staging_file import StagingFile
 
 #: With less, a conversion's own temporaries would go to the disk and back.
@@ -194,16 +195,6 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original) if had_its_own else delattr(owner, name)
 
 
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ.update({name: before}) if before is not None else os.environ.pop(name, None)
-
-
 def _mapping_from_file(from_file: Callable[..., Any]) -> Callable[..., Any]:
     """safetensors and torch.load() map their files with this function."""
 
@@ -240,7 +231,7 @@ def loading(allowance: int, host: HostOptions, reads_gguf: bool = False) -> Iter
         if reads_gguf:
             stack.enter_context(_replaced(torch, "from_numpy", from_numpy_noting))
         # Otherwise transformers' threads convert every tensor at once.
-        stack.enter_context(_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"))
+        stack.enter_context(serial_loading())
         stack.callback(stager.finish)
         with stager:
             yield

@@ -13,6 +13,7 @@ import torch
 from tidegate import _abi, _c
 from tidegate._errors import Error
 from tidegate.torch import _allocator, _extension, _total
+from tidegate.torch._serial_loading import serial_loading
 
 _Kind = Literal["cpu", "cuda"]
 
@@ -114,7 +115,9 @@ def tagged(tag: str | None, *, device: _Kind | None = None) -> Iterator[None]:
         _check_name(tag)
     kind = _choose_kind(device)
     outer = getattr(_current, kind, "")
-    with contextlib.nullcontext() if tag is None else _excluding_totals(kind, tag):
+    excluding = contextlib.nullcontext() if tag is None else _excluding_totals(kind, tag)
+    # The weights that transformers' own threads loaded would get no tag.
+    with excluding, serial_loading():
         try:
             _set_tag(kind, tag or "")
             if tag is not None:
