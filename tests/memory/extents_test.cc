@@ -115,6 +115,7 @@ TEST_F(ExtentsTest, ASpentExtentStaysMappedWhileItsWorkRuns) {
   const Allocation large = Allocate(64_MiB);
   Gate gate(*spy_, stream_.handle());
   Free(large);
+  EXPECT_EQ(pool_.stats().pending, 0_B);
   const Allocation next = Must(pool_.Allocate(64_MiB, stream_, {.timeout = absl::ZeroDuration()}));
   live_.push_back(next);
   EXPECT_EQ(pool_.stats().reserved, 128_MiB);
@@ -122,6 +123,17 @@ TEST_F(ExtentsTest, ASpentExtentStaysMappedWhileItsWorkRuns) {
   ASSERT_OK(sync_->HostWait(stream_));
   EXPECT_EQ(Allocate(1_MiB).data(), large.data());
   EXPECT_EQ(pool_.stats().reserved, 66_MiB);
+}
+
+TEST_F(ExtentsTest, ASpentExtentOutlastsWhatItsStreamWaitedForAfterTheFree) {
+  const Stream reader = Must(sync_->NewStream("reader"));
+  const Allocation large = Allocate(64_MiB);
+  Gate gate(*spy_, reader.handle());
+  Free(large);
+  ASSERT_OK(sync_->HostWait(stream_));
+  ASSERT_OK(sync_->Wait(stream_, sync_->Mark(reader)));
+  live_.push_back(Must(pool_.Allocate(1_KiB, stream_, {.timeout = absl::ZeroDuration()})));
+  EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
 }
 
 TEST_F(ExtentsTest, AMappingThatFailsHalfWayLeavesNothingMapped) {

@@ -67,12 +67,13 @@ def test_the_checker_finds_a_missing_record_stream(allocator):
     import emulated_gpu
 
     use(allocator)
-    side, source, copy = torch.cuda.Stream(), new(20 * MIB).fill_(1), new(20 * MIB)
+    # A larger block would be unmapped before its reuse, and that race ends the process.
+    side, source, copy = torch.cuda.Stream(), new(8 * MIB).fill_(1), new(8 * MIB)
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         copy.copy_(source)
     del source
-    new(20 * MIB).fill_(2)
+    new(8 * MIB).fill_(2)
     assert emulated_gpu.take_races()
 
 

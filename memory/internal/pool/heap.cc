@@ -255,11 +255,12 @@ void Heap::ForEachFreed(Visitor visit, const Lane* except) const {
 
 void Heap::ForEachSpent(Visitor visit) const {
   for (const auto& shard : shards_) {
-    const Lane* const lane = shard->spent_lane();
-    if (lane == nullptr) continue;
-    lane->index.ForEach(visit);
-    ForEachPending(*lane, visit);
-    if (shard->top() != nullptr && shard->top()->lane == lane) visit(shard->top());
+    for (const auto& lane : shard->lanes()) {
+      if (!lane->spent) continue;
+      lane->index.ForEach(visit);
+      ForEachPending(*lane, visit);
+    }
+    if (shard->top() != nullptr && shard->top()->lane->spent) visit(shard->top());
   }
 }
 

@@ -31,6 +31,8 @@ struct LaneId {
   Point graph;
   // A stream or the host may have a second lane, for its small blocks.
   bool small = false;
+  // And a third, for its freed blocks that have extents. Nobody allocates from that one.
+  bool spent = false;
 };
 
 // The freed blocks of one stream slot.

@@ -95,7 +95,7 @@ bool LockedHeap::FreeShared(Shard& shard, Block* block, Bytes requested, Point o
 
 bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   Block* const block = allocation.block_;
-  if (std::exchange(block->has_extents, false)) block->lane = &SpentLaneOf(*block->lane->shard);
+  if (std::exchange(block->has_extents, false)) block->lane = &SpentLaneOf(*block->lane);
   Point own;
   for (const Point point : fence) {
     // A graph may have taken over the slot of an older block's lane. That block is an input of the
@@ -118,9 +118,9 @@ bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
   return shard.Release(block);
 }
 
-Lane& LockedHeap::SpentLaneOf(Shard& shard) {
+Lane& LockedHeap::SpentLaneOf(const Lane& lane) {
   spent_ = Spent::kNew;
-  return shard.OpenSpentLane();
+  return lane.shard->OpenLane({.stream = lane.stream, .spent = true});
 }
 
 Ranges LockedHeap::MarkForExtents(Bytes least) {

@@ -157,8 +157,9 @@ class ABSL_LOCKABLE LockedHeap {
   enum class Spent : uint8_t { kNone, kAwaited, kNew };
   Spent spent() const { return spent_.load(std::memory_order_relaxed); }
   void SetSpent(Spent spent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { spent_ = spent; }
-  // Returns the lane for extents that have lost their block. REQUIRES: the shard's lock.
-  Lane& SpentLaneOf(Shard& shard);
+  // Returns the spent lane of the same stream, which is about to get extents. REQUIRES: its shard's
+  // lock.
+  Lane& SpentLaneOf(const Lane& lane);
   // Notes that the live blocks from this size up are about to get extents, and lists them.
   Ranges MarkForExtents(Bytes least) ABSL_LOCKS_EXCLUDED(this);
 

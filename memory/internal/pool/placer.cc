@@ -97,9 +97,15 @@ absl::Status Placer::ReturnSpent(const Request& request) {
   const bool may_wait = !request.options.opportunistic && !request.lane.is_private();
   Fence work;
   HeapLock lock(locked_);
-  const bool waits = may_wait && locked_.spent() == LockedHeap::Spent::kNew;
+  const bool waits = locked_.spent() == LockedHeap::Spent::kNew;
+  if (waits && !may_wait) return absl::OkStatus();
   if (waits) locked_.SetSpent(LockedHeap::Spent::kAwaited);
-  locked_.heap().ForEachSpent([&](const Block* block) { work.Add(block->fence()); });
+  locked_.heap().ForEachSpent([&](Block* block) {
+    // Plain reuse would come after all that the stream has waited for since the free, and some
+    // programs rely on that. So unmapping does too.
+    if (waits) block->own = std::max(block->own, block->lane->stream.TryMark());
+    work.Add(block->fence());
+  });
   lock.Unlock();
   TG_RETURN_IF_ERROR(Poll(work));
   work.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
@@ -270,7 +276,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   Lane& lane = request.shard->OpenLane(request.lane);
   const bool has_extents = backing_->extents().Overlap(best->range.begin, best->range.end);
   if (!ready.value_or(false)) {
-    locked_.heap().Restore(claim, has_extents ? &locked_.SpentLaneOf(*request.shard) : &lane);
+    locked_.heap().Restore(claim, has_extents ? &locked_.SpentLaneOf(lane) : &lane);
     return ready;
   }
   // A block with extents must start where they were planned for it.

@@ -38,14 +38,6 @@ Lane& Shard::OpenLane(const LaneId& id) {
   return lane;
 }
 
-Lane& Shard::OpenSpentLane() {
-  if (spent_ == nullptr) {
-    spent_ = lanes_.emplace_back(std::make_unique<Lane>()).get();
-    spent_->shard = this;
-  }
-  return *spent_;
-}
-
 void Shard::GiveToHost(const Lane& lane) {
   Lane& host = OpenLane(LaneId());
   records_.ForEach([&](Block& block) {

@@ -67,9 +67,6 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   // else.
   Lane& OpenLane(const LaneId& id);
   const std::vector<std::unique_ptr<Lane>>& lanes() const { return lanes_; }
-  // The lane for freed blocks that have extents. Nobody allocates from it.
-  Lane& OpenSpentLane();
-  const Lane* spent_lane() const { return spent_; }
 
   // --- Allocating and freeing
 
@@ -169,11 +166,11 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
  private:
   // Streams' lanes have the even places in `by_position_`, and private lanes the odd ones.
   static size_t PositionOf(StreamId slot, bool small) {
-    return (static_cast<size_t>(slot) / kCount * 4) + (small ? 2 : 0);
+    return (static_cast<size_t>(slot) / kCount * 8) + (small ? 2 : 0);
   }
   static size_t PositionOf(const LaneId& id) {
-    return id.is_private() ? (2 * static_cast<size_t>(id.slot())) + 1
-                           : PositionOf(id.slot(), id.small);
+    if (id.is_private()) return (2 * static_cast<size_t>(id.slot())) + 1;
+    return PositionOf(id.slot(), id.small) + (id.spent ? 4 : 0);
   }
   Lane* LaneAt(size_t position) const {
     return position < by_position_.size() ? by_position_[position] : nullptr;
@@ -212,7 +209,6 @@ class ABSL_LOCKABLE alignas(128) Shard : public SpinLock {
   const Listener& on_reclaim_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::vector<Lane*> lanes_with_pending_;
-  Lane* spent_ = nullptr;
   Fence pending_fence_;
   uint64_t pending_serial_ = 0;
   uint64_t watched_serial_ = 0;
