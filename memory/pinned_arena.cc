@@ -26,7 +26,7 @@ absl::Status PinnedArena::Free(const Allocation& allocation, const Fence& uses,
   return allocator_->Free(allocation, uses, where);
 }
 
-absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->placer().Trim(); }
+absl::StatusOr<Bytes> PinnedArena::Trim() { return allocator_->mapper().Trim(); }
 
 MemoryStats PinnedArena::stats() const { return allocator_->locked_heap().stats(); }
 void PinnedArena::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }

@@ -45,18 +45,18 @@ absl::StatusOr<Fence> Pool::UsesOf(const Allocation& allocation) {
   return allocator_->UsesOf(allocation);
 }
 
-absl::StatusOr<Bytes> Pool::Trim() { return allocator_->placer().Trim(); }
+absl::StatusOr<Bytes> Pool::Trim() { return allocator_->mapper().Trim(); }
 
 absl::Status Pool::Pause(const PauseOptions& options) {
-  return allocator_->placer().pauser().Pause(options);
+  return allocator_->mapper().pauser().Pause(options);
 }
 
 absl::Status Pool::Resume(absl::Duration timeout) {
-  return allocator_->placer().pauser().Resume(timeout);
+  return allocator_->mapper().pauser().Resume(timeout);
 }
 
-bool Pool::paused() const { return allocator_->placer().frozen(); }
-Bytes Pool::saved() const { return allocator_->placer().pauser().saved(); }
+bool Pool::paused() const { return allocator_->mapper().frozen(); }
+Bytes Pool::saved() const { return allocator_->mapper().pauser().saved(); }
 
 MemoryStats Pool::stats() const { return allocator_->locked_heap().stats(); }
 absl::Status Pool::SetSmallBlockLimit(Bytes largest) {
@@ -69,14 +69,14 @@ absl::Status Pool::SetSmallBlockLimit(Bytes largest) {
 
 void Pool::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }
 
-std::vector<BlockInfo> Pool::Blocks() const { return allocator_->placer().Blocks(); }
-absl::StatusOr<std::span<std::byte>> Pool::Range() { return allocator_->placer().Range(); }
+std::vector<BlockInfo> Pool::Blocks() const { return allocator_->mapper().Blocks(); }
+absl::StatusOr<std::span<std::byte>> Pool::Range() { return allocator_->mapper().Range(); }
 
 int Pool::device() const { return allocator_->backing().traits().device.value_or(0); }
 Bytes Pool::granule() const { return allocator_->backing().traits().granule; }
 Budget Pool::budget() const { return allocator_->budget(); }
 SyncManager& Pool::sync() const { return *allocator_->sync(); }
 
-absl::Status Pool::CheckInvariants() const { return allocator_->placer().CheckInvariants(); }
+absl::Status Pool::CheckInvariants() const { return allocator_->mapper().CheckInvariants(); }
 
 }  // namespace tidegate

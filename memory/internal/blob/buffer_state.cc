@@ -88,7 +88,7 @@ absl::StatusOr<OpenUse> BufferState::Open(const Buffer& buffer, const Use& use) 
     return absl::FailedPreconditionError(absl::StrCat("the processor cannot ", Verb(use.access),
                                                       " ", state.Name(), ". Copy it instead."));
   }
-  if (state.allocator_ != nullptr && state.allocator_->placer().frozen()) {
+  if (state.allocator_ != nullptr && state.allocator_->mapper().frozen()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "cannot ", Verb(use.access), " ", state.Name(), ": its pool is paused. Resume it first."));
   }
@@ -147,7 +147,7 @@ void BufferState::TellPool(const Use& use, const Fence& work) const {
   if (allocator_ == nullptr || !device_) return;
   const auto is_own = [this](Point point) { return point.stream() == allocated_on_.id(); };
   if (use.stream == allocated_on_ && std::ranges::all_of(work, is_own)) return;
-  allocator_->placer().pauser().NoteWork(work);
+  allocator_->mapper().pauser().NoteWork(work);
 }
 
 void BufferState::RemoveOpenUse(const Use& use) {

@@ -39,7 +39,7 @@ std::shared_ptr<Allocator> Allocator::Create(std::shared_ptr<SyncManager> sync, 
                                              std::unique_ptr<Backing> backing) {
   auto allocator =
       std::make_shared<Allocator>(std::move(sync), std::move(budget), std::move(backing));
-  allocator->budget_.state_->AddClient(std::shared_ptr<Placer>(allocator, &allocator->placer_));
+  allocator->budget_.state_->AddClient(std::shared_ptr<Mapper>(allocator, &allocator->mapper_));
   return allocator;
 }
 
@@ -49,7 +49,8 @@ Allocator::Allocator(std::shared_ptr<SyncManager> sync, Budget budget,
       budget_(std::move(budget)),
       device_(backing->traits().device.value_or(0)),
       locked_(*sync_, *budget_.state_, backing->traits().alignment),
-      placer_(sync_, budget_.state_, std::move(backing), locked_) {
+      mapper_(sync_, budget_.state_, std::move(backing), locked_),
+      placer_(*sync_, *budget_.state_, locked_, mapper_) {
   if (!locked_.annotating()) return;
   locked_.heap().ListenForReclaims([this](const std::byte* address, Bytes size) {
     Notify({.what = Notice::What::kFreeCompleted, .address = address, .size = size});
@@ -102,7 +103,7 @@ absl::StatusOr<Allocation> Allocator::AllocateAt(std::byte* address, Bytes size,
   Shard& shard = locked_.OpenShard(lane);
   while (true) {
     HeapLock lock(locked_);
-    TG_RETURN_IF_ERROR(placer_.CheckNotFrozen());
+    TG_RETURN_IF_ERROR(mapper_.CheckNotFrozen());
     Heap& heap = locked_.heap();
     const std::vector<Block*> freed =
         PlacementSearch(heap, *sync_, backing()).FindFreedBy(lane, address, end);

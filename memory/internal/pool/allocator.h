@@ -2,7 +2,8 @@
 // and the tracer of it, and passes it to one of two parts:
 //
 //   LockedHeap  the fast path: blocks that are already free, under their stream's spin lock
-//   Placer      the slow path: polling, growing, merging and unmapping, under a mutex
+//   Placer      the slow path: polling, growing and merging, under the mutex of the Mapper, which
+//               gets memory from the system and gives it back
 //
 // A pool and an arena differ only in their Backing, and in that the arena allocates for the host,
 // which can reuse memory only after its work is complete. An unset Stream stands for the host here.
@@ -23,6 +24,7 @@
 #include "tidegate/memory/budget.h"
 #include "tidegate/memory/internal/pool/backing.h"
 #include "tidegate/memory/internal/pool/locked_heap.h"
+#include "tidegate/memory/internal/pool/mapper.h"
 #include "tidegate/memory/internal/pool/placer.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -60,11 +62,11 @@ class Allocator {
   absl::Status FreeWithUsers(const Allocation& allocation, Fence uses, std::source_location where);
 
   LockedHeap& locked_heap() { return locked_; }
-  Placer& placer() { return placer_; }
+  Mapper& mapper() { return mapper_; }
 
   const std::shared_ptr<SyncManager>& sync() const { return sync_; }
   const Budget& budget() const { return budget_; }
-  const Backing& backing() const { return placer_.backing(); }
+  const Backing& backing() const { return mapper_.backing(); }
   const ProcessStamp& process() const { return locked_.process(); }
 
  private:
@@ -86,6 +88,7 @@ class Allocator {
   const Budget budget_;
   const int device_;
   LockedHeap locked_;
+  Mapper mapper_;
   Placer placer_;
 };
 

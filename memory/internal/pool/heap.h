@@ -1,7 +1,7 @@
 // The layout of a pool's or an arena's memory: which shard has each block, and where the holes are.
 //
 // The heap is only bookkeeping: it makes no driver call and takes no lock. LockedHeap holds every
-// shard's lock around these calls, and Placer makes the driver calls.
+// shard's lock around these calls, and Mapper makes the driver calls.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_HEAP_H_

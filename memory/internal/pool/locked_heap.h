@@ -142,7 +142,7 @@ class ABSL_LOCKABLE LockedHeap {
   // reuse it at once.
   bool Free(const Allocation& allocation, const Fence& fence);
 
-  // --- For the Placer, which changes the layout
+  // --- For the Placer and the Mapper, which change the layout
 
   Heap& heap() ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { return heap_; }
   MemoryCounters& counters() ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { return counters_; }
@@ -153,7 +153,7 @@ class ABSL_LOCKABLE LockedHeap {
 
   // --- Extents
 
-  // Whether a spent lane may hold extents, and if so, whether some came since the Placer waited.
+  // Whether a spent lane may hold extents, and if so, whether some came since the Mapper waited.
   enum class Spent : uint8_t { kNone, kAwaited, kNew };
   Spent spent() const { return spent_.load(std::memory_order_relaxed); }
   void SetSpent(Spent spent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { spent_ = spent; }

@@ -9,7 +9,7 @@
 #include "tidegate/base/internal/blocking.h"
 #include "tidegate/base/internal/leak.h"
 #include "tidegate/base/status.h"
-#include "tidegate/memory/internal/pool/placer.h"
+#include "tidegate/memory/internal/pool/mapper.h"
 
 namespace tidegate::internal {
 namespace {
@@ -84,7 +84,7 @@ absl::Status Pauser::Pause(const PauseOptions& options) {
 
   pausing_ = true;
   const absl::Cleanup done = [this] { pausing_ = false; };
-  TG_RETURN_IF_ERROR(placer_.Freeze());
+  TG_RETURN_IF_ERROR(mapper_.Freeze());
   absl::Status status = AwaitWork(options.uses, timeout);
   if (status.ok() && options.keep) status = Save();
   if (!status.ok()) {
@@ -127,13 +127,13 @@ absl::Status Pauser::Save() {
   if (held.empty()) return absl::OkStatus();
   AnnounceCopies(blocks);
   saved_ = std::make_unique<SavedContents>(sync_.backend(),
-                                           kGranulesInAChunk * placer_.backing().traits().granule);
+                                           kGranulesInAChunk * mapper_.backing().traits().granule);
   return RunCopies([&, &saved = *saved_](StreamHandle on) { return saved.Save(held, on); });
 }
 
 absl::Status Pauser::RunCopies(absl::FunctionRef<absl::Status(StreamHandle)> submit) {
   TG_ASSIGN_OR_RETURN(const Stream stream,
-                      sync_.NewStream("pause", placer_.backing().traits().device.value_or(0)));
+                      sync_.NewStream("pause", mapper_.backing().traits().device.value_or(0)));
   absl::Status status = submit(stream.handle());
   copies_ = sync_.Mark(stream);
   // The copies wait for nothing else, so they need no timeout.
@@ -145,7 +145,7 @@ absl::Status Pauser::RunCopies(absl::FunctionRef<absl::Status(StreamHandle)> sub
 absl::Status Pauser::UnmapAll() {
   TG_RETURN_IF_ERROR(sync_.HostWait(copies_));
   for (Ranges& runs = *still_mapped_; !runs.empty(); runs.pop_back()) {
-    TG_RETURN_IF_ERROR(WithContext(placer_.UnmapFrozen(runs.back()),
+    TG_RETURN_IF_ERROR(WithContext(mapper_.UnmapFrozen(runs.back()),
                                    "the pool is paused, but still has some of its memory"));
   }
   return absl::OkStatus();
@@ -155,7 +155,7 @@ absl::Status Pauser::Resume(absl::Duration timeout) {
   TG_ASSIGN_OR_RETURN(timeout, TakeTurn("resume", timeout));
   const absl::Cleanup give = [this] { turn_.Give(); };
   turn_.AssertHeld();
-  if (!still_mapped_) return placer_.frozen() ? Thaw() : absl::OkStatus();
+  if (!still_mapped_) return mapper_.frozen() ? Thaw() : absl::OkStatus();
   TG_RETURN_IF_ERROR(UnmapAll());
 
   needed_ = Bytes();
@@ -164,9 +164,9 @@ absl::Status Pauser::Resume(absl::Duration timeout) {
   const auto describe = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_) {
     return absl::StrCat(
         "cannot resume ", needed_ > Bytes() ? absl::StrCat(needed_) : std::string("a pool"), " in ",
-        placer_.backing().traits().name, device_full_ ? ", which has no room for it" : "");
+        mapper_.backing().traits().name, device_full_ ? ", which has no room for it" : "");
   };
-  absl::Status status = budget_.Serve({attempt, describe, &placer_, timeout});
+  absl::Status status = budget_.Serve({attempt, describe, &mapper_, timeout});
   if (status.ok() && saved_ != nullptr) {
     const Ranges held = HeldRanges(locked_.Uses());
     status = RunCopies([&, &saved = *saved_](StreamHandle on) { return saved.Restore(held, on); });
@@ -177,7 +177,7 @@ absl::Status Pauser::Resume(absl::Duration timeout) {
 }
 
 absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
-  TG_ASSIGN_OR_RETURN(const Bytes pending, placer_.ShedFrozen());
+  TG_ASSIGN_OR_RETURN(const Bytes pending, mapper_.ShedFrozen());
   const Ranges runs = RunsOf(locked_.Uses());
   needed_ = Bytes();
   for (const std::span<std::byte> run : runs) needed_ += Bytes(run.size());
@@ -185,20 +185,20 @@ absl::StatusOr<std::optional<Shortfall>> Pauser::TryToMap() {
   if (Excess(needed_, pending) > budget_.limit()) {
     // Evicting could not help, so nothing is evicted.
     return absl::ResourceExhaustedError(budget_.Explain(
-        absl::StrCat("cannot resume ", needed_, " in ", placer_.backing().traits().name)));
+        absl::StrCat("cannot resume ", needed_, " in ", mapper_.backing().traits().name)));
   }
   if (!budget_.TryCharge(needed_)) {
     const Bytes lacking = Excess(needed_, budget_.headroom());
     return Shortfall{lacking, Excess(lacking, pending)};
   }
-  const Backing::Traits& traits = placer_.backing().traits();
+  const Backing::Traits& traits = mapper_.backing().traits();
   const Ranges large =
       traits.has_extents
           ? locked_.MarkForExtents(Extents::LeastBlock(traits.granule, traits.capacity))
           : Ranges();
   Bytes left = needed_;
   for (const std::span<std::byte> run : runs) {
-    if (absl::Status mapped = placer_.MapFrozen(run, large); !mapped.ok()) {
+    if (absl::Status mapped = mapper_.MapFrozen(run, large); !mapped.ok()) {
       budget_.Credit(left);
       if (!absl::IsResourceExhausted(mapped)) return mapped;
       // The device does not say how much it lacks. All that is left to map is sure to be enough.
@@ -218,7 +218,7 @@ absl::Status Pauser::Thaw() {
   still_mapped_.reset();
   saved_ = nullptr;
   saved_size_ = Bytes();
-  placer_.Thaw();
+  mapper_.Thaw();
   return absl::OkStatus();
 }
 
@@ -265,7 +265,7 @@ void Pauser::AnnounceOwners(bool remapped) const {
                               block.address, block.size, std::nullopt, block.label, here});
     if (!block.live) continue;
     sync_.backend().Notify({Notice::What::kAllocated, std::nullopt, block.label, here,
-                            placer_.backing().traits().device, block.address, block.size});
+                            mapper_.backing().traits().device, block.address, block.size});
   }
 }
 

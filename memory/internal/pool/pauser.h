@@ -33,13 +33,13 @@
 
 namespace tidegate::internal {
 
-class Placer;
+class Mapper;
 
 class Pauser {
  public:
   // All four must outlive it.
-  Pauser(SyncManager& sync, BudgetState& budget, LockedHeap& locked, Placer& placer)
-      : sync_(sync), budget_(budget), locked_(locked), placer_(placer) {}
+  Pauser(SyncManager& sync, BudgetState& budget, LockedHeap& locked, Mapper& mapper)
+      : sync_(sync), budget_(budget), locked_(locked), mapper_(mapper) {}
   Pauser(const Pauser&) = delete;
   Pauser& operator=(const Pauser&) = delete;
   ~Pauser();
@@ -108,12 +108,12 @@ class Pauser {
   SyncManager& sync_;
   BudgetState& budget_;
   LockedHeap& locked_;
-  Placer& placer_;
+  Mapper& mapper_;
 
   std::atomic<bool> pausing_ = false;
   std::atomic<Bytes> saved_size_;
 
-  // Held for the whole of a pause or a resume, and taken before the placer's lock.
+  // Held for the whole of a pause or a resume, and taken before the mapper's lock.
   Turn turn_;
   // Set while the pool is paused. It is empty, except after an error or during a call.
   std::optional<Ranges> still_mapped_ ABSL_GUARDED_BY(turn_);
