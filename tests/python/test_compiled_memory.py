@@ -1,5 +1,6 @@
 """A compiled model stays within a total, and on the CPU within the memory that it was given."""
 
+import ctypes
 import gc
 
 import inductor
@@ -10,6 +11,8 @@ import totals
 from compiling import Net, compiled_so_far, each_block, inputs, train, whole
 from devices import DEVICE
 from isolation import isolated
+
+M_MMAP_THRESHOLD = -3
 
 
 def size_of(model):
@@ -58,6 +61,8 @@ def test_inference_under_a_total_stores_each_weight_once():
 @pytest.mark.cpu("it measures the process's memory")
 @isolated
 def test_the_homes_of_what_generated_kernels_read_stay_out_of_memory():
+    # Otherwise glibc keeps some freed activations, by chance, and those would count as homes.
+    assert ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10) == 1
     inductor.prepare()
     shape = 8192, 128
     model = Net(24, *shape)

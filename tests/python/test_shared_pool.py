@@ -93,7 +93,6 @@ def test_the_gpu_check_passes(tmp_path):
 def test_the_libtorch_example_computes_within_its_budget(tmp_path):
     # The headers as the tarball has them.
     (tmp_path / "tidegate").symlink_to(ROOT / "embed")
-    (tmp_path / "libtidegate.so.0").symlink_to(_c.PATH)
     folder, compiler = Path(torch.__file__).parent, os.environ["CXX"]
     includes = [tmp_path, folder / "include", *_headers.cuda_headers(torch.version.cuda)]
     source = ROOT / "examples/embed/libtorch.cc"
@@ -102,12 +101,12 @@ def test_the_libtorch_example_computes_within_its_budget(tmp_path):
     libraries = [f"-l{name}" for name in ("torch_cuda", "torch_cpu", "c10_cuda", "c10")]
     libraries.append(folder.with_name("nvidia") / "cu13/lib/libcudart.so.13")
     link = [compiler, "-shared", "-Wl,-z,defs", "libtorch.o", f"-L{folder / 'lib'}", *libraries]
-    subprocess.check_call([*link, _c.PATH, "-Wl,-rpath,$ORIGIN", "-o", "main.so"], cwd=tmp_path)
+    subprocess.check_call([*link, _c.PATH, "-o", "main.so"], cwd=tmp_path)
 
     # The emulated GPU's kernels are installed from Python, so that calls the program's main().
-    output = run(
-        "import ctypes, sys, torch; exit(ctypes.CDLL(sys.argv[1]).main())", tmp_path / "main.so"
-    )
+    # The library is loaded first, from where it finds its own dependencies.
+    code = "import ctypes, sys, torch; exit([*map(ctypes.CDLL, sys.argv[1:])][-1].main())"
+    output = run(code, _c.PATH, tmp_path / "main.so")
     total, memory, refusal = output.splitlines()[:3]
     assert total == f"The sum is {32 << 20}."
     assert memory == "PyTorch asked for 128 MiB, and the pool held 8 MiB."
