@@ -183,7 +183,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   Claim claim = locked_.heap().ClaimRange(best->range.first, best->range.begin, best->range.end);
   lock.Unlock();
 
-  const absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
+  absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
 
   lock.Lock();
   Lane& lane = request.shard->OpenLane(request.lane);
