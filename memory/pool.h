@@ -3,7 +3,8 @@
 // Memory may be freed while work on it is still queued. It goes back to the stream that it was
 // allocated on, which can reuse it at once because its later work runs later. A block that other
 // streams used stays pending until their work is ordered or complete. Allocating from freed memory
-// and freeing take one short lock and, on own and lazy streams, make no driver call.
+// and freeing take one short lock and, on own and lazy streams, make no driver call. The exception
+// is the first reuse of a large block that was mapped in extents, which docs/design.md describes.
 //
 // Blocks are aligned to 256 bytes and never move. Thread-safe; calls about one allocation must not
 // race with its Free().
