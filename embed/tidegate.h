@@ -206,6 +206,8 @@ typedef struct tg_memory_stats {
   uint64_t shrunk;
   // The limit on `reserved`, or 0 if there is none.
   uint64_t budget;
+  // What counts against that limit: `reserved`, and that of the other pools and tags under it.
+  uint64_t budget_used;
 } tg_memory_stats;
 
 typedef struct tg_sync_stats {
@@ -400,7 +402,7 @@ tg_status tg_private_pool_close(tg_private_pool* pool);
 // Creating a tag again does nothing.
 tg_status tg_tag_create(tg_runtime* runtime, int32_t device, const char* tag);
 // These are tg_pool_allocate(), tg_pool_allocate_sync() and tg_private_pool_open() for a tag.
-// Allocating is TG_FAILED_PRECONDITION while the tag is paused. Freeing works.
+// Allocating and tg_pool_use() are TG_FAILED_PRECONDITION while the tag is paused. Freeing works.
 tg_status tg_tag_allocate(tg_runtime* runtime, const char* tag, uint64_t size, tg_stream stream,
                           void** address);
 tg_status tg_tag_allocate_sync(tg_runtime* runtime, const char* tag, uint64_t size, void** address);
@@ -543,6 +545,10 @@ tg_status tg_home_address(tg_home* home, void** address);
 // if the address lies in a home whose file has been written to or truncated instead, so that
 // reading it would give foreign bytes or SIGBUS. Any other address passes.
 tg_status tg_home_check(const void* address);
+// Where `ulimit -Hn` is too low to keep every file open, some are read by name. Call this before
+// deleting, renaming or replacing a file, to keep it open if a home or a storage is read from it.
+// After an error, leave the file as it is.
+tg_status tg_file_keep_open(const char* path);
 // Takes the pages of an untracked home out of the process's memory, and keeps the contents.
 tg_status tg_home_trim(tg_home* home);
 // Announces that a large part of a home on disk is about to be written. Until the next

@@ -94,7 +94,7 @@ absl::StatusOr<std::shared_ptr<File>> File::Adopt(int descriptor, const std::str
 }
 
 absl::StatusOr<std::shared_ptr<File>> File::Reopen(const FileInfo& info) {
-  const bool held = info.descriptor != nullptr;
+  const bool held = info.is_open();
   const int descriptor =
       held ? fcntl(*info.descriptor, F_DUPFD_CLOEXEC, 0) : open(info.path.c_str(), kOpenFlags);
   if (descriptor < 0) return errno == ENOENT ? Replaced(info.path) : OpenError(info.path, errno);
@@ -108,7 +108,7 @@ absl::StatusOr<std::shared_ptr<File>> File::Reopen(const FileInfo& info) {
 }
 
 absl::Status File::CheckVersion(const FileInfo& info) {
-  if (info.descriptor == nullptr) return Reopen(info).status();
+  if (!info.is_open()) return Reopen(info).status();
   TG_ASSIGN_OR_RETURN(const FileInfo now, Describe(*info.descriptor, info.path));
   return now == info ? absl::OkStatus() : Changed(info.path);
 }

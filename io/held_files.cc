@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -15,6 +17,7 @@
 #include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/strings/str_cat.h"
 #include "tidegate/base/internal/mutex.h"
 
 namespace tidegate::internal {
@@ -37,21 +40,38 @@ int Duplicate(int descriptor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
   return copy;
 }
 
-class OwnedDescriptor {
- public:
-  explicit OwnedDescriptor(int number) : number_(number) { ++open_descriptors; }
-  OwnedDescriptor(const OwnedDescriptor&) = delete;
-  OwnedDescriptor& operator=(const OwnedDescriptor&) = delete;
-  ~OwnedDescriptor() {
-    close(number_);
+// Returns a descriptor, or -1 with errno set. It leaves a quarter of the soft limit to the program,
+// and to the reads of held files.
+int OpenBeyondShare(const std::string& path) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return -1;
+  if (open_descriptors < limit.rlim_max - (limit.rlim_cur / 4))
+    return open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  errno = EMFILE;
+  return -1;
+}
+
+// Closes the descriptor, if there is one.
+struct DescriptorSlot {
+  DescriptorSlot() = default;
+  DescriptorSlot(const DescriptorSlot&) = delete;
+  DescriptorSlot& operator=(const DescriptorSlot&) = delete;
+  ~DescriptorSlot() {
+    if (number < 0) return;
+    close(number);
     --open_descriptors;
   }
 
-  const int& number() const { return number_; }
-
- private:
-  const int number_;
+  std::atomic<int> number = -1;
 };
+
+// Returns false if `descriptor` is -1. REQUIRES: the file is not open.
+bool GiveDescriptor(const FileInfo& info, int descriptor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  if (descriptor < 0) return false;
+  *info.descriptor = descriptor;
+  ++open_descriptors;
+  return true;
+}
 
 class HeldFiles {
  public:
@@ -67,13 +87,28 @@ class HeldFiles {
     std::weak_ptr<const FileInfo>& entry =
         files_[{info.device, info.inode, info.modified_ns, info.size, info.path}];
     if (std::shared_ptr<const FileInfo> held = entry.lock()) return held;
-    if (const int copy = Duplicate(file.descriptor()); copy >= 0) {
-      const auto owned = std::make_shared<const OwnedDescriptor>(copy);
-      info.descriptor = {owned, &owned->number()};
-    }
+    const auto slot = std::make_shared<DescriptorSlot>();
+    info.descriptor = {slot, &slot->number};
+    GiveDescriptor(info, Duplicate(file.descriptor()));
     auto held = std::make_shared<const FileInfo>(std::move(info));
     entry = held;
     return held;
+  }
+
+  absl::Status KeepOpen(const std::string& path) {
+    struct stat status{};
+    if (stat(path.c_str(), &status) != 0) return absl::OkStatus();
+    const FileInfo wanted = {.device = status.st_dev, .inode = status.st_ino};
+    const MutexLock lock(mutex);
+    for (const auto& [version, entry] : files_) {
+      const std::shared_ptr<const FileInfo> held = entry.lock();
+      if (held == nullptr || held->is_open() || !held->IsSameFile(wanted)) continue;
+      if (!GiveDescriptor(*held, OpenBeyondShare(path))) {
+        const int error = errno;
+        return absl::ErrnoToStatus(error, absl::StrCat(path, ": cannot keep it open"));
+      }
+    }
+    return absl::OkStatus();
   }
 
  private:
@@ -89,11 +124,15 @@ class HeldFiles {
   size_t sweep_at_ ABSL_GUARDED_BY(mutex) = kFirstSweep;
 };
 
+HeldFiles& Files() {
+  static absl::NoDestructor<HeldFiles> files;
+  return *files;
+}
+
 }  // namespace
 
-std::shared_ptr<const FileInfo> Hold(const File& file) {
-  static absl::NoDestructor<HeldFiles> files;
-  return files->Hold(file);
-}
+std::shared_ptr<const FileInfo> Hold(const File& file) { return Files().Hold(file); }
+
+absl::Status KeepOpen(const std::string& path) { return Files().KeepOpen(path); }
 
 }  // namespace tidegate::internal

@@ -12,7 +12,9 @@
 #define TIDEGATE_IO_HELD_FILES_H_
 
 #include <memory>
+#include <string>
 
+#include "absl/status/status.h"
 #include "tidegate/io/file.h"
 #include "tidegate/io/file_info.h"
 
@@ -21,6 +23,11 @@ namespace tidegate::internal {
 // Returns the file's version, which all its holders share. If no descriptor is to spare the result
 // has none, and File::Reopen() goes by its path.
 std::shared_ptr<const FileInfo> Hold(const File& file);
+
+// Call it before the file at `path` is deleted, renamed or replaced. If that file is held with no
+// descriptor, it gets one, up to three quarters of the process's. Beyond that it is
+// kResourceExhausted. Any other path passes.
+absl::Status KeepOpen(const std::string& path);
 
 }  // namespace tidegate::internal
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "tidegate/device/host/host_backend.h"
+#include "tidegate/io/held_files.h"
 #include "tidegate/io/spill_file.h"
 #include "tidegate/offload/internal/host/host_memory.h"
 
@@ -102,6 +103,10 @@ tg_status tg_home_address(tg_home* home, void** address) {
 
 tg_status tg_home_check(const void* address) {
   return Guard([=] { return MappedHome::CheckAt(address); });
+}
+
+tg_status tg_file_keep_open(const char* path) {
+  return Guard([=] { return path != nullptr ? KeepOpen(path) : IsNull("the path"); });
 }
 
 tg_status tg_home_trim(tg_home* home) {

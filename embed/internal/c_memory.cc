@@ -262,7 +262,7 @@ tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released) 
 
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats) {
   return OnPool(runtime, device,
-                [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget().limit(), stats); });
+                [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget(), stats); });
 }
 
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device) {
@@ -331,6 +331,6 @@ tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released) {
 tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats) {
   return Guard(On(runtime, [=](EmbeddedRuntime& r) {
     const tidegate::PinnedArena& arena = r.runtime().arena();
-    return WriteStats(arena.stats(), arena.budget().limit(), stats);
+    return WriteStats(arena.stats(), arena.budget(), stats);
   }));
 }

@@ -9,10 +9,13 @@
 #include "absl/status/statusor.h"
 #include "tidegate/embed/internal/boundary.h"
 #include "tidegate/memory/allocation.h"
+#include "tidegate/memory/budget.h"
 
 namespace tidegate::internal {
 
-inline absl::Status WriteStats(const MemoryStats& stats, Bytes budget, tg_memory_stats* to) {
+inline absl::Status WriteStats(const MemoryStats& stats, const Budget& budget,
+                               tg_memory_stats* to) {
+  const Bytes limit = budget.limit();
   return WriteStruct(tg_memory_stats{.live = stats.live.count(),
                                      .pending = stats.pending.count(),
                                      .reserved = stats.reserved.count(),
@@ -29,7 +32,8 @@ inline absl::Status WriteStats(const MemoryStats& stats, Bytes budget, tg_memory
                                      .total_reserved = stats.total_reserved.count(),
                                      .grown = stats.grown,
                                      .shrunk = stats.shrunk,
-                                     .budget = budget == Bytes::Unlimited() ? 0 : budget.count()},
+                                     .budget = limit == Bytes::Unlimited() ? 0 : limit.count(),
+                                     .budget_used = budget.used().count()},
                      to, "tg_memory_stats");
 }
 

@@ -478,6 +478,17 @@ def test_numba_reports_the_budget():
     assert cuda.current_context().get_memory_info() == (BUDGET - held.nbytes, BUDGET)
 
 
+def test_numbas_free_memory_leaves_out_what_a_tag_holds():
+    with tidegate.torch.tagged("weights"):
+        held = torch.empty(MOST, dtype=torch.uint8, device="cuda")
+    assert cuda.current_context().get_memory_info() == (BUDGET - held.nbytes, BUDGET)
+    tidegate.torch.pause(keep=False)
+    assert cuda.current_context().get_memory_info() == (BUDGET, BUDGET)
+    del held
+    tidegate.torch.resume()
+    torch.cuda.empty_cache()
+
+
 def test_numba_refuses_to_share_the_pools_memory():
     with pytest.raises(tidegate.Error, match="IPC cannot export"):
         cuda.device_array(8)[2:].get_ipc_handle()

@@ -228,27 +228,75 @@ def test_the_file_is_closed_with_the_model(tmp_path):
     assert not open_files(tmp_path)
 
 
-@isolated
-def test_more_shards_than_descriptors_are_deleted(tmp_path):
+def streamed_from_300_shards(folder, limits):
+    """A plain model, and the same from a file for each layer under those limits on descriptors."""
+
     def build():
         return nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(300)))
 
     plain, entries = build(), []
     for number, (name, tensor) in enumerate(plain.state_dict().items()):
-        safetensors.torch.save_file({name: tensor}, tmp_path / f"{number}.safetensors")
+        safetensors.torch.save_file({name: tensor}, folder / f"{number}.safetensors")
         entries.append(f'"{name}": "{number}.safetensors"')
-    index = tmp_path / "model.safetensors.index.json"
+    index = folder / "model.safetensors.index.json"
     index.write_text('{"weight_map": {' + ",".join(entries) + "}}")
-    limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     with torch.device("meta"):
         model = build()
     tidegate.torch.offload(model, "4MiB", checkpoint=index, device=DEVICE, host_budget=0)
-    for path in list(tmp_path.iterdir()):
-        path.unlink()
+    return plain, model
+
+
+def assert_same_weights(model, plain):
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert torch.equal(ours.cpu(), theirs)
+
+
+@isolated
+def test_more_shards_than_descriptors_are_deleted(tmp_path):
+    limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    plain, model = streamed_from_300_shards(tmp_path, limits)
+    for path in list(tmp_path.iterdir()):
+        path.unlink()
+    assert_same_weights(model, plain)
     assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
+
+
+def rename_over(path):
+    path.with_name("new").write_bytes(b"new")
+    path.with_name("new").replace(path)
+
+
+def delete_within_folder(path):
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.unlink(path.name, dir_fd=folder)
+    os.close(folder)
+
+
+@isolated
+def test_shards_that_are_read_by_name_outlast_this_processs_saves(tmp_path):
+    plain, model = streamed_from_300_shards(tmp_path, (512, 512))
+    changes = [
+        lambda path: torch.save({}, path),
+        lambda path: safetensors.torch.save_file({}, path),
+        lambda path: path.rename(path.with_suffix(".old")),
+        rename_over,
+        os.remove,
+        delete_within_folder,
+    ]
+    for number in range(300):
+        changes[number % len(changes)](tmp_path / f"{number}.safetensors")
+    assert_same_weights(model, plain)
+
+
+@isolated
+def test_a_shard_that_cannot_be_kept_open_is_not_deleted(tmp_path):
+    plain, model = streamed_from_300_shards(tmp_path, (256, 256))
+    with pytest.raises(OSError, match="still read from .*safetensors.*ulimit") as caught:
+        for number in range(300):
+            os.remove(tmp_path / f"{number}.safetensors")
+    assert caught.value.errno == errno.EMFILE
+    assert_same_weights(model, plain)
 
 
 def through_torch_save(tensor):

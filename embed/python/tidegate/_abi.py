@@ -231,6 +231,7 @@ class tg_memory_stats(SizedStruct):
         ("grown", ctypes.c_uint64),
         ("shrunk", ctypes.c_uint64),
         ("budget", ctypes.c_uint64),
+        ("budget_used", ctypes.c_uint64),
     ]
 
 
@@ -883,6 +884,7 @@ class Functions:
         self.tg_home_close = bind("tg_home_close", check, ctypes.c_void_p)
         self.tg_home_address = bind("tg_home_address", check, ctypes.c_void_p, ctypes.c_void_p)
         self.tg_home_check = bind("tg_home_check", check, ctypes.c_void_p)
+        self.tg_file_keep_open = bind("tg_file_keep_open", check, ctypes.c_char_p)
         self.tg_home_trim = bind("tg_home_trim", check, ctypes.c_void_p)
         self.tg_home_expect_writes = bind("tg_home_expect_writes", check, ctypes.c_void_p)
         self.tg_find_units = bind(

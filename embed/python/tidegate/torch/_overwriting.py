@@ -7,9 +7,13 @@ the homes keep the original.
 
 An empty file would be cheaper than a copy, but would lose data if the open then failed, did not
 truncate, or resolved a relative path against another folder.
+
+Where descriptors are scarce, some homes go by the file's name. They are told to open the file just
+before this process writes to it, or takes its name away.
 """
 
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -20,6 +24,8 @@ from typing import Any
 
 import torch
 
+from tidegate._c import api
+from tidegate._errors import Error
 from tidegate.torch._frames import never_compiled
 from tidegate.torch._imports import when_imported
 
@@ -65,14 +71,31 @@ def _replace_with_copy(path: bytes, status: os.stat_result) -> None:
         os.close(descriptor)
 
 
-def _before_writing(name: object) -> None:
-    if not isinstance(name, str | bytes | os.PathLike):
-        return
+def _keep_open(name: Any, folder: int = -1) -> os.stat_result | None:
+    """Returns None unless the name, in the folder with that descriptor, is a checkpoint's."""
     try:
-        status = os.stat(name)
-    except (OSError, ValueError):
-        return
-    if (status.st_dev, status.st_ino) not in _checkpoints or not os.access(name, os.W_OK):
+        path = os.fsencode(name)
+        if folder >= 0:
+            path = os.path.join(b"/proc/self/fd/%d" % folder, path)
+        status = os.stat(path)
+    except (OSError, TypeError, ValueError):
+        return None
+    if (status.st_dev, status.st_ino) not in _checkpoints:
+        return None
+    try:
+        api.tg_file_keep_open(path)
+    except Error as error:
+        raise OSError(
+            errno.EMFILE,
+            f"a model's weights are still read from {error}. The file is unchanged. Save under "
+            "another name, or raise `ulimit -n`",
+        ) from None
+    return status
+
+
+def _before_writing(name: Any) -> None:
+    status = _keep_open(name)
+    if status is None or not os.access(name, os.W_OK):
         return
     path = os.fsencode(os.path.realpath(name))
     if not _is_in_use(path, status):
@@ -91,22 +114,28 @@ def _before_writing(name: object) -> None:
 
 @never_compiled
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    """Python raises these events for all its ways to open or truncate a file."""
+    """Python raises these events for all its ways to open, truncate, delete or rename a file."""
     if event == "open":
         path, _, flags = arguments
         if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not flags & os.O_EXCL:
             _before_writing(path)
     elif event == "os.truncate":
         _before_writing(arguments[0])
+    elif event == "os.remove":
+        _keep_open(*arguments)
+    elif event == "os.rename":
+        source, target, source_folder, target_folder = arguments
+        _keep_open(source, source_folder)
+        _keep_open(target, target_folder)
 
 
-def _announcing(write: Callable[..., Any]) -> Callable[..., Any]:
+def _announcing(write: Callable[..., Any], before: Callable[[Any], object]) -> Callable[..., Any]:
     """For native code that opens the file that its second argument names."""
 
     @never_compiled
     @functools.wraps(write)
     def announced(*args: Any, **kwargs: Any) -> Any:
-        _before_writing(args[1] if len(args) > 1 else None)
+        before(args[1] if len(args) > 1 else None)
         return write(*args, **kwargs)
 
     return announced
@@ -115,8 +144,9 @@ def _announcing(write: Callable[..., Any]) -> Callable[..., Any]:
 def _watch_safetensors(module: Any) -> None:
     """From 0.8 on, it renames a new file over the old one by itself."""
     version = sys.modules["safetensors"].__version__.split(".")
-    if (int(version[0]), int(version[1])) < (0, 8):
-        module.serialize_file = _announcing(module.serialize_file)
+    in_place = (int(version[0]), int(version[1])) < (0, 8)
+    before = _before_writing if in_place else _keep_open
+    module.serialize_file = _announcing(module.serialize_file, before)
 
 
 @functools.cache
@@ -124,6 +154,6 @@ def _watch_writers() -> None:
     """For the rest of the process."""
     sys.addaudithook(_on_audit_event)
     writer: Any = torch._C.PyTorchFileWriter
-    writer.__init__ = _announcing(writer.__init__)
+    writer.__init__ = _announcing(writer.__init__, _before_writing)
     for name in "safetensors.torch", "safetensors.numpy":
         when_imported(name, _watch_safetensors)
