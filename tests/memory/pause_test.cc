@@ -120,7 +120,9 @@ TEST_P(MappingTest, APausedPoolRefusesAllocationsAndViews) {
   const Blob blob = Filled(256_B, 1, a_, "weights");
   const Allocation temporary = Must(apart.Allocate(256_B));
   ASSERT_OK(apart.Free(temporary));
+  const Allocation kept = Allocate(256_B, a_);
   ASSERT_OK(pool_.Pause());
+  EXPECT_ERROR(pool_.Use(kept, b_), kFailedPrecondition, "paused");
   // A free block would do for each of these.
   EXPECT_ERROR(pool_.Allocate(256_B, a_), kFailedPrecondition, "paused");
   EXPECT_ERROR(pool_.AllocateSync(256_B), kFailedPrecondition, "paused");
@@ -130,6 +132,7 @@ TEST_P(MappingTest, APausedPoolRefusesAllocationsAndViews) {
   EXPECT_ERROR(blob.Read(a_), kFailedPrecondition, "\"weights\": its pool is paused");
   ASSERT_OK(pool_.Resume());
   Free(Allocate(256_B, a_));
+  Free(kept);
 }
 
 TEST_P(MappingTest, WhatIsFreedDuringAPauseIsDroppedAndNotMappedAgain) {

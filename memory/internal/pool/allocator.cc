@@ -161,6 +161,7 @@ absl::Status Allocator::ReserveForHost(Bytes size) {
 absl::Status Allocator::Use(const Allocation& allocation, const Stream& stream) {
   TG_RETURN_IF_ERROR(sync_->Wait(stream, allocation.birth_));
   if (allocation.block_ == nullptr) return absl::OkStatus();
+  TG_RETURN_IF_ERROR(mapper_.CheckNotFrozen());
   if (stream.device() != device_) {
     TG_RETURN_IF_ERROR(sync_->backend().EnablePeerAccess(stream.device(), device_));
   }
