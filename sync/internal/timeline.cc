@@ -190,9 +190,9 @@ absl::StatusOr<std::shared_ptr<const SealedEvent>> Timeline::EventFor(Epoch epoc
   const MutexLock lock(mu_);
   if (epoch <= completed() || tenant_.kind == Tenant::Kind::kHost) return nullptr;
   if (failed()) return failure();
-  if (epoch > sealed_) TG_RETURN_IF_ERROR(Seal().status());
-  if (epoch <= completed()) return nullptr;
-  return CoveringEvent(epoch);
+  if (epoch <= sealed_) return CoveringEvent(epoch);
+  TG_RETURN_IF_ERROR(Seal().status());
+  return events_.back();
 }
 
 const std::shared_ptr<const SealedEvent>& Timeline::CoveringEvent(Epoch epoch) const {
