@@ -136,6 +136,33 @@ TEST_F(ExtentsTest, ASpentExtentOutlastsWhatItsStreamWaitedForAfterTheFree) {
   EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
 }
 
+TEST_F(ExtentsTest, ASpentExtentOutlastsAReaderThatWasNeverRecorded) {
+  const Stream reader = Must(sync_->NewStream("reader"));
+  const Stream bystander = Must(sync_->NewStream("bystander"));
+  const Allocation large = Allocate(64_MiB);
+  live_.push_back(Must(pool_.Allocate(1_KiB, reader)));
+  Gate gate(*spy_, reader.handle());
+  Free(large);
+  ASSERT_OK(sync_->HostWait(stream_));
+  for (const Stream& other : {reader, bystander})
+    live_.push_back(Must(pool_.Allocate(64_MiB, other)));
+  live_.push_back(Must(pool_.AllocateSync(64_MiB)));
+  EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
+
+  gate.Open();
+  for (const Stream& each : {stream_, reader, bystander}) ASSERT_OK(sync_->HostWait(each));
+  EXPECT_EQ(live_.emplace_back(Must(pool_.Allocate(64_MiB, bystander))).data(), large.data());
+}
+
+TEST_F(ExtentsTest, AStreamGetsItsOwnSpentExtentBackWhileAnotherIsBusy) {
+  const Stream busy = Must(sync_->NewStream("busy"));
+  const Allocation large = Allocate(64_MiB);
+  live_.push_back(Must(pool_.Allocate(1_KiB, busy)));
+  const Gate gate(*spy_, busy.handle());
+  Free(large);
+  EXPECT_EQ(Allocate(64_MiB).data(), large.data());
+}
+
 TEST_F(ExtentsTest, AMappingThatFailsHalfWayLeavesNothingMapped) {
   // The first of the block's two extents is mapped, and the second is refused.
   spy_->OnNext(Call::kMap, [&](auto forward) {

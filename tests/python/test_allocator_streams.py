@@ -77,6 +77,35 @@ def test_the_checker_finds_a_missing_record_stream(allocator):
     assert emulated_gpu.take_races()
 
 
+@on_both
+@isolated
+def test_a_side_stream_needs_no_record_stream_if_the_owner_waits_for_it(allocator):
+    use(allocator)
+    side, x = torch.cuda.Stream(), new(64 * MIB).fill_(1)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        for _ in range(3):
+            x = x.clone()
+    torch.cuda.current_stream().wait_stream(side)
+    assert x.min().item() == x.max().item() == 1
+
+
+@on_both
+@isolated
+def test_empty_cache_waits_for_work_that_was_never_recorded(allocator):
+    use(allocator)
+    side, source, copy = torch.cuda.Stream(), new(8 * MIB).fill_(1), new(8 * MIB)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        copy.copy_(source)
+    del source
+    torch.cuda.empty_cache()
+    side.synchronize()
+    assert copy.min().item() == copy.max().item() == 1
+
+
 @isolated
 def test_streams_take_turns_in_a_budget_that_holds_one_block():
     tidegate.torch.install_allocator("34MiB")

@@ -294,9 +294,12 @@ void GpuPool::EmptyCache() {
   if (!started_ || mempools_.capturing()) return;
   const tg_memory_stats stats = pools_.Stats();
   if (stats.reserved == stats.allocated && !pools_.has_tags()) return;
+  // This waits for the device first. So, as with cudaFree(), nothing is unmapped under earlier
+  // work, even work that record_stream() never named.
+  ReleaseMempools();
   // The first trim records the events that the second finds complete.
   pools_.Trim();
-  ReleaseMempools();
+  Synchronize();
   pools_.Trim();
   history_.NoteMappings();
   const MutexLock lock(mu_);

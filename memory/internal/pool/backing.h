@@ -1,7 +1,8 @@
 // Where an allocator gets memory from the system. It either maps granules on demand into one
 // reserved address range, or, where mapping is not possible, allocates separate segments.
 //
-// The const methods are thread-safe. The others may be called by one thread at a time.
+// The const methods are thread-safe, except for extents(). That and the others may be called by one
+// thread at a time.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_BACKING_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_BACKING_H_

@@ -119,7 +119,7 @@ bool LockedHeap::Free(const Allocation& allocation, const Fence& fence) {
 }
 
 Lane& LockedHeap::SpentLaneOf(const Lane& lane) {
-  spent_ = Spent::kNew;
+  ++spends_;
   return lane.shard->OpenLane({.stream = lane.stream, .spent = true});
 }
 

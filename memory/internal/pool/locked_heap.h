@@ -153,10 +153,8 @@ class ABSL_LOCKABLE LockedHeap {
 
   // --- Extents
 
-  // Whether a spent lane may hold extents, and if so, whether some came since the Mapper waited.
-  enum class Spent : uint8_t { kNone, kAwaited, kNew };
-  Spent spent() const { return spent_.load(std::memory_order_relaxed); }
-  void SetSpent(Spent spent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(this) { spent_ = spent; }
+  // How often a spent lane has been given extents. It needs no lock.
+  uint64_t spends() const { return spends_.load(std::memory_order_relaxed); }
   // Returns the spent lane of the same stream, which is about to get extents. REQUIRES: its shard's
   // lock.
   Lane& SpentLaneOf(const Lane& lane);
@@ -194,7 +192,7 @@ class ABSL_LOCKABLE LockedHeap {
 
   // Is taken before the shards' locks, and guards the list of them.
   alignas(128) SpinLock lock_;
-  std::atomic<Spent> spent_ = Spent::kNone;
+  std::atomic<uint64_t> spends_ = 0;
   MemoryCounters counters_;
   Heap heap_;
 };

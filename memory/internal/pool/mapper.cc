@@ -51,37 +51,6 @@ Mapper::~Mapper() {
   DeferredUnmap::Schedule(sync_, budget_, std::move(backing_), std::move(pieces), fence);
 }
 
-absl::Status Mapper::ReturnSpent(std::optional<absl::Duration> timeout) {
-  constexpr absl::Duration kLongestWait = absl::Seconds(1);
-  Fence work;
-  HeapLock lock(locked_);
-  const bool waits = locked_.spent() == LockedHeap::Spent::kNew;
-  if (waits && !timeout) return absl::OkStatus();
-  if (waits) locked_.SetSpent(LockedHeap::Spent::kAwaited);
-  locked_.heap().ForEachSpent([&](Block* block) {
-    // Plain reuse would come after all that the stream has waited for since the free, and some
-    // programs rely on that. So unmapping does too.
-    if (waits) block->own = std::max(block->own, block->lane->stream.TryMark());
-    work.Add(block->fence());
-  });
-  lock.Unlock();
-  TG_RETURN_IF_ERROR(Poll(work));
-  work.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
-  if (waits && timeout) sync_->HostWait(work, std::min(kLongestWait, *timeout)).IgnoreError();
-
-  const MutexLock layout_lock(mu_);
-  if (frozen()) return absl::OkStatus();
-  TG_ASSIGN_OR_RETURN(const Bytes released,
-                      Release([](const PlacementSearch& search) { return search.FindSpent(); }));
-  bool left = false;
-  lock.Lock();
-  const PlacementSearch after = search();
-  locked_.heap().ForEachSpent([&](const Block* block) { left |= after.HasExtents(block); });
-  if (!left) locked_.SetSpent(LockedHeap::Spent::kNone);
-  reuses_large_blocks_ |= left || released > Bytes();
-  return absl::OkStatus();
-}
-
 absl::Status Mapper::ReserveOnce() {
   if (range_) return absl::OkStatus();
   TG_ASSIGN_OR_RETURN(const std::span<std::byte> range, backing_->Reserve());
@@ -101,7 +70,7 @@ absl::StatusOr<std::span<std::byte>> Mapper::Range() {
 
 absl::Status Mapper::Map(std::span<std::byte> hole, std::span<std::byte> block) {
   // Within a budget, blocks are reused soon.
-  const bool in_extents = !reuses_large_blocks_ && budget_->limit() == Bytes::Unlimited();
+  const bool in_extents = maps_extents_ && budget_->limit() == Bytes::Unlimited();
   TG_RETURN_IF_ERROR(backing_->Map(hole, in_extents ? Ranges{block} : Ranges()));
   NoteGrowth(Bytes(hole.size()));
   return absl::OkStatus();
@@ -165,6 +134,13 @@ absl::Status Mapper::Poll(const Fence& fence) {
   return absl::OkStatus();
 }
 
+absl::Status Mapper::Await(Fence fence, absl::Duration timeout) {
+  TG_RETURN_IF_ERROR(Poll(fence));
+  fence.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
+  sync_->HostWait(fence, timeout).IgnoreError();
+  return absl::OkStatus();
+}
+
 Fence Mapper::FreedFence(const Lane* except) {
   Fence fence;
   const HeapLock lock(locked_);
@@ -180,15 +156,10 @@ absl::StatusOr<Bytes> Mapper::Trim() {
     pauser_.Trim();
     return Bytes();
   }
-  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
-  constexpr absl::Duration kGrace = absl::Milliseconds(1);
-  Fence queued = FreedFence();
-  TG_RETURN_IF_ERROR(Poll(queued));
-  queued.RemoveIf([this](Point point) { return sync_->StateOf(point) != PointState::kQueued; });
-  sync_->HostWait(queued, kGrace).IgnoreError();
+  TG_RETURN_IF_ERROR(Await(FreedFence(), kMoment));
   absl::StatusOr<Bytes> released = Shrink(Bytes::Unlimited());
   const MutexLock lock(mu_);
-  reuses_large_blocks_ = false;
+  maps_extents_ = true;
   return released;
 }
 

@@ -18,6 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "tidegate/base/internal/mutex.h"
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/internal/pool/backing.h"
@@ -31,6 +32,10 @@ namespace tidegate::internal {
 
 class Mapper final : public BudgetClient {
  public:
+  // A lazy stream's event is recorded only when it is polled, and even an idle GPU takes a moment
+  // to pass it.
+  static constexpr absl::Duration kMoment = absl::Milliseconds(1);
+
   // `locked` must outlive it.
   Mapper(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> budget,
          std::unique_ptr<Backing> backing, LockedHeap& locked);
@@ -71,17 +76,23 @@ class Mapper final : public BudgetClient {
   // Gives up to about `wanted` free bytes outside `keep` back to the system, and returns how many.
   absl::StatusOr<Bytes> Release(Bytes wanted, const BlockRange& keep)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // Unmaps the spent extents, so that a request can have their addresses. It waits for their work,
-  // but only once and briefly, and not at all without a `timeout`. If that is not enough, the pool
-  // grows as it would around any pending block.
-  absl::Status ReturnSpent(std::optional<absl::Duration> timeout) ABSL_LOCKS_EXCLUDED(mu_);
+  // Gives back the ranges that `find` returns.
+  absl::StatusOr<Bytes> Release(
+      absl::FunctionRef<std::vector<BlockRange>(const PlacementSearch&)> find)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Large blocks come and go, and would each be mapped twice. So until the next Trim() they get no
+  // extents.
+  void StopMappingExtents() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { maps_extents_ = false; }
 
   // Asks the driver about each point, so that what has finished becomes known as complete.
   absl::Status Poll(const Fence& fence) ABSL_LOCKS_EXCLUDED(locked_);
+  // Polls, and waits up to `timeout` for the work that is queued on streams. Work that is still
+  // unfinished then is no error.
+  absl::Status Await(Fence fence, absl::Duration timeout) ABSL_LOCKS_EXCLUDED(locked_);
   absl::Status PollEverything() ABSL_LOCKS_EXCLUDED(locked_);
   // Returns a fence that covers all freed blocks, leaving out the free index of `except`.
   Fence FreedFence(const Lane* except = nullptr) ABSL_LOCKS_EXCLUDED(locked_);
-  // REQUIRES: the heap is locked for as long as the result is used.
+  // REQUIRES: mu() and the heap are locked for as long as the result is used.
   PlacementSearch search() const ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return {locked_.heap(), *sync_, const_backing_};
   }
@@ -105,17 +116,13 @@ class Mapper final : public BudgetClient {
 
  private:
   void NoteGrowth(Bytes size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // Gives back the ranges that `find` returns.
-  absl::StatusOr<Bytes> Release(
-      absl::FunctionRef<std::vector<BlockRange>(const PlacementSearch&)> find)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const Backing::Traits& traits() const { return const_backing_.traits(); }
 
   const std::shared_ptr<SyncManager> sync_;
   const std::shared_ptr<BudgetState> budget_;
   LockedHeap& locked_;
-  // The same object as `backing_`. Its const methods need no lock.
+  // The same object as `backing_`. Its const methods need no lock, except for extents().
   const Backing& const_backing_;
 
   mutable Mutex mu_;
@@ -125,9 +132,7 @@ class Mapper final : public BudgetClient {
   // The bytes that have been taken from the backing and not given back.
   Bytes reserved_ ABSL_GUARDED_BY(mu_);
   uint64_t releases_ ABSL_GUARDED_BY(mu_) = 0;
-  // Whether an extent has been spent since the last Trim(). Large blocks then come and go, and
-  // would each be mapped twice, so they get no extents.
-  bool reuses_large_blocks_ ABSL_GUARDED_BY(mu_) = false;
+  bool maps_extents_ ABSL_GUARDED_BY(mu_) = true;
   // It is read without the lock, but changes only under it.
   std::atomic<bool> frozen_ = false;
   // The bytes of the heap's blocks that a pause has unmapped.

@@ -183,10 +183,10 @@ std::vector<BlockRange> PlacementSearch::FindReleasable(Bytes wanted,
   return ranges;
 }
 
-std::vector<BlockRange> PlacementSearch::FindSpent() const {
+std::vector<BlockRange> PlacementSearch::FindSpent(Filter filter) const {
   std::vector<BlockRange> ranges;
   heap_.ForEachSpent([&](Block* block) {
-    if (HasExtents(block) && ReadinessOf(block, LaneId()) == Readiness::kComplete)
+    if (HasExtents(block) && ReadinessOf(block, LaneId()) == Readiness::kComplete && filter(block))
       ranges.push_back(Interior({block}));
   });
   return ranges;

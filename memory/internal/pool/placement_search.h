@@ -62,8 +62,8 @@ class PlacementSearch {
   // Returns ranges of up to about `wanted` bytes that can be given back now, outside `keep`.
   std::vector<BlockRange> FindReleasable(Bytes wanted, const BlockRange& keep) const;
 
-  // Returns the ranges with spent extents that can be given back now.
-  std::vector<BlockRange> FindSpent() const;
+  // Returns the ranges with spent extents that are complete and pass the filter.
+  std::vector<BlockRange> FindSpent(absl::FunctionRef<bool(const Block*)> filter) const;
   bool HasExtents(const Block* block) const {
     return extents_.Overlap(block->address, block->end());
   }

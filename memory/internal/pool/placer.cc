@@ -18,11 +18,13 @@ absl::Status Placer::Serve(Request request) {
     TG_ASSIGN_OR_RETURN(const bool met, TryIndex(request));
     if (met) return absl::OkStatus();
   }
-  if (locked_.spent() != LockedHeap::Spent::kNone) {
-    // A private lane may be a capture's, during which the host must not wait.
-    const bool may_wait = !request.options.opportunistic && !request.lane.is_private();
-    TG_RETURN_IF_ERROR(
-        mapper_.ReturnSpent(may_wait ? std::optional(request.options.timeout) : std::nullopt));
+  absl::Duration timeout = request.options.timeout;
+  // A private lane may be a capture's, during which the host must not wait.
+  if (spent_.may_exist() && !request.options.opportunistic && !request.lane.is_private()) {
+    Clock& clock = *sync_.options().clock;
+    const absl::Duration start = clock.Now();
+    TG_RETURN_IF_ERROR(spent_.Return(request.lane.stream, timeout));
+    timeout = std::max(timeout - (clock.Now() - start), absl::ZeroDuration());
   }
   request.ceiling = traits().capacity;
   const auto attempt = [&] {
@@ -51,7 +53,7 @@ absl::Status Placer::Serve(Request request) {
     }
     return absl::ResourceExhaustedError(budget_.Explain(what));
   }
-  return budget_.Serve({attempt, describe, &mapper_, request.options.timeout});
+  return budget_.Serve({attempt, describe, &mapper_, timeout});
 }
 
 absl::StatusOr<std::optional<Shortfall>> Placer::Attempt(Request& request) {

@@ -17,6 +17,7 @@
 #include "tidegate/memory/internal/pool/locked_heap.h"
 #include "tidegate/memory/internal/pool/mapper.h"
 #include "tidegate/memory/internal/pool/placement_search.h"
+#include "tidegate/memory/internal/pool/spent_extents.h"
 #include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
@@ -44,7 +45,11 @@ class Placer {
 
   // All four must outlive it.
   Placer(SyncManager& sync, BudgetState& budget, LockedHeap& locked, Mapper& mapper)
-      : sync_(sync), budget_(budget), locked_(locked), mapper_(mapper) {}
+      : sync_(sync),
+        budget_(budget),
+        locked_(locked),
+        mapper_(mapper),
+        spent_(sync, locked, mapper) {}
   Placer(const Placer&) = delete;
   Placer& operator=(const Placer&) = delete;
 
@@ -95,6 +100,7 @@ class Placer {
   BudgetState& budget_;
   LockedHeap& locked_;
   Mapper& mapper_;
+  SpentExtents spent_;
 
   // The pool when a search across lanes last failed. That search visits every free block, so the
   // pool grows by 1/16 or gives memory back before it searches again.
