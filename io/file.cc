@@ -94,9 +94,13 @@ absl::StatusOr<std::shared_ptr<File>> File::Adopt(int descriptor, const std::str
 }
 
 absl::StatusOr<std::shared_ptr<File>> File::Reopen(const FileInfo& info) {
+  int descriptor = info.is_open() ? -1 : open(info.path.c_str(), kOpenFlags);
+  // It is asked again, since another thread may have called KeepOpen() and replaced the file.
   const bool held = info.is_open();
-  const int descriptor =
-      held ? fcntl(*info.descriptor, F_DUPFD_CLOEXEC, 0) : open(info.path.c_str(), kOpenFlags);
+  if (held) {
+    if (descriptor >= 0) close(descriptor);
+    descriptor = fcntl(*info.descriptor, F_DUPFD_CLOEXEC, 0);
+  }
   if (descriptor < 0) return errno == ENOENT ? Replaced(info.path) : OpenError(info.path, errno);
   // Copies of a descriptor share their flags, so the one with O_DIRECT has to be opened.
   TG_ASSIGN_OR_RETURN(

@@ -6,7 +6,8 @@
 // Descriptors belong to the process, so this state does too. One version of a file takes one
 // descriptor, however often it is held. Held files take at most a quarter of the descriptors that
 // the process may open (the soft RLIMIT_NOFILE). Further ones get numbers above that limit, where
-// they are in nobody's way, as far as the hard limit allows. Thread-safe.
+// they are in nobody's way, as far as the hard limit allows. Only KeepOpen() takes more.
+// Thread-safe.
 
 #ifndef TIDEGATE_IO_HELD_FILES_H_
 #define TIDEGATE_IO_HELD_FILES_H_

@@ -154,6 +154,20 @@ TEST_F(ExtentsTest, ASpentExtentOutlastsAReaderThatWasNeverRecorded) {
   EXPECT_EQ(live_.emplace_back(Must(pool_.Allocate(64_MiB, bystander))).data(), large.data());
 }
 
+TEST_F(ExtentsTest, ASpentExtentOutlastsAReaderThatThePoolHadNotSeen) {
+  const Stream reader = Must(sync_->NewStream("reader"));
+  const Stream bystander = Must(sync_->NewStream("bystander"));
+  const Allocation large = Allocate(64_MiB);
+  const Gate reading(*spy_, reader.handle());
+  Gate busy(*spy_, stream_.handle());
+  Free(large);
+  live_.push_back(Must(pool_.Allocate(64_MiB, bystander)));
+  busy.Open();
+  for (const Stream& each : {stream_, bystander}) ASSERT_OK(sync_->HostWait(each));
+  live_.push_back(Must(pool_.Allocate(64_MiB, reader)));
+  EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
+}
+
 TEST_F(ExtentsTest, AStreamGetsItsOwnSpentExtentBackWhileAnotherIsBusy) {
   const Stream busy = Must(sync_->NewStream("busy"));
   const Allocation large = Allocate(64_MiB);

@@ -294,19 +294,14 @@ void GpuPool::EmptyCache() {
   if (!started_ || mempools_.capturing()) return;
   const tg_memory_stats stats = pools_.Stats();
   if (stats.reserved == stats.allocated && !pools_.has_tags()) return;
-  // This waits for the device first. So, as with cudaFree(), nothing is unmapped under earlier
-  // work, even work that record_stream() never named.
-  ReleaseMempools();
-  // The first trim records the events that the second finds complete.
-  pools_.Trim();
-  Synchronize();
+  if (!SettleAndReleaseMempools()) return;
   pools_.Trim();
   history_.NoteMappings();
   const MutexLock lock(mu_);
   ApplyBudget();
 }
 
-void GpuPool::ReleaseMempools() {
+bool GpuPool::SettleAndReleaseMempools() {
   // The wait does not cover work that other threads queue meanwhile, so their frees must come
   // after the release. On the slow path they wait for it.
   ++releasing_;
@@ -315,7 +310,14 @@ void GpuPool::ReleaseMempools() {
     UpdateFastPath();
   });
   UpdateFastPath();
-  mempools_.Release([this] { Synchronize(); });
+  return mempools_.Release([this] {
+    // As with cudaFree(), nothing is unmapped under earlier work, even work that record_stream()
+    // never named.
+    Synchronize();
+    // This trim records the events that the caller's finds complete.
+    pools_.Trim();
+    Synchronize();
+  });
 }
 
 bool GpuPool::MayBeInGraph(const void* address) {

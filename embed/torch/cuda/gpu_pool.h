@@ -106,7 +106,9 @@ class GpuPool final : public Supply {
   }
   void UpdateFastPath();
   void FollowCaptures();
-  void ReleaseMempools();
+  // Waits for the device, so that a trim can give back all that is free. Returns false, and does
+  // nothing, during a capture.
+  bool SettleAndReleaseMempools();
   // Gives back what PyTorch and dead graphs hold and the pool cannot see to be free.
   void Scavenge();
 

@@ -54,8 +54,9 @@ bool Mempools::HasReleasable() {
                              [](const Mempool& pool) { return pool.dead && !pool.parts.empty(); });
 }
 
-void Mempools::Release(const std::function<void()>& synchronize) {
+bool Mempools::Release(const std::function<void()>& synchronize) {
   const MutexLock lock(mu_);
+  if (IsCapturing()) return false;
   synchronize();
   for (auto& [id, pool] : pools_) {
     if (!pool.dead) continue;
@@ -69,6 +70,7 @@ void Mempools::Release(const std::function<void()>& synchronize) {
   std::erase_if(pools_, [](const auto& entry) {
     return entry.first != kExternal && entry.second.dead && entry.second.parts.empty();
   });
+  return true;
 }
 
 void Mempools::Begin(MempoolId id, Filter filter, cudaStream_t stream, bool about_to_capture) {

@@ -50,8 +50,9 @@ class Mempools {
   // Whether Release() has anything to give back.
   bool HasReleasable();
   // Gives the free memory of external streams and dead mempools to the ordinary pool, after calling
-  // `synchronize` to wait for the whole device.
-  void Release(const std::function<void()>& synchronize);
+  // `synchronize` to wait for the whole device. That would break a capture, so during one it does
+  // nothing and returns false.
+  bool Release(const std::function<void()>& synchronize);
 
   // --- Routes. From Begin() to End(), what is asked for on a stream that passes the filter is the
   // mempool's.

@@ -61,7 +61,11 @@ SpentExtents::Work SpentExtents::MarkWork(const Stream& stream) {
   awaited_.Add(work.own);
   if (!of_others) return work;
 
-  if (all_streams_at_ != locked_.spends()) {
+  // A stream that the pool had not seen may be the very one that still uses a block.
+  const bool unseen =
+      stream.TryMark() != Point() &&
+      std::ranges::find(all_streams_, stream.id(), &Point::stream) == all_streams_.end();
+  if (unseen || all_streams_at_ != locked_.spends()) {
     all_streams_at_ = locked_.spends();
     all_streams_ = stream.TryMark();
     for (const auto& shard : locked_.heap().shards()) {

@@ -1,15 +1,17 @@
 // Unmaps spent extents, so that a request can have their addresses. Thread-safe.
 //
-// Under PyTorch's allocator only a block's own stream reuses it, and programs leave out
-// record_stream() where that is enough. Unmapping would turn such a use into a fault, so it comes
-// after more work than the block's fence names:
+// Under PyTorch's allocator only a block's own stream reuses it, so a program gets away with
+// ordering another stream's use only after the free. Unmapping would turn that use into a fault, so
+// it follows more work than the block's fence names:
 //
-//   For a request on the block's stream   all of that stream's work so far, as plain reuse would
-//   For any other request                 the work that all of the pool's streams had at some
-//                                         moment after the free
+//   For a request on the block's stream   all that this stream had at its first request since the
+//                                         free, as plain reuse would
+//   For any other request                 all that the pool's lazy streams had at some moment after
+//                                         the latest such free
 //
 // A request waits for its own stream, once for each block, and for others no more than a moment. If
-// that is not enough, the pool grows as it would around any pending block.
+// that is not enough, the pool grows as it would around any pending block. A trim or a shortage
+// goes by the fence alone, as it does for all free memory.
 
 #ifndef TIDEGATE_MEMORY_INTERNAL_POOL_SPENT_EXTENTS_H_
 #define TIDEGATE_MEMORY_INTERNAL_POOL_SPENT_EXTENTS_H_
