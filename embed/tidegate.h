@@ -206,8 +206,6 @@ typedef struct tg_memory_stats {
   uint64_t shrunk;
   // The limit on `reserved`, or 0 if there is none.
   uint64_t budget;
-  // What counts against that limit: `reserved`, and that of the other pools and tags under it.
-  uint64_t budget_used;
 } tg_memory_stats;
 
 typedef struct tg_sync_stats {
@@ -332,6 +330,14 @@ tg_status tg_pool_set_small_limit(tg_runtime* runtime, int32_t device, uint64_t 
 // Gives free memory whose work is complete back to the system. `released` may be null.
 tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released);
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats);
+// What the pool and its tags hold of their budget, and how much of that they could give back once
+// all pending work is complete. It visits all their free blocks. Either pointer may be null.
+tg_status tg_pool_budget_usage(tg_runtime* runtime, int32_t device, uint64_t* used,
+                               uint64_t* releasable);
+// For a framework whose programs may use a block on another stream without declaring it, as
+// PyTorch's and CuPy's may. From now on free memory stays with its stream until a shortage or a
+// trim, and then follows the work of all lazy streams that have allocated. Later tags inherit this.
+tg_status tg_pool_expect_undeclared_uses(tg_runtime* runtime, int32_t device);
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device);
 // Lets kernels on the device `peer` use all of the pool's present and future memory.
 tg_status tg_pool_enable_peer_access(tg_runtime* runtime, int32_t device, int32_t peer);

@@ -14,6 +14,9 @@ Budget::Budget(Bytes limit, Clock& clock)
 Bytes Budget::limit() const { return state_->process().valid() ? state_->limit() : Bytes(); }
 Bytes Budget::used() const { return state_->process().valid() ? state_->used() : Bytes(); }
 Bytes Budget::peak() const { return state_->process().valid() ? state_->peak() : Bytes(); }
+Bytes Budget::releasable() const {
+  return state_->process().valid() ? state_->Releasable() : Bytes();
+}
 
 absl::Status Budget::SetLimit(Bytes limit, absl::Duration timeout) {
   TG_RETURN_IF_ERROR(state_->process().Check());

@@ -43,6 +43,9 @@ class Budget {
   Bytes limit() const;
   Bytes used() const;
   Bytes peak() const;
+  // The part of used() that its pools and arenas could give back once all pending work is complete.
+  // It visits all their free blocks.
+  Bytes releasable() const;
 
   // Lowering the limit gives memory back until the usage is within it, waiting and evicting as an
   // allocation would. If that fails, the old limit stays.

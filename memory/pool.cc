@@ -67,6 +67,10 @@ absl::Status Pool::SetSmallBlockLimit(Bytes largest) {
   return range.status();
 }
 
+void Pool::ExpectUndeclaredUses() { allocator_->mapper().handover().Enable(); }
+
+bool Pool::expects_undeclared_uses() const { return allocator_->mapper().handover().enabled(); }
+
 void Pool::ResetPeaks() { allocator_->locked_heap().ResetPeaks(); }
 
 std::vector<BlockInfo> Pool::Blocks() const { return allocator_->mapper().Blocks(); }

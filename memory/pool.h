@@ -95,6 +95,12 @@ class Pool {
   // `separate_small_blocks` describes. It reserves the range, and does nothing if there is none.
   absl::Status SetSmallBlockLimit(Bytes largest);
 
+  // For a framework whose programs may use a block on another stream without declaring it, as
+  // PyTorch's may. From now on free memory stays with its stream until a shortage or a trim, and
+  // then follows the work of all lazy streams that have allocated here.
+  void ExpectUndeclaredUses();
+  bool expects_undeclared_uses() const;
+
   MemoryStats stats() const;
   // Starts the peaks again from the present figures.
   void ResetPeaks();

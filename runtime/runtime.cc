@@ -65,7 +65,9 @@ absl::StatusOr<Pool> Runtime::pool(int device) {
 
 absl::StatusOr<Pool> Runtime::NewPool(int device) {
   TG_ASSIGN_OR_RETURN(const Pool own, pool(device));
-  return Pool::Create(sync_, own.budget(), device, pool_options_);
+  TG_ASSIGN_OR_RETURN(Pool added, Pool::Create(sync_, own.budget(), device, pool_options_));
+  if (own.expects_undeclared_uses()) added.ExpectUndeclaredUses();
+  return added;
 }
 
 absl::StatusOr<Blob> Runtime::NewBlob(Bytes size, const Stream& stream, std::string label) {

@@ -54,6 +54,8 @@ bool HasLiveMemory(tg_runtime* runtime) {
 tg_status tg_torch_attach(tg_runtime* runtime) {
   tg_device_info device = {.struct_size = sizeof(device)};
   if (const tg_status status = tg_runtime_device(runtime, &device); status != TG_OK) return status;
+  if (const tg_status status = tg_pool_expect_undeclared_uses(runtime, -1); status != TG_OK)
+    return status;
   return tidegate::internal::Guard([&] {
     std::atomic<tg_runtime*>& slot = attached.at(device.index);
     tg_runtime* earlier = slot;

@@ -262,7 +262,23 @@ tg_status tg_pool_trim(tg_runtime* runtime, int32_t device, uint64_t* released) 
 
 tg_status tg_pool_stats(tg_runtime* runtime, int32_t device, tg_memory_stats* stats) {
   return OnPool(runtime, device,
-                [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget(), stats); });
+                [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget().limit(), stats); });
+}
+
+tg_status tg_pool_budget_usage(tg_runtime* runtime, int32_t device, uint64_t* used,
+                               uint64_t* releasable) {
+  return OnPool(runtime, device, [=](Pool& pool) {
+    if (used != nullptr) *used = pool.budget().used().count();
+    if (releasable != nullptr) *releasable = pool.budget().releasable().count();
+    return absl::OkStatus();
+  });
+}
+
+tg_status tg_pool_expect_undeclared_uses(tg_runtime* runtime, int32_t device) {
+  return OnPool(runtime, device, [](Pool& pool) {
+    pool.ExpectUndeclaredUses();
+    return absl::OkStatus();
+  });
 }
 
 tg_status tg_pool_reset_peaks(tg_runtime* runtime, int32_t device) {
@@ -331,6 +347,6 @@ tg_status tg_arena_trim(tg_runtime* runtime, uint64_t* released) {
 tg_status tg_arena_stats(tg_runtime* runtime, tg_memory_stats* stats) {
   return Guard(On(runtime, [=](EmbeddedRuntime& r) {
     const tidegate::PinnedArena& arena = r.runtime().arena();
-    return WriteStats(arena.stats(), arena.budget(), stats);
+    return WriteStats(arena.stats(), arena.budget().limit(), stats);
   }));
 }

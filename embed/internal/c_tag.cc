@@ -95,7 +95,7 @@ tg_status tg_tag_trim(tg_runtime* runtime, int32_t device, const char* tag, uint
 tg_status tg_tag_stats(tg_runtime* runtime, int32_t device, const char* tag,
                        tg_memory_stats* stats) {
   return OnTag(runtime, device, tag,
-               [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget(), stats); });
+               [=](Pool& pool) { return WriteStats(pool.stats(), pool.budget().limit(), stats); });
 }
 
 tg_status tg_tag_blocks(tg_runtime* runtime, int32_t device, const char* tag,

@@ -9,13 +9,10 @@
 #include "absl/status/statusor.h"
 #include "tidegate/embed/internal/boundary.h"
 #include "tidegate/memory/allocation.h"
-#include "tidegate/memory/budget.h"
 
 namespace tidegate::internal {
 
-inline absl::Status WriteStats(const MemoryStats& stats, const Budget& budget,
-                               tg_memory_stats* to) {
-  const Bytes limit = budget.limit();
+inline absl::Status WriteStats(const MemoryStats& stats, Bytes budget, tg_memory_stats* to) {
   return WriteStruct(tg_memory_stats{.live = stats.live.count(),
                                      .pending = stats.pending.count(),
                                      .reserved = stats.reserved.count(),
@@ -32,8 +29,7 @@ inline absl::Status WriteStats(const MemoryStats& stats, const Budget& budget,
                                      .total_reserved = stats.total_reserved.count(),
                                      .grown = stats.grown,
                                      .shrunk = stats.shrunk,
-                                     .budget = limit == Bytes::Unlimited() ? 0 : limit.count(),
-                                     .budget_used = budget.used().count()},
+                                     .budget = budget == Bytes::Unlimited() ? 0 : budget.count()},
                      to, "tg_memory_stats");
 }
 

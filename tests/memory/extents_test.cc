@@ -136,36 +136,23 @@ TEST_F(ExtentsTest, ASpentExtentOutlastsWhatItsStreamWaitedForAfterTheFree) {
   EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
 }
 
-TEST_F(ExtentsTest, ASpentExtentOutlastsAReaderThatWasNeverRecorded) {
-  const Stream reader = Must(sync_->NewStream("reader"));
-  const Stream bystander = Must(sync_->NewStream("bystander"));
+TEST_F(ExtentsTest, AnotherStreamGetsTheAddressesOfACompleteSpentExtent) {
   const Allocation large = Allocate(64_MiB);
-  live_.push_back(Must(pool_.Allocate(1_KiB, reader)));
-  Gate gate(*spy_, reader.handle());
   Free(large);
   ASSERT_OK(sync_->HostWait(stream_));
-  for (const Stream& other : {reader, bystander})
-    live_.push_back(Must(pool_.Allocate(64_MiB, other)));
-  live_.push_back(Must(pool_.AllocateSync(64_MiB)));
-  EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
-
-  gate.Open();
-  for (const Stream& each : {stream_, reader, bystander}) ASSERT_OK(sync_->HostWait(each));
-  EXPECT_EQ(live_.emplace_back(Must(pool_.Allocate(64_MiB, bystander))).data(), large.data());
+  const Stream other = Must(sync_->NewStream("other"));
+  EXPECT_EQ(live_.emplace_back(Must(pool_.Allocate(64_MiB, other))).data(), large.data());
 }
 
-TEST_F(ExtentsTest, ASpentExtentOutlastsAReaderThatThePoolHadNotSeen) {
-  const Stream reader = Must(sync_->NewStream("reader"));
-  const Stream bystander = Must(sync_->NewStream("bystander"));
+TEST_F(ExtentsTest, ASpentExtentWithUndeclaredUsesStaysWithItsStream) {
+  pool_.ExpectUndeclaredUses();
   const Allocation large = Allocate(64_MiB);
-  const Gate reading(*spy_, reader.handle());
-  Gate busy(*spy_, stream_.handle());
   Free(large);
-  live_.push_back(Must(pool_.Allocate(64_MiB, bystander)));
-  busy.Open();
-  for (const Stream& each : {stream_, bystander}) ASSERT_OK(sync_->HostWait(each));
-  live_.push_back(Must(pool_.Allocate(64_MiB, reader)));
+  ASSERT_OK(sync_->HostWait(stream_));
+  live_.push_back(Must(pool_.Allocate(64_MiB, Must(sync_->NewStream("other")))));
+  live_.push_back(Must(pool_.AllocateSync(64_MiB)));
   EXPECT_EQ(spy_->calls(Call::kUnmap), 0);
+  EXPECT_EQ(Allocate(64_MiB).data(), large.data());
 }
 
 TEST_F(ExtentsTest, AStreamGetsItsOwnSpentExtentBackWhileAnotherIsBusy) {

@@ -484,8 +484,21 @@ def test_numbas_free_memory_leaves_out_what_a_tag_holds():
     assert cuda.current_context().get_memory_info() == (BUDGET - held.nbytes, BUDGET)
     tidegate.torch.pause(keep=False)
     assert cuda.current_context().get_memory_info() == (BUDGET, BUDGET)
-    del held
     tidegate.torch.resume()
+    del held
+    assert cuda.current_context().get_memory_info() == (BUDGET, BUDGET)
+    torch.cuda.empty_cache()
+
+
+def test_numbas_free_memory_leaves_out_what_a_graph_holds():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.empty(4 * MIB, dtype=torch.uint8, device="cuda").fill_(1)
+    free = cuda.current_context().get_memory_info().free
+    assert 0 < free <= BUDGET - 4 * MIB
+    cuda.device_array(free, dtype="uint8")
+    del graph
+    gc.collect()
     torch.cuda.empty_cache()
 
 

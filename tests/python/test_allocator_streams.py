@@ -91,6 +91,27 @@ def test_a_side_stream_needs_no_record_stream_if_the_owner_waits_for_it(allocato
     assert x.min().item() == x.max().item() == 1
 
 
+@pytest.mark.parametrize("size", [4 * MIB, 64 * MIB])
+@pytest.mark.parametrize("short_of_memory", [False, True])
+@isolated
+def test_a_third_stream_does_not_overwrite_what_was_never_recorded(size, short_of_memory):
+    tidegate.torch.install_allocator(size + 6 * MIB if short_of_memory else None)
+    main, producer, third = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    results = []
+    for _ in range(3):
+        producer.wait_stream(main)
+        with torch.cuda.stream(producer):
+            batch = new(size).fill_(1)
+        main.wait_stream(producer)
+        torch.cuda._sleep(200_000_000)
+        results.append(batch.max())
+        del batch
+        producer.synchronize()
+        with torch.cuda.stream(third):
+            new(size).fill_(99)
+    assert [result.item() for result in results] == [1, 1, 1]
+
+
 @on_both
 @isolated
 def test_empty_cache_waits_for_work_that_was_never_recorded(allocator):

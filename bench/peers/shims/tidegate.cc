@@ -24,6 +24,7 @@ void Install() {
     options.alignment = 512;
     options.separate_small_blocks = 1;
     if (tg_runtime_open(&options, &runtimes[i]) != TG_OK) Fail(tg_last_error());
+    if (tg_pool_expect_undeclared_uses(runtimes[i], -1) != TG_OK) Fail(tg_last_error());
   }
   if (const char* error = tg_pytorch_install_cuda(runtimes.data(), runtimes.size())) Fail(error);
   StartPyTorch();

@@ -231,7 +231,6 @@ class tg_memory_stats(SizedStruct):
         ("grown", ctypes.c_uint64),
         ("shrunk", ctypes.c_uint64),
         ("budget", ctypes.c_uint64),
-        ("budget_used", ctypes.c_uint64),
     ]
 
 
@@ -694,6 +693,17 @@ class Functions:
         )
         self.tg_pool_stats = bind(
             "tg_pool_stats", check, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p
+        )
+        self.tg_pool_budget_usage = bind(
+            "tg_pool_budget_usage",
+            check,
+            ctypes.c_void_p,
+            ctypes.c_int32,
+            ctypes.c_void_p,
+            ctypes.c_void_p,
+        )
+        self.tg_pool_expect_undeclared_uses = bind(
+            "tg_pool_expect_undeclared_uses", check, ctypes.c_void_p, ctypes.c_int32
         )
         self.tg_pool_reset_peaks = bind(
             "tg_pool_reset_peaks", check, ctypes.c_void_p, ctypes.c_int32

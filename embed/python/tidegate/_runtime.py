@@ -59,12 +59,19 @@ class Runtime(_c.Handle):
             )
         if budget != 0:
             self.set_budget(budget)
+        api.tg_pool_expect_undeclared_uses(self, -1)
         _serving[self._key] = self
 
     def pool_stats(self) -> _abi.tg_memory_stats:
         stats = _abi.tg_memory_stats()
         api.tg_pool_stats(self, -1, ctypes.byref(stats))
         return stats
+
+    def budget_usage(self) -> tuple[int, int]:
+        """What the pool and its tags hold, and how much of that they could give back."""
+        used, releasable = ctypes.c_uint64(), ctypes.c_uint64()
+        api.tg_pool_budget_usage(self, -1, ctypes.byref(used), ctypes.byref(releasable))
+        return used.value, releasable.value
 
     def trim(self) -> None:
         """Gives the pool's free memory back to the system."""

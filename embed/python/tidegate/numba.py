@@ -82,11 +82,9 @@ class _Manager(driver.NumbaCUDAMemoryManager):  # type: ignore[misc]
         """With a budget, that is the total."""
         free, total = super().get_memory_info()
         if (pool := _pools.get(self.context.device.id)) is not None:
-            stats = pool.runtime.pool_stats()
-            total = min(total, stats.budget or total)
-            # Tags have pools of their own under the same budget.
-            room = min(free, total - stats.budget_used)
-            free = max(room + stats.reserved - stats.live, 0)
+            used, releasable = pool.runtime.budget_usage()
+            total = min(total, pool.budget() or total)
+            free = min(free, max(total - used, 0)) + releasable
         return driver.MemoryInfo(free=free, total=total)
 
 

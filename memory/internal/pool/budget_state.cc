@@ -196,6 +196,12 @@ std::string BudgetState::Explain(const std::string& what) {
   return text + ". Raise the budget or free memory.";
 }
 
+Bytes BudgetState::Releasable() {
+  Bytes sum;
+  for (const std::shared_ptr<BudgetClient>& client : Clients(nullptr)) sum += client->Releasable();
+  return sum;
+}
+
 void BudgetState::AddClient(std::weak_ptr<BudgetClient> client) {
   const MutexLock lock(mu_);
   std::erase_if(clients_, [](const std::weak_ptr<BudgetClient>& known) { return known.expired(); });

@@ -75,6 +75,7 @@ class BudgetState {
   Bytes used() const;
   Bytes peak() const;
   Bytes headroom() const;
+  Bytes Releasable();
 
   [[nodiscard]] bool TryCharge(Bytes size);
   void Credit(Bytes size);

@@ -18,6 +18,7 @@ Mapper::Mapper(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> b
       locked_(locked),
       const_backing_(*backing),
       backing_(std::move(backing)),
+      handover_(*sync_, locked),
       pauser_(*sync_, *budget_, locked, *this) {}
 
 Mapper::~Mapper() {
@@ -148,7 +149,11 @@ Fence Mapper::FreedFence(const Lane* except) {
   return fence;
 }
 
-absl::Status Mapper::PollEverything() { return Poll(FreedFence()); }
+absl::Status Mapper::PollEverything() {
+  const Fence freed = FreedFence();
+  TG_RETURN_IF_ERROR(Poll(freed));
+  return handover_.Settle(freed);
+}
 
 absl::StatusOr<Bytes> Mapper::Trim() {
   TG_RETURN_IF_ERROR(locked_.process().Check());
@@ -156,7 +161,14 @@ absl::StatusOr<Bytes> Mapper::Trim() {
     pauser_.Trim();
     return Bytes();
   }
-  TG_RETURN_IF_ERROR(Await(FreedFence(), kMoment));
+  Fence work = FreedFence();
+  {
+    const MutexLock lock(mu_);
+    TG_RETURN_IF_ERROR(PollEverything());
+    work.Add(handover_.unfinished());
+  }
+  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
+  TG_RETURN_IF_ERROR(Await(work, absl::Milliseconds(1)));
   absl::StatusOr<Bytes> released = Shrink(Bytes::Unlimited());
   const MutexLock lock(mu_);
   maps_extents_ = true;

@@ -23,6 +23,7 @@
 #include "tidegate/memory/allocation.h"
 #include "tidegate/memory/internal/pool/backing.h"
 #include "tidegate/memory/internal/pool/budget_state.h"
+#include "tidegate/memory/internal/pool/handover.h"
 #include "tidegate/memory/internal/pool/locked_heap.h"
 #include "tidegate/memory/internal/pool/pauser.h"
 #include "tidegate/memory/internal/pool/placement_search.h"
@@ -32,10 +33,6 @@ namespace tidegate::internal {
 
 class Mapper final : public BudgetClient {
  public:
-  // A lazy stream's event is recorded only when it is polled, and even an idle GPU takes a moment
-  // to pass it.
-  static constexpr absl::Duration kMoment = absl::Milliseconds(1);
-
   // `locked` must outlive it.
   Mapper(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> budget,
          std::unique_ptr<Backing> backing, LockedHeap& locked);
@@ -56,6 +53,7 @@ class Mapper final : public BudgetClient {
 
   const Backing& backing() const { return const_backing_; }
   Pauser& pauser() { return pauser_; }
+  Handover& handover() { return handover_; }
 
   // --- For the Placer
 
@@ -89,12 +87,14 @@ class Mapper final : public BudgetClient {
   // Polls, and waits up to `timeout` for the work that is queued on streams. Work that is still
   // unfinished then is no error.
   absl::Status Await(Fence fence, absl::Duration timeout) ABSL_LOCKS_EXCLUDED(locked_);
-  absl::Status PollEverything() ABSL_LOCKS_EXCLUDED(locked_);
+  // Polls for all freed blocks, and lets the Handover settle them.
+  absl::Status PollEverything() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) ABSL_LOCKS_EXCLUDED(locked_);
   // Returns a fence that covers all freed blocks, leaving out the free index of `except`.
   Fence FreedFence(const Lane* except = nullptr) ABSL_LOCKS_EXCLUDED(locked_);
   // REQUIRES: mu() and the heap are locked for as long as the result is used.
   PlacementSearch search() const ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    return {locked_.heap(), *sync_, const_backing_};
+    // No work can use paused memory.
+    return {locked_.heap(), *sync_, const_backing_, frozen() ? nullptr : &handover_};
   }
 
   // --- For the Pauser. A frozen mapper refuses requests and leaves the layout alone, and the
@@ -138,6 +138,7 @@ class Mapper final : public BudgetClient {
   // The bytes of the heap's blocks that a pause has unmapped.
   Bytes absent_ ABSL_GUARDED_BY(mu_);
 
+  Handover handover_;
   Pauser pauser_;
 };
 

@@ -45,14 +45,24 @@ PlacementSearch::Readiness PlacementSearch::ReadinessOf(const Block* block,
   const bool graphs_own = lane.is_private() && block->own == lane.graph;
   Readiness readiness = graphs_own ? Readiness::kOrdered : readiness_of(block->own);
   for (const Point point : block->others) readiness = std::max(readiness, readiness_of(point));
-  return readiness;
+  if (!IsUnsettled(block, lane)) return readiness;
+  const bool can_wait = stream.is_set() && !lane.is_private();
+  return std::max(readiness, can_wait ? Readiness::kAfterWait : Readiness::kAfterCompletion);
+}
+
+bool PlacementSearch::NeedsHandover(const Block* block, const LaneId& lane) const {
+  return handover_ != nullptr && !IsHole(block) && handover_->IsNeeded(*block, lane);
+}
+
+bool PlacementSearch::IsUnsettled(const Block* block, const LaneId& lane) const {
+  return NeedsHandover(block, lane) && !handover_->IsSettled(*block);
 }
 
 bool PlacementSearch::IsCheap(const Block* block, const LaneId& lane) const {
   const Readiness readiness = ReadinessOf(block, lane);
   if (readiness > Readiness::kOrdered) return false;
   if (IsHole(block)) return true;
-  if (HasExtents(block)) return false;
+  if (HasExtents(block) || NeedsHandover(block, lane)) return false;
   // A thread that is allocating right now would soon take the memory back, and each time stops all.
   if (block->lane->shard->busy() && block->lane->slot() != lane.slot()) return false;
   // A small lane takes less than two granules in advance for its next blocks. Anything larger is
@@ -126,9 +136,11 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
     // Prefix sums, so that the cost of each window of blocks is one subtraction.
     std::vector<Bytes> unmapped(run.size() + 1);
     std::vector<size_t> waits(run.size() + 1);
+    std::vector<size_t> unsettled(run.size() + 1);
     for (size_t i = 0; i < run.size(); ++i) {
       unmapped[i + 1] = unmapped[i] + (IsHole(run[i]) ? run[i]->size : Bytes());
       waits[i + 1] = waits[i] + (ReadinessOf(run[i], lane) >= Readiness::kAfterWait ? 1 : 0);
+      unsettled[i + 1] = unsettled[i] + (IsUnsettled(run[i], lane) ? 1 : 0);
     }
     for (size_t first = 0, last = 0; first < run.size(); ++first) {
       std::byte* const begin = run[first]->address;
@@ -144,7 +156,7 @@ std::optional<Placement> PlacementSearch::BestIn(const std::vector<Run>& runs, B
                       run.back()->end() - run.front()->address);
       if (!least || cost < *least) {
         least = cost;
-        best = Placement{{run[first], begin, end}, to_map};
+        best = Placement{{run[first], begin, end}, to_map, unsettled[last + 1] > unsettled[first]};
       }
     }
   }
@@ -186,7 +198,7 @@ std::vector<BlockRange> PlacementSearch::FindReleasable(Bytes wanted,
 std::vector<BlockRange> PlacementSearch::FindSpent(Filter filter) const {
   std::vector<BlockRange> ranges;
   heap_.ForEachSpent([&](Block* block) {
-    if (HasExtents(block) && ReadinessOf(block, LaneId()) == Readiness::kComplete && filter(block))
+    if (HasExtents(block) && sync_.IsComplete(block->fence()) && filter(block))
       ranges.push_back(Interior({block}));
   });
   return ranges;

@@ -14,6 +14,7 @@
 
 #include "tidegate/base/bytes.h"
 #include "tidegate/memory/internal/pool/backing.h"
+#include "tidegate/memory/internal/pool/handover.h"
 #include "tidegate/memory/internal/pool/heap.h"
 #include "tidegate/sync/sync_manager.h"
 
@@ -32,6 +33,8 @@ struct Placement {
   // The range ends on a granule boundary where it can, so it may be longer than the request.
   BlockRange range;
   Bytes to_map;
+  // Whether it has a block that the Handover has not settled.
+  bool unsettled = false;
 };
 
 // What the heap will be able to do once all pending work is complete.
@@ -44,10 +47,12 @@ struct ReclaimEstimate {
 
 class PlacementSearch {
  public:
-  // All but FindFreedBy() read the backing's extents.
-  PlacementSearch(const Heap& heap, const SyncManager& sync, const Backing& backing)
+  // All but FindFreedBy() read the backing's extents, and `handover` unless it is null.
+  PlacementSearch(const Heap& heap, const SyncManager& sync, const Backing& backing,
+                  const Handover* handover = nullptr)
       : heap_(heap),
         sync_(sync),
+        handover_(handover),
         extents_(backing.extents()),
         granule_(backing.traits().granule),
         segments_(!heap.maps_on_demand()) {}
@@ -90,8 +95,10 @@ class PlacementSearch {
   using Filter = absl::FunctionRef<bool(const Block*)>;
 
   Readiness ReadinessOf(const Block* block, const LaneId& lane) const;
-  // Whether the lane can take the block without a wait, without taking it from a busy thread, and
-  // without putting a large block among small ones.
+  bool NeedsHandover(const Block* block, const LaneId& lane) const;
+  bool IsUnsettled(const Block* block, const LaneId& lane) const;
+  // Whether the lane can take the block without a wait or a handover, without taking it from a busy
+  // thread, and without putting a large block among small ones.
   bool IsCheap(const Block* block, const LaneId& lane) const;
   // The longest runs of neighbours that pass `filter` and hold one of `seeds`.
   static std::vector<Run> RunsAround(const std::vector<Block*>& seeds, Filter filter);
@@ -108,6 +115,7 @@ class PlacementSearch {
 
   const Heap& heap_;
   const SyncManager& sync_;
+  const Handover* const handover_;
   const Extents& extents_;
   const Bytes granule_;
   const bool segments_;

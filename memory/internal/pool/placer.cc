@@ -23,7 +23,7 @@ absl::Status Placer::Serve(Request request) {
   if (spent_.may_exist() && !request.options.opportunistic && !request.lane.is_private()) {
     Clock& clock = *sync_.options().clock;
     const absl::Duration start = clock.Now();
-    TG_RETURN_IF_ERROR(spent_.Return(request.lane.stream, timeout));
+    TG_RETURN_IF_ERROR(spent_.Return(request.lane, timeout));
     timeout = std::max(timeout - (clock.Now() - start), absl::ZeroDuration());
   }
   request.ceiling = traits().capacity;
@@ -185,7 +185,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   Claim claim = locked_.heap().ClaimRange(best->range.first, best->range.begin, best->range.end);
   lock.Unlock();
 
-  absl::StatusOr<bool> ready = Prepare(claim, request, best->to_map);
+  absl::StatusOr<bool> ready = Prepare(claim, request, *best);
 
   lock.Lock();
   Lane& lane = request.shard->OpenLane(request.lane);
@@ -219,7 +219,8 @@ bool Placer::IsScattered(Bytes size) const {
          mapper_.reserved() >= searched_at + much;
 }
 
-absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, Bytes to_map) {
+absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, const Placement& place) {
+  Bytes to_map = place.to_map;
   if (!budget_.TryCharge(to_map)) return false;  // Another pool was quicker.
   const absl::Cleanup refund = [&] { budget_.Credit(to_map); };
   // A graph reuses its own blocks at once, so they get no extents.
@@ -237,6 +238,8 @@ absl::StatusOr<bool> Placer::Prepare(Claim& claim, Request& request, Bytes to_ma
   fence.RemoveIf(
       [&](Point point) { return point == request.lane.graph || sync_.IsComplete(point); });
   if (!fence.empty()) TG_RETURN_IF_ERROR(sync_.Wait(request.lane.stream, fence));
+  if (place.unsettled)
+    TG_RETURN_IF_ERROR(mapper_.handover().OrderAfterAllStreams(request.lane.stream));
   return true;
 }
 
@@ -266,10 +269,11 @@ absl::StatusOr<bool> Placer::Refused(Request& request, Bytes size, const absl::S
 }
 
 bool Placer::IsIdle() {
-  return std::ranges::none_of(mapper_.FreedFence(), [this](Point point) {
-    const PointState state = sync_.StateOf(point);
-    return state == PointState::kQueued || state == PointState::kOnHost;
-  });
+  return mapper_.handover().unfinished().empty() &&
+         std::ranges::none_of(mapper_.FreedFence(), [this](Point point) {
+           const PointState state = sync_.StateOf(point);
+           return state == PointState::kQueued || state == PointState::kOnHost;
+         });
 }
 
 Bytes Placer::Headroom(const Request& request) const {

@@ -78,7 +78,7 @@ class Placer {
   bool IsScattered(Bytes size) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mapper_.mu(), locked_);
   // Maps the claim's holes, and makes the request's stream wait for the claim's fence. Returns
   // false if there is no room after all.
-  absl::StatusOr<bool> Prepare(Claim& claim, Request& request, Bytes to_map)
+  absl::StatusOr<bool> Prepare(Claim& claim, Request& request, const Placement& place)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mapper_.mu());
   // Handles the error with which `size` more bytes were refused. Returns false if the system has no
   // room.

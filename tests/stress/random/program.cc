@@ -34,6 +34,7 @@ Program ChooseMachine(SplitMix64& dice, bool has_extents) {
   program.evicts = dice.OneIn(2);
   program.ends_abruptly = dice.OneIn(3);
   program.separates_small_blocks = dice.OneIn(2);
+  program.expects_undeclared_uses = dice.OneIn(3);
   if (has_extents) {
     sim.can_map = sim.has_extents = true;
     // An extent takes a block of several granules, and a device of 128 or more. Small granules keep
@@ -94,10 +95,10 @@ std::string ToString(const Program& program) {
   const SimOptions& sim = program.sim;
   std::string text = absl::StrFormat(
       "  devices=%d granule=%d memory=%d can_map=%v host_accessible=%v budget=%d evicts=%v "
-      "ends_abruptly=%v separates_small_blocks=%v has_extents=%v\n",
+      "ends_abruptly=%v separates_small_blocks=%v expects_undeclared_uses=%v has_extents=%v\n",
       sim.devices, sim.granule.count(), sim.memory.count(), sim.can_map, sim.host_accessible,
       program.budget.count(), program.evicts, program.ends_abruptly, program.separates_small_blocks,
-      sim.has_extents);
+      program.expects_undeclared_uses, sim.has_extents);
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const Step& step = program.steps[i];
     absl::StrAppendFormat(&text, "  %3d %-12s stream=%d slot=%d other=%d variant=%d size=%d\n", i,

@@ -73,6 +73,7 @@ struct Program {
   // them the limit comes and goes with the SetLimit steps.
   Bytes budget;
   bool separates_small_blocks = false;
+  bool expects_undeclared_uses = false;
   bool evicts = false;
   // Ends by dropping everything while work is in flight, instead of polling until all is released.
   bool ends_abruptly = false;

@@ -161,6 +161,7 @@ absl::StatusOr<Pool> Interpreter::PoolOf(const Stream& stream) {
   if (!pool) {
     const PoolOptions options = {.separate_small_blocks = program_.separates_small_blocks};
     TG_ASSIGN_OR_RETURN(pool, Pool::Create(sync_, budget_, stream.device(), options));
+    if (program_.expects_undeclared_uses) pool->ExpectUndeclaredUses();
   }
   return *pool;
 }
