@@ -66,6 +66,33 @@ TEST_P(HandoverTest, WithNoRoomAnotherStreamTakesTheBlockAfterAllStreams) {
   Free(next);
 }
 
+TEST_P(HandoverTest, WhatTheTakerLeavesOfABlockFollowsAllStreamsToo) {
+  const Stream fourth = Must(sync_->NewStream("fourth"));
+  const Gate gate = Hold(b_);
+  const HostBuffer seen = ReadAndFree();
+  const Point read = sync_->Mark(b_);
+  const Allocation first = Allocate(512_B, third_, kNoWait);
+  const Allocation second = Allocate(512_B, fourth, kNoWait);
+  EXPECT_TRUE(sync_->IsOrdered(read, fourth));
+  Free(first);
+  Free(second);
+}
+
+TEST_P(HandoverTest, AStreamThatAllocatedInAnotherPoolOfTheBudgetCounts) {
+  Limit(3 * kGranule);
+  Pool other = Must(Pool::Create(sync_, budget_));
+  other.ExpectUndeclaredUses();
+  const Allocation block = Must(other.Allocate(kGranule, a_));
+  Gate gate = Hold(b_);
+  ASSERT_OK(other.Free(block));
+  Finish(a_);
+  EXPECT_EQ(Must(other.Trim()), 0_B);
+  gate.Open();
+  for (const Stream& stream : {a_, b_}) Finish(stream);
+  EXPECT_EQ(Must(other.Trim()), kGranule);
+  Free(old_);
+}
+
 TEST_P(HandoverTest, NeitherTheHostNorATrimTakesTheBlockBeforeAllStreamsAreDone) {
   Gate gate = Hold(b_);
   const HostBuffer seen = ReadAndFree();

@@ -73,7 +73,7 @@ class Pool:
         api.tg_pool_reset_peaks(self.runtime, -1)
 
     def trim(self) -> None:
-        """Gives back to the system what is free, and whose work ends within a millisecond."""
+        """Gives free memory back to the system, if no work can use it after a millisecond."""
         self._free_postponed()
         self.runtime.trim()
 

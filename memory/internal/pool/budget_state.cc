@@ -202,6 +202,13 @@ Bytes BudgetState::Releasable() {
   return sum;
 }
 
+Fence BudgetState::MarkStreams(const SyncManager& sync) {
+  Fence marks;
+  for (const std::shared_ptr<BudgetClient>& client : Clients(nullptr))
+    marks.Add(client->MarkStreams(sync));
+  return marks;
+}
+
 void BudgetState::AddClient(std::weak_ptr<BudgetClient> client) {
   const MutexLock lock(mu_);
   std::erase_if(clients_, [](const std::weak_ptr<BudgetClient>& known) { return known.expired(); });

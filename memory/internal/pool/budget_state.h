@@ -25,6 +25,7 @@
 #include "tidegate/base/internal/mutex.h"
 #include "tidegate/base/internal/process.h"
 #include "tidegate/memory/budget.h"
+#include "tidegate/sync/sync_manager.h"
 
 namespace tidegate::internal {
 
@@ -46,6 +47,8 @@ class BudgetClient {
   // Returns how many bytes it could give back once all pending work is complete.
   virtual Bytes Releasable() = 0;
   virtual void AddUsage(Usage& usage) = 0;
+  // Marks each lazy stream of that manager which has allocated from it.
+  virtual Fence MarkStreams(const SyncManager& /*sync*/) { return {}; }
 };
 
 // The number of bytes by which a request does not fit.
@@ -75,7 +78,9 @@ class BudgetState {
   Bytes used() const;
   Bytes peak() const;
   Bytes headroom() const;
+  // These two ask all clients.
   Bytes Releasable();
+  Fence MarkStreams(const SyncManager& sync);
 
   [[nodiscard]] bool TryCharge(Bytes size);
   void Credit(Bytes size);

@@ -8,8 +8,7 @@
 namespace tidegate::internal {
 namespace {
 
-// A stream that is being captured runs no new work, and its earlier work cannot be waited for. One
-// that has failed runs none either.
+// No event can be recorded on a stream that is being captured or has failed, so it is left out.
 bool IsOutOfReach(const absl::Status& status) {
   return absl::IsFailedPrecondition(status) || absl::IsAborted(status);
 }
@@ -30,15 +29,23 @@ bool Handover::IsNeeded(const Block& block, const LaneId& lane) const {
 
 bool Handover::IsSettled(const Block& block) const { return Covers(settled_, block.own); }
 
-absl::Status Handover::Settle(const Fence& freed) {
+absl::Status Handover::Settle() {
   if (!enabled()) return absl::OkStatus();
   TG_RETURN_IF_ERROR(PollMarks());
-  const auto settled = [this](Point point) { return Covers(settled_, point); };
-  if (!marks_.empty() || std::ranges::all_of(freed, settled)) return absl::OkStatus();
-  settling_ = freed;
-  marks_ = MarkAllStreams();
-  // A lone stream's work on its blocks is all in their fences.
-  if (marks_.size() == 1) marks_.Clear();
+  if (!marks_.empty()) return absl::OkStatus();
+  const Fence unsettled = Unsettled();
+  if (unsettled.empty()) return absl::OkStatus();
+  marks_ = budget_.MarkStreams(sync_);
+  for (Point own : unsettled) {
+    // More blocks can still be freed in an open epoch, and these marks would not cover them.
+    if (std::ranges::find(marks_, own) != marks_.end())
+      own = Point(own.stream(), Epoch{static_cast<uint64_t>(own.epoch()) - 1});
+    settling_.Add(own);
+  }
+  // A lone stream's work on its own blocks is all in their fences.
+  if (marks_.size() == 1 && unsettled.size() == 1 &&
+      marks_.begin()->stream() == unsettled.begin()->stream())
+    marks_.Clear();
   return PollMarks();
 }
 
@@ -56,20 +63,24 @@ absl::Status Handover::PollMarks() {
 }
 
 absl::Status Handover::OrderAfterAllStreams(const Stream& stream) {
-  for (const Point mark : MarkAllStreams()) {
-    if (absl::Status waited = sync_.Wait(stream, mark); !IsOutOfReach(waited))
-      TG_RETURN_IF_ERROR(waited);
+  for (const Point mark : budget_.MarkStreams(sync_)) {
+    if (mark.stream() == stream.id()) continue;
+    // The query records the event, since unlike a wait it never breaks a capture to do so.
+    const absl::Status recorded = sync_.Query(mark).status();
+    if (IsOutOfReach(recorded)) continue;
+    TG_RETURN_IF_ERROR(recorded);
+    TG_RETURN_IF_ERROR(sync_.Wait(stream, mark));
   }
-  return sync_.Check(stream);
+  return absl::OkStatus();
 }
 
-Fence Handover::MarkAllStreams() {
-  Fence marks;
+Fence Handover::Unsettled() {
+  Fence unsettled;
   const HeapLock lock(locked_);
-  for (const auto& shard : locked_.heap().shards()) {
-    for (const auto& lane : shard->lanes()) marks.Add(lane->stream.TryMark());
-  }
-  return marks;
+  locked_.heap().ForEachFreed([&](const Block* block) {
+    if (IsNeeded(*block, LaneId()) && !IsSettled(*block)) unsettled.Add(block->own);
+  });
+  return unsettled;
 }
 
 }  // namespace tidegate::internal

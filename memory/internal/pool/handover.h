@@ -4,8 +4,8 @@
 // another without saying so, provided that the first stream waits for the second before it next
 // allocates. The block's fence then leaves that use out. Such a pool therefore hands nothing over
 // while it can grow. In a shortage or a trim, a block goes to another lane or is unmapped only
-// after the work that all of the pool's streams had at some moment after its free. It is then
-// "settled".
+// after the work that all streams had at some moment after its free. It is then "settled". Those
+// are the lazy streams that have a lane in any pool of the budget.
 //
 // Until Enable() it withholds nothing. The other methods need the Mapper's lock.
 
@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "tidegate/memory/internal/pool/block.h"
+#include "tidegate/memory/internal/pool/budget_state.h"
 #include "tidegate/memory/internal/pool/lane.h"
 #include "tidegate/memory/internal/pool/locked_heap.h"
 #include "tidegate/sync/sync_manager.h"
@@ -24,8 +25,9 @@ namespace tidegate::internal {
 
 class Handover {
  public:
-  // Both must outlive it.
-  Handover(SyncManager& sync, LockedHeap& locked) : sync_(sync), locked_(locked) {}
+  // All three must outlive it.
+  Handover(SyncManager& sync, BudgetState& budget, LockedHeap& locked)
+      : sync_(sync), budget_(budget), locked_(locked) {}
 
   void Enable() { enabled_ = true; }
   bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
@@ -35,20 +37,21 @@ class Handover {
   bool IsNeeded(const Block& block, const LaneId& lane) const;
   bool IsSettled(const Block& block) const;
 
-  // Polls, and settles what it can without waiting. `freed` covers the freed blocks, and has just
-  // been polled.
-  absl::Status Settle(const Fence& freed) ABSL_LOCKS_EXCLUDED(locked_);
+  // Polls, and settles what it can without waiting. Call it after polling for the freed blocks.
+  absl::Status Settle() ABSL_LOCKS_EXCLUDED(locked_);
   // The work that keeps Settle() from going on.
   const Fence& unfinished() const { return marks_; }
   // Makes the stream wait for all the others, so that it can take blocks that are not settled.
   absl::Status OrderAfterAllStreams(const Stream& stream) ABSL_LOCKS_EXCLUDED(locked_);
 
  private:
-  Fence MarkAllStreams() ABSL_LOCKS_EXCLUDED(locked_);
+  // Returns the `own` points of the blocks that are not settled.
+  Fence Unsettled() ABSL_LOCKS_EXCLUDED(locked_);
   // Polls `marks_`, and settles `settling_` if none is left.
   absl::Status PollMarks();
 
   SyncManager& sync_;
+  BudgetState& budget_;
   LockedHeap& locked_;
   std::atomic<bool> enabled_ = false;
 

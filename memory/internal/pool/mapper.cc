@@ -18,7 +18,7 @@ Mapper::Mapper(std::shared_ptr<SyncManager> sync, std::shared_ptr<BudgetState> b
       locked_(locked),
       const_backing_(*backing),
       backing_(std::move(backing)),
-      handover_(*sync_, locked),
+      handover_(*sync_, *budget_, locked),
       pauser_(*sync_, *budget_, locked, *this) {}
 
 Mapper::~Mapper() {
@@ -150,9 +150,8 @@ Fence Mapper::FreedFence(const Lane* except) {
 }
 
 absl::Status Mapper::PollEverything() {
-  const Fence freed = FreedFence();
-  TG_RETURN_IF_ERROR(Poll(freed));
-  return handover_.Settle(freed);
+  TG_RETURN_IF_ERROR(Poll(FreedFence()));
+  return handover_.Settle();
 }
 
 absl::StatusOr<Bytes> Mapper::Trim() {
@@ -161,14 +160,17 @@ absl::StatusOr<Bytes> Mapper::Trim() {
     pauser_.Trim();
     return Bytes();
   }
-  Fence work = FreedFence();
-  {
-    const MutexLock lock(mu_);
+  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
+  constexpr absl::Duration kMoment = absl::Microseconds(500);
+  // The Handover may have to finish an earlier round before it starts one for the newest frees.
+  for (int round = 0; round < 2; ++round) {
+    Fence work = FreedFence();
+    MutexLock lock(mu_);
     TG_RETURN_IF_ERROR(PollEverything());
     work.Add(handover_.unfinished());
+    lock.Unlock();
+    TG_RETURN_IF_ERROR(Await(work, kMoment));
   }
-  // A lazy stream's event is recorded only now, and even an idle GPU takes a moment to pass it.
-  TG_RETURN_IF_ERROR(Await(work, absl::Milliseconds(1)));
   absl::StatusOr<Bytes> released = Shrink(Bytes::Unlimited());
   const MutexLock lock(mu_);
   maps_extents_ = true;
@@ -196,6 +198,16 @@ void Mapper::AddUsage(Usage& usage) {
   } else {
     locked_.AddUsage(usage);
   }
+}
+
+Fence Mapper::MarkStreams(const SyncManager& sync) {
+  Fence marks;
+  if (&sync != sync_.get()) return marks;
+  const HeapLock lock(locked_);
+  for (const auto& shard : locked_.heap().shards()) {
+    for (const auto& lane : shard->lanes()) marks.Add(lane->stream.TryMark());
+  }
+  return marks;
 }
 
 absl::Status Mapper::Freeze() {

@@ -50,6 +50,7 @@ class Mapper final : public BudgetClient {
   absl::StatusOr<Bytes> Shrink(Bytes wanted) override ABSL_LOCKS_EXCLUDED(mu_);
   Bytes Releasable() override ABSL_LOCKS_EXCLUDED(mu_);
   void AddUsage(Usage& usage) override;
+  Fence MarkStreams(const SyncManager& sync) override ABSL_LOCKS_EXCLUDED(locked_);
 
   const Backing& backing() const { return const_backing_; }
   Pauser& pauser() { return pauser_; }

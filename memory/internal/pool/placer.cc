@@ -186,6 +186,9 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   lock.Unlock();
 
   absl::StatusOr<bool> ready = Prepare(claim, request, *best);
+  // This stands for the undeclared work that the stream now follows, so that no other gets ahead.
+  const Point ordered =
+      best->unsettled && ready.value_or(false) ? sync_.Mark(request.lane.stream) : Point();
 
   lock.Lock();
   Lane& lane = request.shard->OpenLane(request.lane);
@@ -197,6 +200,7 @@ absl::StatusOr<bool> Placer::TryPlace(Request& request, bool cheaply,
   // A block with extents must start where they were planned for it.
   Block* const free =
       has_extents ? locked_.heap().AdoptAlone(claim, lane) : locked_.heap().Adopt(claim, lane);
+  free->own = std::max(free->own, ordered);
   locked_.HandOut(request.lane, free, request.size, request.options.label, request.allocation);
   if (has_extents) {
     Block* const block = LockedHeap::BlockOf(request.allocation);

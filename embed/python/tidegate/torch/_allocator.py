@@ -59,7 +59,7 @@ class Pool(Traced):
         self._call("reset_peaks")
 
     def trim(self) -> None:
-        """Gives back to the system what is free, and whose work ends within a millisecond."""
+        """Gives free memory back to the system, if no work can use it after a millisecond."""
         self._call("trim")
 
 
