@@ -34,6 +34,20 @@ def test_the_cases():
     )
 
 
+def test_importing_nvidias_bindings_leaves_cuda_to_a_forked_child():
+    output = run("""
+        import os, warnings
+        from cuda.bindings import driver, runtime
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if os.fork() == 0:
+            print(*map(int, runtime.cudaGetDeviceCount()), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    assert output == "0 2\n"
+
+
 def test_they_need_no_pytorch_leave_other_gpus_alone_and_exit_with_live_arrays():
     output = run("""
         import sys

@@ -81,6 +81,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
   });
 }
 
+// For NVIDIA's Python bindings, whose import must not initialise the driver. Null if it is missing.
+void* TidegateEmulatedDriverFunction(const char* name) {  // NOLINT(misc-use-internal-linkage)
+  if (void* const lenient = LookupLenient(name)) return lenient;
+  void* const function = Lookup(name);
+  return function == reinterpret_cast<void*>(&Missing) ? nullptr : function;
+}
+
 CUresult cuInit(unsigned int flags) { return EMULATED_FORWARD(Init, 2000)(flags); }
 CUresult cuDriverGetVersion(int* version) {
   return EMULATED_FORWARD(DriverGetVersion, 2020)(version);

@@ -9,7 +9,7 @@ import ctypes
 import re
 import sys
 
-from emulated_gpu._native import runtime
+from emulated_gpu._native import driver_function, runtime
 
 MODULES = "cuda.bindings._internal.driver", "cuda.bindings._internal.runtime"
 
@@ -27,18 +27,6 @@ _refusals = []
 
 def _exported(name):
     return ctypes.cast(getattr(runtime, name, None), ctypes.c_void_p).value
-
-
-def _in_stand_in(name):
-    def look_up(text):
-        address = ctypes.c_void_p()
-        runtime.cudaGetDriverEntryPointByVersion(
-            text.encode(), ctypes.byref(address), 0, ctypes.c_uint64(0), None
-        )
-        return address.value
-
-    # Every name that it lacks gives the same function.
-    return None if look_up(name) == look_up("") else look_up(name)
 
 
 def _refusal(name):
@@ -61,7 +49,7 @@ def install(module):
         plain = re.sub(r"_v\d$", "", name)
         if f"_{plain}" in table:
             plain = name
-        addresses[f"_{key}"] = _exported(name) or _in_stand_in(plain) or _refusal(name)
+        addresses[f"_{key}"] = _exported(name) or driver_function(plain.encode()) or _refusal(name)
         _set_pointer(capsule, addresses[f"_{key}"])
     # cuda.core, under Numba, copies its own table from this.
     module._inspect_function_pointers = lambda: addresses

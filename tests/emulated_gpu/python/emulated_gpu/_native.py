@@ -21,6 +21,7 @@ _text, _pointer, _int, _bool = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, c
 
 start = _declare("Start", _text, _int, _text, _bool, _bool)
 set_granularity = _declare("SetGranularity", None, ctypes.c_uint64)
+driver_function = _declare("DriverFunction", _pointer, _text)
 take_race = _declare("TakeRace", _text)
 calls = _declare("Calls", _text)
 hold_stream = _declare("HoldStream", _pointer, _pointer, _int)
