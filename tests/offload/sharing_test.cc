@@ -1,5 +1,6 @@
 // Several offloaders and plain allocations in one budget, and plans that change.
 
+#include <algorithm>
 #include <functional>
 #include <future>
 #include <semaphore>
@@ -122,7 +123,11 @@ TEST_P(SharingTest, ResidentsThatANewPlanLeftScatteredDoNotSpoilItForGood) {
     ASSERT_OK(model.runtime->pool().budget().SetLimit(granules * kGranule));
     model.RunAll(12);
     const Bytes planned = Must(model->plan()).moved_per_pass;
-    EXPECT_LE(model.LoadedBy([&] { model.RunAll(4); }), 4 * planned + planned / 2);
+    // Timing decides when the plan's one compaction comes, so it may fall into any of these.
+    Bytes least = Bytes::Unlimited();
+    for (int window = 0; window < 3; ++window)
+      least = std::min(least, model.LoadedBy([&] { model.RunAll(4); }));
+    EXPECT_LE(least, 4 * planned);
     model.Verify();
   }
 }
